@@ -1,0 +1,74 @@
+"""Checks of the constructor's and ``start_episode``'s arguments."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .values.spaces import kind
+
+
+def space(value: Any, name: str, multi_agent: bool) -> Any:
+    plain_dict = isinstance(value, Mapping) and kind(value) is None
+    if plain_dict and multi_agent and value and all(kind(own) for own in value.values()):
+        return value
+    if value is None or kind(value):
+        return value
+    hint = ", or a dict of spaces by agent id" if multi_agent else " (wrap a dict in spaces.Dict)" * plain_dict
+    raise TypeError(f"{name} must be a Gymnasium or gym space{hint}, but it is {value!r}.")
+
+
+def same_agents(action_space: Any, observation_space: Any) -> None:
+    both = (action_space, observation_space)
+    if all(isinstance(s, Mapping) and not kind(s) for s in both) and set(action_space) != set(observation_space):
+        raise ValueError(
+            f"action_space has the agents {list(action_space)}, but observation_space has "
+            f"{list(observation_space)}. Give each agent both spaces."
+        )
+
+
+def limit(value: Any) -> int | None:
+    if value is None or (isinstance(value, float) and value == math.inf):
+        return None
+    remedy = f"max_concurrent must be a whole number from 1 up, or None for no limit, but it is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(remedy)
+    if not value >= 1 or value % 1:  # type: ignore[operator]
+        raise ValueError(remedy)
+    return int(float(value))
+
+
+def policy(value: Any) -> str:
+    if not isinstance(value, str) or value not in ("raise", "wait", "evict"):
+        raise ValueError(f"on_limit must be 'raise', 'wait' or 'evict', but it is {value!r}.")
+    return value
+
+
+def seconds(value: Any, name: str, *, may_be_zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    lowest = "0 or more" if may_be_zero else "more than 0"
+    remedy = f"{name} must be {lowest} seconds, or None for no limit, but it is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(remedy)
+    number = float(value)
+    if not (number > 0 or (may_be_zero and number == 0)):
+        raise ValueError(remedy)
+    return None if number == math.inf else number
+
+
+def switch(value: Any, name: str) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be True or False, but it is {value!r}.")
+    return bool(value)
+
+
+def device_name(value: Any) -> str | None:
+    if value is None or (isinstance(value, str) and value):
+        return value
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"exclusive must be the device's name, such as 'left-arm', or None, but it is {value!r}.")

@@ -1,0 +1,33 @@
+"""The lifecycle's only source of time and its only way to block. Tests inject their own."""
+
+from __future__ import annotations
+
+import queue
+import time
+from typing import TYPE_CHECKING
+
+# A wake-up call. One that is sent before the wait is not lost, and a stale one is harmless, because
+# every waiter checks its condition again under the lock.
+if TYPE_CHECKING:
+    Signal = queue.SimpleQueue[None]
+else:
+    Signal = queue.SimpleQueue
+
+_LONGEST_WAIT = 86_400.0  # Locks overflow on a huge timeout; the waiter just waits again.
+
+
+class Clock:
+    """Monotonic time."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def wait(self, signal: Signal, deadline: float | None) -> None:
+        """Block until ``signal`` is sent or ``deadline`` has passed. May return sooner."""
+        if deadline is None:
+            signal.get()
+            return
+        try:  # noqa: SIM105 (on the path of every action)
+            signal.get(timeout=min(max(deadline - self.now(), 0.0), _LONGEST_WAIT))
+        except queue.Empty:
+            pass

@@ -1,0 +1,175 @@
+"""One episode's data between two steps: which reward, info and ending go with which observation.
+
+A single-agent episode is an episode with the one agent ``SOLO``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+from ..errors import InvalidStepError
+
+AgentId = Hashable
+SOLO: AgentId = "agent0"  # The name that RLlib's old API stack gives to a lone agent.
+EVERYONE = "__all__"
+REPEATED = "observation_repeated"
+
+
+class Turn:
+    """An agent's observation, with the reward and info that its previous action earned."""
+
+    __slots__ = ("done", "first", "info", "observation", "padding", "reward", "terminated")
+
+    def __init__(self, observation: Any, reward: float, info: dict[Any, Any], first: bool) -> None:
+        self.observation = observation
+        self.reward = reward
+        self.info = info
+        self.first = first
+        self.done = False
+        self.terminated = False
+        # True if the turn says nothing about the previous action, and only serves to close it.
+        self.padding = False
+
+    @property
+    def truncated(self) -> bool:
+        return self.done and not self.terminated
+
+
+class _Agent:
+    __slots__ = ("acted", "fresh", "info", "observation", "reward", "rewarded", "terminated")
+
+    def __init__(self) -> None:
+        self.acted = False
+        self.observation: Any = None
+        self.fresh = False  # The observation came after the agent's last action.
+        self.reward = 0.0
+        self.rewarded = False
+        self.info: dict[Any, Any] = {}
+        self.terminated: bool | None = None  # None until the agent is flagged as done.
+
+
+class Ledger:
+    """Not thread-safe: the lifecycle calls it under its lock."""
+
+    __slots__ = ("_agents", "_finished", "_leaving", "total_reward")
+
+    def __init__(self) -> None:
+        self.total_reward = 0.0
+        self._agents: dict[AgentId, _Agent] = {}
+        self._leaving: dict[AgentId, _Agent] = {}  # Flagged as done; the next step says so.
+        self._finished: set[AgentId] = set()
+
+    def credit(self, rewards: Mapping[AgentId, float], infos: Mapping[AgentId, dict[Any, Any]]) -> bool:
+        """Hold rewards and infos for each agent's next turn. False if a reward has no turn left."""
+        kept = True
+        for agent_id, reward in rewards.items():
+            self.total_reward += reward
+            if agent_id in self._finished:
+                kept = kept and not reward
+                continue
+            agent = self._agents.get(agent_id) or self._join(agent_id)
+            if agent.acted:  # No action earned a reward that comes before the first.
+                agent.reward += reward
+                agent.rewarded = True
+        for agent_id, info in infos.items():
+            if agent_id not in self._finished:
+                (self._agents.get(agent_id) or self._join(agent_id)).info.update(info)
+        return kept
+
+    def flag_done(self, endings: Mapping[AgentId, bool]) -> None:
+        """Flag agents as terminated (True) or truncated (False). An agent's own flag beats ``__all__``."""
+        if EVERYONE in endings:
+            others = (agent_id for agent_id in self._agents if agent_id not in self._leaving)
+            endings = {**dict.fromkeys(others, endings[EVERYONE]), **endings}
+        for agent_id, terminated in endings.items():
+            if agent_id != EVERYONE and agent_id not in self._finished:
+                agent = self._leaving[agent_id] = self._agents.get(agent_id) or self._join(agent_id)
+                agent.terminated = terminated
+
+    def check(self, observations: Mapping[AgentId, Any], logged: Mapping[AgentId, Any] | None) -> None:
+        """Raise if ``observe`` could not take these."""
+        if self._finished:
+            for agent_id in observations:
+                if agent_id in self._finished:
+                    raise InvalidStepError(
+                        f"Agent {agent_id!r} finished in an earlier step. Leave it out of the observations, "
+                        "or let it rejoin under a new id."
+                    )
+        if logged is not None:
+            acting = observations.keys() - self._leaving.keys()
+            if not acting <= logged.keys() <= observations.keys():
+                raise InvalidStepError(
+                    f"log_action got actions for agents {list(logged)}, but the agents that observe and are "
+                    f"not done are {list(acting)}. Pass one action for each of those."
+                )
+
+    def observe(self, observations: Mapping[AgentId, Any]) -> dict[AgentId, Turn]:
+        """The turns of the next step. Empty if no agent acts; then all is held for a later step."""
+        turns = {}
+        for agent_id, observation in observations.items():
+            agent = self._agents.get(agent_id) or self._join(agent_id)
+            agent.observation = observation
+            if agent.terminated is not None:
+                agent.fresh = True
+                continue
+            turns[agent_id] = Turn(observation, agent.reward, agent.info, not agent.acted)
+            agent.acted, agent.reward, agent.rewarded, agent.info = True, 0.0, False, {}
+        if turns and self._leaving:
+            for agent_id, agent in self._leaving.items():
+                if agent.acted:
+                    turns[agent_id] = _last_turn(agent, terminated=False, expendable=False)
+                del self._agents[agent_id]
+                self._finished.add(agent_id)
+            self._leaving.clear()
+        return turns
+
+    def retract(self, turns: Mapping[AgentId, Turn]) -> None:
+        """Take back a step that no sampler has read, so that ``finish`` can close with its data."""
+        for agent_id, turn in turns.items():
+            agent = self._agents.get(agent_id) or self._join(agent_id)
+            agent.acted = not turn.first
+            agent.observation, agent.fresh = turn.observation, True
+            agent.reward += turn.reward
+            agent.info = {**turn.info, **agent.info}
+            if turn.done:
+                agent.terminated = turn.terminated
+
+    def finish(
+        self,
+        observations: Mapping[AgentId, Any],
+        *,
+        terminated: bool,
+        abandoned: bool,
+        unanswered: Collection[AgentId],
+    ) -> dict[AgentId, Turn]:
+        """The last turn of each agent that has acted.
+
+        Args:
+            abandoned: The episode closed without ``end_episode``.
+            unanswered: Agents whose last action never reached the driver, so nothing came of it.
+        """
+        turns = {}
+        for agent_id, agent in self._agents.items():
+            if agent.acted:
+                if agent_id in observations and agent_id not in unanswered:
+                    agent.observation, agent.fresh = observations[agent_id], True
+                turns[agent_id] = _last_turn(agent, terminated, abandoned or agent_id in unanswered)
+        self._agents.clear()
+        self._leaving.clear()
+        self._finished.clear()
+        return turns
+
+    def _join(self, agent_id: AgentId) -> _Agent:
+        agent = self._agents[agent_id] = _Agent()
+        return agent
+
+
+def _last_turn(agent: _Agent, terminated: bool, expendable: bool) -> Turn:
+    turn = Turn(agent.observation, agent.reward, agent.info, first=False)
+    turn.done = True
+    turn.terminated = terminated if agent.terminated is None else agent.terminated
+    if not agent.fresh:
+        turn.info[REPEATED] = True
+        turn.padding = expendable and not agent.rewarded and agent.terminated is None
+    return turn

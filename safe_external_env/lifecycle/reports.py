@@ -1,0 +1,88 @@
+"""Frozen views of the lifecycle, for users."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+class Outcome(str, enum.Enum):
+    """How an episode closed. Each member equals its string, and prints as it."""
+
+    ENDED = "ended"
+    ABORTED = "aborted"
+    REAPED = "reaped"
+    EVICTED = "evicted"
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+TAKEN_AWAY = (Outcome.REAPED, Outcome.EVICTED)
+
+
+@dataclass(frozen=True)
+class EpisodeReport:
+    """What ``on_episode_closed`` is told.
+
+    Attributes:
+        steps: The calls that were given an action, or logged one.
+        total_reward: All that was logged, summed over the agents.
+        duration: Seconds from the start to the close.
+        error: The exception that aborted the episode, if one did.
+        started_at: The ``file:line`` of the user's code that started it.
+    """
+
+    episode_id: str
+    outcome: Outcome
+    steps: int
+    total_reward: float
+    duration: float
+    error: BaseException | None
+    started_at: str
+
+
+@dataclass(frozen=True)
+class EpisodeStats:
+    """Counts at one instant. ``started == open + ended + aborted + reaped + evicted`` always holds.
+
+    Attributes:
+        rejected: Starts that were refused with ``TooManyEpisodesError``.
+        waiting: Starts that are waiting for a slot.
+        unread_steps: Steps that the sampler has not read yet.
+    """
+
+    started: int
+    open: int
+    ended: int
+    aborted: int
+    reaped: int
+    evicted: int
+    rejected: int
+    waiting: int
+    unread_steps: int
+
+
+@dataclass(frozen=True)
+class OpenEpisode:
+    """One holder of a slot.
+
+    Attributes:
+        age: Seconds since the start.
+        idle: Seconds since the last call returned; 0 while the episode waits for the policy.
+        thread: The name of the thread that started it.
+        started_at: The ``file:line`` of the user's code that started it.
+    """
+
+    episode_id: str
+    age: float
+    idle: float
+    steps: int
+    thread: str
+    started_at: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.episode_id!r}: age {self.age:.1f} s, idle {self.idle:.1f} s, {self.steps} steps, "
+            f"started by thread {self.thread!r} at {self.started_at}"
+        )

@@ -1,0 +1,1 @@
+"""Everything that knows a version of Ray: its base classes, and the three samplers."""

@@ -1,0 +1,194 @@
+"""When the server runs: only inside ``sample()``, or all the time on a thread of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...errors import DriverStoppedError, EnvClosedError
+from ...lifecycle.clock import Signal
+from ...process.driver import Driver
+from .server import Server, Waiting
+
+_STOPS = (DriverStoppedError, EnvClosedError)
+
+
+class Order(NamedTuple):
+    """What one ``sample()`` asks for: so many steps, or else so many whole episodes."""
+
+    steps: int | None
+    episodes: int | None
+    deadline: float | None
+    explore: bool
+    random_actions: bool
+
+
+class Collector:
+    """Serves in the thread that calls ``sample()``, so the driver waits while the learner updates."""
+
+    def __init__(self, server: Server, driver: Driver) -> None:
+        self.server = server
+        self._driver = driver
+        self._lifecycle = driver.lifecycle
+        self._lock = threading.RLock()
+        self._deferred: Waiting | None = None
+
+    def collect(self, order: Order) -> list[Any]:
+        with self.between_steps():
+            self.server.configure(order.explore, order.random_actions)
+        try:
+            self._fill(order)
+        except _STOPS:
+            if not len(self.server.backlog):  # Otherwise the next call raises, once these are delivered.
+                raise
+        chunks: list[Any] = []
+        # Counted first, since a real-time server goes on adding.
+        for _ in range(len(self.server.backlog) if order.episodes is None else order.episodes):
+            with self.between_steps():
+                chunk = self.server.backlog.pop(finished_only=order.episodes is not None)
+            if chunk is None:
+                break
+            chunks.append(chunk)
+            self.give_way()
+        return chunks
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """Keep the server from running, to touch what it uses."""
+        with self._lock:
+            yield
+
+    def give_way(self) -> None:
+        """Between two pieces of a long job, let a waiting action through."""
+
+    def release(self) -> None:
+        """Undo what was done to the process."""
+
+    def _fill(self, order: Order) -> None:
+        self._driver.begin_sampling()
+        lifecycle, server = self._lifecycle, self.server
+        waiting, self._deferred = self._deferred, None
+        while not self._filled(order):
+            with self._lock:
+                if waiting:
+                    server.answer(waiting)
+            waiting = None
+            steps = lifecycle.handoff.take(order.deadline)
+            with self._lock:
+                waiting = server.absorb(steps)
+            if order.deadline is not None and lifecycle.clock.now() >= order.deadline:
+                break
+        # The next batch's first actions are for the next weights to choose.
+        self._deferred = waiting
+
+    def _filled(self, order: Order) -> bool:
+        backlog = self.server.backlog
+        return backlog.steps >= order.steps if order.steps is not None else backlog.episodes >= (order.episodes or 0)
+
+
+class RealtimeCollector(Collector):
+    """Serves without a pause from the first ``sample()`` on, into a backlog of at most ``limit`` steps."""
+
+    def __init__(self, server: Server, driver: Driver, limit: int) -> None:
+        super().__init__(server, driver)
+        self._limit = limit
+        self._order: Order | None = None
+        self._wanted = False  # ``sample()`` is waiting for ``_order`` to be filled.
+        self._news = Signal()
+        self._failure: BaseException | None = None
+        self._stop: BaseException | None = None
+        self._contenders: set[object] = set()
+        self._froze = False
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        token = object()
+        self._contenders.add(token)
+        try:
+            with self._lock:
+                yield
+        finally:
+            self._contenders.discard(token)
+
+    def give_way(self) -> None:
+        # A forward pass gives up the GIL at each operation, and would wait a switch interval to get it
+        # back each time. So let the driver run, and then stay out until the server's round is over.
+        time.sleep(0)
+        with self.between_steps():
+            pass
+
+    def release(self) -> None:
+        if self._froze:
+            self._froze = False
+            gc.unfreeze()
+
+    def _fill(self, order: Order) -> None:
+        if self._order is None:
+            self._begin(order)
+        with self.between_steps():
+            self._order, self._wanted = order, True
+            # Overflow is dropped by the chunk, so no chunk may be a large part of the backlog.
+            self.server.longest_chunk = None if order.steps is None else max(self._room(order) // 4, 1)
+        clock = self._lifecycle.clock
+        try:
+            while True:
+                with self.between_steps():
+                    failure, self._failure = self._failure, None
+                    if failure is not None:
+                        raise failure
+                    if self._filled(order) or (order.deadline is not None and clock.now() >= order.deadline):
+                        return
+                    if self._stop is not None:
+                        raise self._stop.with_traceback(None)
+                clock.wait(self._news, order.deadline)
+        finally:
+            self._wanted = False
+
+    def _begin(self, order: Order) -> None:
+        # A full collection of what Ray and PyTorch have allocated stops every thread for 100 ms or more.
+        if not gc.get_freeze_count():
+            gc.collect()
+            gc.freeze()
+            self._froze = True
+        self._driver.begin_sampling()
+        self._order = order
+        if not self._lifecycle.workers.spawn(self._serve, "server"):
+            self._order = None
+            raise RuntimeError("Cannot start the thread that serves actions: the system has none left.")
+
+    def _room(self, order: Order) -> int:
+        return max(self._limit, order.steps or 0)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                steps = self._lifecycle.handoff.take()
+            except _STOPS as stop:
+                self._stop = stop
+                self._news.put(None)
+                return
+            if self._contenders:  # Python's locks are not fair, and a busy driver would starve them.
+                time.sleep(0)
+            with self._lock:
+                try:
+                    waiting = self.server.absorb(steps)
+                    if waiting:
+                        self.server.answer(waiting)
+                    self._after_round()
+                except BaseException as error:
+                    self._failure = self._failure or error
+                    if self._wanted:
+                        self._news.put(None)
+
+    def _after_round(self) -> None:
+        order = self._order
+        assert order is not None
+        if self._wanted and self._filled(order):
+            self._wanted = False
+            self._news.put(None)
+        elif not self._wanted:
+            self.server.backlog.trim(self._room(order), finished_only=order.steps is None)

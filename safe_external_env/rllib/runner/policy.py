@@ -1,0 +1,165 @@
+"""From episodes to actions, through the runner's own connector pipelines and module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tree
+from gymnasium.spaces import Box
+from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
+from ray.rllib.core.columns import Columns
+from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, unbatch
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
+
+from ...errors import UnsupportedError
+from ...lifecycle.ledger import SOLO, AgentId
+from ...lifecycle.records import Step
+from .tracks import Decision, Track
+
+
+class Policy:
+    """Runs every connector as the stock runner does, less the timer around each."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self.module = runner.module
+        self._multi_agent = runner.env.driver.schema.multi_agent
+        self._inward = list(runner._env_to_module.connectors)
+        self._outward = list(runner._module_to_env.connectors)
+        self._scaler = next((c for c in self._outward if isinstance(c, NormalizeAndClipActions)), None)
+        self._undeclared_agents = self._multi_agent and not runner.env.agents_declared
+        if self._undeclared_agents and self._scaler is not None:
+            self._scaler._action_space_struct = _SameForAll(self._scaler._action_space_struct)
+
+    def observe(self, steps: Sequence[Step], tracks: Sequence[Track], explore: bool) -> Any:
+        """Pass each track's newest observation through the connectors, which must see it exactly once."""
+        shared: dict[str, Any] = {}
+        return self._through(self._inward, {}, tracks, explore, shared, **self._raw_columns(steps)), shared
+
+    def decide(self, observed: Any, tracks: Sequence[Track], explore: bool, t: int) -> list[dict[AgentId, Decision]]:
+        batch, shared = observed
+        output = self.module.forward_exploration(batch, t=t) if explore else self.module.forward_inference(batch)
+        columns = self._through(self._outward, output, tracks, explore, shared)
+        actions = columns.pop(Columns.ACTIONS)
+        for_env = columns.pop(Columns.ACTIONS_FOR_ENV, actions)
+        if not self._multi_agent:
+            return [
+                {SOLO: Decision(action, scaled, {name: values[row] for name, values in columns.items()})}
+                for row, (action, scaled) in enumerate(zip(unbatch(actions), unbatch(for_env)))
+            ]
+        return [
+            {
+                agent_id: Decision(
+                    action,
+                    for_env[row][agent_id],
+                    {name: values[row][agent_id] for name, values in columns.items() if agent_id in values[row]},
+                )
+                for agent_id, action in by_agent.items()
+            }
+            for row, by_agent in enumerate(actions)
+        ]
+
+    def overrule(self, decision: Decision, track: Track, agent_id: AgentId, action: Any) -> Decision:
+        """``decision`` with another action, given on the env's scale, and that action's log-probability."""
+        stored, extras = action, decision.extras
+        if self._scaler is not None and self._scaler.normalize_actions:
+            struct = self._scaler._action_space_struct
+            struct = struct[agent_id] if self._multi_agent else struct
+            stored = tree.unflatten_as(struct, list(map(_squash, tree.flatten(action), tree.flatten(struct))))
+        stored = tree.unflatten_as(
+            decision.action,
+            [
+                np.asarray(new, dtype=np.asarray(old).dtype).reshape(np.shape(old))[()]
+                for new, old in zip(tree.flatten(stored), tree.flatten(decision.action))
+            ],
+        )
+        if Columns.ACTION_LOGP in extras:
+            module = self.module[track.episode.module_for(agent_id)] if self._multi_agent else self.module
+            extras = {**extras, Columns.ACTION_LOGP: _log_probability(module, extras, stored)}
+        return Decision(stored, action, extras)
+
+    def _through(
+        self,
+        connectors: list[Any],
+        batch: Any,
+        tracks: Sequence[Track],
+        explore: bool,
+        shared: Any,
+        **raw: Any,
+    ) -> Any:
+        episodes = [track.episode for track in tracks]
+        for connector in connectors:
+            try:
+                batch = connector(
+                    rl_module=self.module,
+                    batch=batch,
+                    episodes=episodes,
+                    explore=explore,
+                    shared_data=shared,
+                    metrics=self._runner.metrics,
+                    **raw,
+                )
+            except KeyError as error:
+                if self._undeclared_agents and any(error.args == (a,) for e in episodes for a in e.agent_ids):
+                    raise UnsupportedError(
+                        f"{type(connector).__name__} needs to know agent {error} in advance. List the agents "
+                        "in the env's `possible_agents`, or give it a dict of spaces by agent id."
+                    ) from error
+                raise
+            if not isinstance(batch, dict):
+                raise TypeError(f"{type(connector).__name__} must return the batch, but it returned {batch!r}.")
+        return batch
+
+    def _raw_columns(self, steps: Sequence[Step]) -> dict[str, list[Any]]:
+        """The env's latest outputs, which the stock runner offers to connectors as keywords."""
+        if self._multi_agent:
+            return {c: [{a: getattr(t, f) for a, t in s.turns.items()} for s in steps] for c, f in _RAW.items()}
+        return {column: [getattr(s.turns[SOLO], field) for s in steps] for column, field in _RAW.items()}
+
+
+_RAW = {
+    Columns.OBS: "observation",
+    Columns.REWARDS: "reward",
+    Columns.INFOS: "info",
+    Columns.TERMINATEDS: "terminated",
+    Columns.TRUNCATEDS: "truncated",
+}
+
+
+class _SameForAll(dict[Any, Any]):
+    def __missing__(self, agent_id: AgentId) -> Any:
+        return next(iter(self.values()))
+
+
+def has_box(space: Any) -> bool:
+    return any(isinstance(part, Box) for part in tree.flatten(get_base_struct_from_space(space)))
+
+
+def _squash(action: Any, space: Any) -> Any:
+    """The inverse of RLlib's ``unsquash_action``. Its ``normalize_action`` is not, for every Box."""
+    if not (isinstance(space, Box) and space.is_bounded()):
+        return action
+    if np.issubdtype(space.dtype, np.integer):
+        return action - space.low
+    if space.dtype not in (np.float32, np.float64):
+        return action
+    half = space.high / 2 - space.low / 2
+    return (action - (space.low + half)) / np.where(half > 0, half, 1)
+
+
+def _log_probability(module: Any, extras: dict[str, Any], action: Any) -> Any:
+    if Columns.ACTION_DIST_INPUTS not in extras:
+        raise UnsupportedError(
+            f"{type(module).__name__} gives its own action's log-probability, but no way to compute that of a "
+            f"logged or random action. Have it return Columns.ACTION_DIST_INPUTS too."
+        )
+    inputs, action = (
+        convert_to_torch_tensor(tree.map_structure(lambda part: np.array([part]), value))
+        for value in (extras[Columns.ACTION_DIST_INPUTS], action)
+    )
+    logp = module.get_exploration_action_dist_cls().from_logits(inputs).logp(action).detach().cpu().numpy()
+    like = np.asarray(extras[Columns.ACTION_LOGP])
+    # A deterministic policy reports zeros in the action's own shape and type.
+    return np.full(like.shape, logp.item(), dtype=np.float32)[()]

@@ -1,0 +1,99 @@
+"""Builds the user's env for a runner, and shows it to RLlib as the vector env that RLlib expects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+from ray.tune.registry import ENV_CREATOR, _global_registry
+
+from ...errors import UnsupportedError
+from ...process.driver import Driver
+from ...subclassing import PRIVATE_NAME
+from ...values import spaces
+from ...values.schema import Field
+from .. import versions
+
+
+class ServedEnv:
+    """``runner.env``, and the ``env`` of callbacks. Other attributes are those of the env, ``envs[0]``."""
+
+    num_envs = 1
+
+    def __init__(self, config: Any, context: Any, multi_agent: bool) -> None:
+        if config.num_envs_per_env_runner != 1:
+            raise ValueError(
+                "An external env runs concurrent episodes itself, so a runner holds one. Set "
+                "config.env_runners(num_envs_per_env_runner=1), and open more episodes or add runners."
+            )
+        env = _create(config.env, context)
+        if PRIVATE_NAME not in getattr(env, "__dict__", ()):
+            raise UnsupportedError(
+                f"This runner serves a SafeExternalEnv, but the config's env is {env!r}. Have the creator "
+                "return a subclass of it, with no wrapper around it; or drop env_runner_cls."
+            )
+        self.envs = [env]
+        self.driver: Driver = vars(env)[PRIVATE_NAME]
+        try:
+            self._set_spaces(config, multi_agent)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def unwrapped(self) -> ServedEnv:
+        return self
+
+    def close(self) -> None:
+        self.driver.shut()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "envs":
+            raise AttributeError(name)
+        return getattr(self.envs[0], name)
+
+    def _set_spaces(self, config: Any, multi_agent: bool) -> None:
+        env = self.driver.env
+        if self.driver.schema.multi_agent != multi_agent:
+            kind = "single-agent" if multi_agent else "multi-agent"
+            raise versions.needs_runner(
+                f"{type(env).__name__} is {kind}, and this runner is not. Change the env", not multi_agent
+            )
+        for name in ("observation_space", "action_space"):
+            space = getattr(env, name)
+            space = getattr(config, name) if space is None else space
+            if space is None:
+                raise ValueError(f"The env's {name} is None. Pass one, or set config.environment({name}=...).")
+            setattr(env, name, spaces.translate(space, versions.SPACES))
+        schema = self.driver.schema
+        observation_space, action_space = env.observation_space, env.action_space
+        if multi_agent:
+            # RLlib wants a space for each agent up front. Agents that share one need not be declared,
+            # and then the modules' ids stand in for theirs.
+            declared = schema.observation.table or schema.action.table or getattr(env, "possible_agents", None)
+            self.agents_declared = bool(declared)
+            agent_ids = list(declared or config.policies)
+            observation_space = _by_agent(schema.observation, agent_ids)
+            action_space = _by_agent(schema.action, agent_ids)
+        self.observation_space = self.single_observation_space = observation_space
+        self.action_space = self.single_action_space = action_space
+
+
+def _by_agent(field: Field, agent_ids: list[Any]) -> Any:
+    return gymnasium.spaces.Dict([(agent_id, field.space_of(agent_id)) for agent_id in agent_ids])
+
+
+def _create(descriptor: Any, context: Any) -> Any:
+    if callable(descriptor):
+        return descriptor(context)
+    if isinstance(descriptor, str) and _global_registry.contains(ENV_CREATOR, descriptor):
+        return _global_registry.get(ENV_CREATOR, descriptor)(context)
+    if descriptor in gymnasium.registry:
+        spec = gymnasium.registry[descriptor]
+        creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        return creator(**{**spec.kwargs, **context})
+    raise ValueError(
+        f"The config's env, {descriptor!r}, is not known. Pass config.environment() the env's class, or a "
+        "name that was given to ray.tune.register_env."
+    )

@@ -1,0 +1,49 @@
+"""What the installed Ray can do, and the config lines that errors recommend on it."""
+
+from __future__ import annotations
+
+import importlib
+import re
+
+import ray
+from ray.rllib.env.external_env import ExternalEnv as UpstreamEnv
+from ray.rllib.env.external_multi_agent_env import ExternalMultiAgentEnv as UpstreamMultiAgentEnv
+
+from ..errors import UnsupportedError
+
+__all__ = ["UpstreamEnv", "UpstreamMultiAgentEnv"]
+
+RAY = tuple(int(part) for part in re.findall(r"\d+", ray.__version__)[:2])
+OLDEST_FOR_RUNNER = (2, 53)
+
+HAS_TRUNCATION = RAY >= (2, 3)
+HAS_NEW_STACK_BY_DEFAULT = RAY >= (2, 39)
+HAS_RUNNER = RAY >= OLDEST_FOR_RUNNER
+SPACES = importlib.import_module("gymnasium.spaces" if RAY >= (2, 3) else "gym.spaces")
+
+# Modules of the old API stack that call ``reset()`` while they build a worker, with no intent to step:
+# the first to tell gym's API from Gymnasium's (Ray 2.3 to 2.9 or so), the second to pass the seed.
+API_PROBE = "ray.rllib.env.utils"
+SEED_PROBE = "ray.rllib.evaluation.rollout_worker"
+
+OLD_STACK = "config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)"
+
+
+def needs_runner(problem: str, multi_agent: bool = False) -> UnsupportedError:
+    """An error for what only the library's own runner can do."""
+    runner = "ExternalMultiAgentEnvRunner" if multi_agent else "ExternalEnvRunner"
+    upgrade = "" if HAS_RUNNER else "upgrade to Ray {}.{} or later and ".format(*OLDEST_FOR_RUNNER)
+    return UnsupportedError(
+        f"{problem}, or {upgrade}use the library's runner, on RLlib's new API stack:\n"
+        f"    from safe_external_env import {runner}\n"
+        f"    config.env_runners(env_runner_cls={runner})"
+    )
+
+
+def needs_another_sampler(problem: str, multi_agent: bool = False) -> UnsupportedError:
+    """An error for what the Gymnasium face cannot do, and both other samplers can."""
+    if HAS_RUNNER:
+        return needs_runner(problem, multi_agent)
+    if HAS_NEW_STACK_BY_DEFAULT:
+        return UnsupportedError(f"{problem}, or use RLlib's old API stack:\n    {OLD_STACK}")
+    return UnsupportedError(f"{problem}, or give RLlib the env itself, with no Gymnasium wrapper around it.")

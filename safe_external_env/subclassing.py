@@ -1,0 +1,126 @@
+"""What it takes for a class that was written for upstream to work on a new base.
+
+Upstream's class has no ``reset``, ``step`` or ``close``, so subclasses and their mixins are free to
+define them. Ours is also a ``gymnasium.Env``, which has all three.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import inspect
+import sys
+from typing import TYPE_CHECKING, Any, Callable
+
+import gymnasium
+
+from .errors import UnsupportedError
+from .rllib import versions
+
+if TYPE_CHECKING:
+    from .process.driver import Driver
+
+PRIVATE_NAME = "_safe_external_env"
+_LIBRARIES = ("safe_external_env", "gymnasium", "gym", "ray", "threading", "typing", "builtins")
+
+
+class EnvType(abc.ABCMeta):
+    """Derives from ``ABCMeta`` so that subclasses may mix in ``abc.ABC``."""
+
+    def __new__(mcls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kwargs: Any) -> EnvType:
+        if any(isinstance(base, EnvType) for base in bases):
+            # Ours inherits it already, and Python refuses a base that is listed before its subclass.
+            bases = tuple(base for base in bases if base is not gymnasium.Env)
+        cls = super().__new__(mcls, name, bases, namespace, **kwargs)
+        for method, guard in (("close", _guard_close), ("reset", _guard_reset), ("step", None)):
+            own = own_attribute(cls, method)
+            if inspect.isfunction(own) and guard and not hasattr(own, PRIVATE_NAME):
+                own = functools.wraps(own)(guard(own))
+                setattr(own, PRIVATE_NAME, True)
+            if own is not None and own is not inspect.getattr_static(cls, method):
+                setattr(cls, method, own)
+        return cls
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        env = super().__call__(*args, **kwargs)
+        if PRIVATE_NAME not in vars(env):
+            raise not_initialised(env)
+        return env
+
+
+class MissingDriver:
+    """Stands in for the private attribute until ``__init__`` has set it."""
+
+    def __get__(self, env: object, owner: type) -> Driver:
+        if env is None:
+            return self  # type: ignore[return-value]
+        raise not_initialised(env)
+
+
+class CloseMethod:
+    """``close``, for which an instance may have another use. Gymnasium's wrappers still get the method."""
+
+    def __init__(self, method: Callable[[Any], None]) -> None:
+        self._method = method
+        self.__doc__ = method.__doc__
+
+    def __get__(self, env: Any, owner: type) -> Callable[..., None]:
+        if env is None:
+            return self._method
+        if "close" in vars(env) and not caller_module().startswith("gymnasium."):
+            return vars(env)["close"]  # type: ignore[no-any-return]
+        return self._method.__get__(env)  # type: ignore[no-any-return]
+
+    def __set__(self, env: Any, value: Any) -> None:
+        vars(env)["close"] = value
+
+    def __delete__(self, env: Any) -> None:
+        del vars(env)["close"]
+
+
+def own_attribute(cls: type, name: str) -> Any:
+    """What the user's own classes define under ``name``, even where one of ours comes first."""
+    for base in cls.__mro__:
+        if name in vars(base) and base.__module__.partition(".")[0] not in _LIBRARIES:
+            return vars(base)[name]
+    return None
+
+
+def caller_module() -> str:
+    """The module that called the caller."""
+    return str(sys._getframe(2).f_globals.get("__name__"))
+
+
+def not_initialised(env: object) -> TypeError:
+    name = type(env).__name__
+    return TypeError(
+        f"{name}.__init__ has not called SafeExternalEnv.__init__. Before it uses the env, it must call "
+        "`super().__init__(action_space, observation_space)`. If it calls `ExternalEnv.__init__(self, ...)`, "
+        "change the import to `from safe_external_env import ExternalEnv` (or ExternalMultiAgentEnv)."
+    )
+
+
+def own_method_refusal(env: object, name: str) -> UnsupportedError:
+    return versions.needs_another_sampler(
+        f"{type(env).__name__} has a `{name}` of its own, which a Gymnasium trainer would call. Rename it"
+    )
+
+
+def _guard_close(own: Callable[..., Any]) -> Callable[..., Any]:
+    def close(self: Any, *args: Any, **kwargs: Any) -> Any:
+        driver = vars(self).get(PRIVATE_NAME)
+        return driver.close(own, *args, **kwargs) if driver else own(self, *args, **kwargs)
+
+    return close
+
+
+def _guard_reset(own: Callable[..., Any]) -> Callable[..., Any]:
+    def reset(self: Any, *args: Any, **kwargs: Any) -> Any:
+        caller = caller_module()
+        if caller == versions.API_PROBE:
+            return None, {}
+        if caller.startswith("gymnasium."):
+            raise own_method_refusal(self, "reset")
+        return own(self, *args, **kwargs)
+
+    return reset

@@ -1,0 +1,1 @@
+"""Spaces and values as people pass them, made into what RLlib needs."""

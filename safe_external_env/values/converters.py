@@ -1,0 +1,177 @@
+"""For each kind of space, a function that checks a value and copies it into the space's own types."""
+
+from __future__ import annotations
+
+import copy
+import reprlib
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import numpy as np
+
+from ..errors import InvalidStepError
+from .spaces import kind
+
+Converter = Callable[[Any], Any]
+OnOvershoot = Callable[[str, Any, Any], None]  # The component's name, the value and its Box.
+
+_LOOP_UP_TO = 24  # Below this size a Python loop checks bounds faster than NumPy does.
+
+
+def converter(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
+    """Compile ``space``. ``name`` is what errors call the value, such as ``observation['arm'][0]``."""
+    space_kind = kind(space)
+    if space_kind == "Box":
+        return _box(space, name, on_overshoot)
+    if space_kind == "Discrete":
+        return _discrete(space, name)
+    if space_kind in ("MultiDiscrete", "MultiBinary"):
+        return _categories(space, name)
+    if space_kind == "Dict":
+        return _dict(space, name, on_overshoot)
+    if space_kind == "Tuple":
+        return _tuple(space, name, on_overshoot)
+    return lambda value: snapshot(value, name)
+
+
+def clip(value: Any, space: Any) -> Any:
+    """A converted value, with each Box component moved within its bounds."""
+    space_kind = kind(space)
+    if space_kind == "Box":
+        return np.asarray(np.clip(value, space.low, space.high), dtype=space.dtype)
+    if space_kind == "Dict":
+        return type(value)((key, clip(part, space.spaces[key])) for key, part in value.items())
+    if space_kind == "Tuple":
+        return tuple(clip(part, child) for part, child in zip(value, space.spaces))
+    return value
+
+
+def snapshot(value: Any, name: str) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception as error:
+        raise refusal(name, "data that can be copied", value, f"Pass plain data ({error}).") from None
+
+
+def refusal(name: str, expected: str, value: Any, remedy: str) -> InvalidStepError:
+    came = f"{type(value).__name__} {reprlib.repr(value)}"
+    if isinstance(value, np.ndarray):
+        came = f"a {value.dtype} array of shape {value.shape}, {np.array2string(value, threshold=8)}"
+    return InvalidStepError(f"Bad {name}: expected {expected}, but got {came}. {remedy}")
+
+
+def _array(value: Any, space: Any, name: str) -> Any:
+    """A fresh array of the space's shape and dtype, with the same finite numbers."""
+    try:
+        given = np.asarray(value)
+    except Exception:  # Ragged lists, tensors that need a gradient, and whatever else has no array.
+        given = np.asarray(None)
+    if given.dtype.kind not in "biuf":
+        raise refusal(name, f"numbers for {space}", value, "Pass numbers, or a regular array of them.")
+    if given.shape != space.shape:
+        if {given.shape, space.shape} != {(), (1,)}:
+            expected = f"shape {space.shape} for {space}"
+            raise refusal(name, expected, value, f"Its shape is {given.shape}; reshape it, or change the space.")
+        given = given.reshape(space.shape)
+    if given.dtype.kind == "f" and not np.isfinite(given).all():
+        raise refusal(name, "finite numbers", value, "Replace NaN and infinity, or read the sensor again.")
+    with np.errstate(all="ignore"):
+        array = given.astype(space.dtype)
+    if not (np.isfinite(array) if array.dtype.kind == "f" else array == given).all():
+        expected = f"values that {array.dtype} can hold, for {space}"
+        raise refusal(name, expected, value, "The cast would change them; round or scale, or change the dtype.")
+    return array
+
+
+def _box(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
+    dtype, shape = np.dtype(space.dtype), tuple(space.shape)
+    within = _bounds_test(space.low, space.high, dtype)
+
+    def convert(value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+            array = value.copy()
+        else:
+            array = _array(value, space, name)
+        if not within(array):
+            _array(array, space, name)  # Tells NaN and infinity from a sensor that overshoots.
+            on_overshoot(name, array, space)
+        return array
+
+    return convert
+
+
+def _bounds_test(low: Any, high: Any, dtype: np.dtype[Any]) -> Callable[[Any], bool]:
+    """A test that also fails on NaN and infinity."""
+    if dtype.kind == "f":
+        low, high = np.maximum(low, np.finfo(dtype).min), np.minimum(high, np.finfo(dtype).max)
+    elif dtype.kind in "iu" and (low == np.iinfo(dtype).min).all() and (high == np.iinfo(dtype).max).all():
+        return lambda array: True
+    if low.size > _LOOP_UP_TO:
+        return lambda array: bool(((array >= low) & (array <= high)).all())
+    lows, highs = low.ravel().tolist(), high.ravel().tolist()
+
+    def within(array: Any) -> bool:
+        for lowest, number, highest in zip(lows, array.ravel().tolist(), highs):  # noqa: SIM110 (faster than all())
+            if not lowest <= number <= highest:
+                return False
+        return True
+
+    return within
+
+
+def _discrete(space: Any, name: str) -> Converter:
+    first = int(getattr(space, "start", 0))
+    last, scalar = first + int(space.n) - 1, np.dtype(space.dtype).type
+
+    def convert(value: Any) -> Any:
+        number = value if isinstance(value, (int, np.integer)) else _array(value, space, name).item()
+        if not first <= number <= last:
+            expected = f"an integer from {first} to {last}, for {space}"
+            raise refusal(name, expected, value, "Map it into that range, or widen the space.")
+        return number if type(number) is scalar else scalar(number)
+
+    return convert
+
+
+def _categories(space: Any, name: str) -> Converter:
+    first = getattr(space, "start", 0)
+    beyond = first + getattr(space, "nvec", 2)
+
+    def convert(value: Any) -> Any:
+        array = _array(value, space, name)
+        if not ((array >= first) & (array < beyond)).all():
+            raise refusal(name, f"a member of {space}", value, "Map it into range, or widen the space.")
+        return array
+
+    return convert
+
+
+def _dict(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
+    parts = {key: converter(child, f"{name}[{key!r}]", on_overshoot) for key, child in space.spaces.items()}
+    # RLlib's preprocessor sorts a plain dict, and then pairs it with the space's own order.
+    container = dict if list(parts) == sorted(parts, key=str) else OrderedDict
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            raise refusal(name, f"a dict with the keys {list(parts)}", value, "Pass such a dict.")
+        if value.keys() != parts.keys():
+            missing = [key for key in parts if key not in value]
+            unknown = [key for key in value if key not in parts]
+            remedy = f"Add the missing {missing}." if missing else f"Remove {unknown}, or add it to the space."
+            raise refusal(name, f"a dict with the keys {list(parts)}", value, remedy)
+        return container((key, part(value[key])) for key, part in parts.items())
+
+    return convert
+
+
+def _tuple(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
+    parts = [converter(child, f"{name}[{index}]", on_overshoot) for index, child in enumerate(space.spaces)]
+
+    def convert(value: Any) -> Any:
+        sequence = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+        if not sequence or len(value) != len(parts):
+            raise refusal(name, f"a tuple or list of {len(parts)} items", value, "Pass one for each subspace.")
+        return tuple(part(item) for part, item in zip(parts, value))
+
+    return convert

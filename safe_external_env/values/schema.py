@@ -1,0 +1,189 @@
+"""The arguments of a driver's call, checked and copied in the caller's thread."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import InvalidStepError
+from ..lifecycle.ledger import EVERYONE, SOLO, AgentId
+from ..lifecycle.notices import Notices
+from . import spaces
+from .converters import Converter, OnOvershoot, clip, converter, refusal, snapshot
+
+_IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), np.float32, np.float64, np.int64, np.bool_})
+
+
+class Field:
+    """One kind of value, in a space that all agents share or in one space for each."""
+
+    def __init__(self, name: str, space: Any, table: Mapping[AgentId, Any] | None, on_overshoot: OnOvershoot) -> None:
+        self.space = space
+        self.table = table
+        self._name = name
+        self._shared = converter(space, name, on_overshoot) if spaces.kind(space) or table is None else None
+        self._own = {
+            agent_id: converter(own, f"{name} of agent {agent_id!r}", on_overshoot)
+            for agent_id, own in (table or {}).items()
+        }
+
+    def converter(self, agent_id: AgentId) -> Converter:
+        convert = self._own.get(agent_id, self._shared)
+        if convert is None:
+            raise InvalidStepError(
+                f"Bad {self._name}: agent {agent_id!r} has no space; the agents are {list(self._own)}. Add it "
+                "to the dict of spaces, or pass one space for all agents."
+            )
+        return convert
+
+    def space_of(self, agent_id: AgentId) -> Any:
+        return self.table.get(agent_id, self.space) if self.table else self.space
+
+    def convert(self, values: Any) -> dict[AgentId, Any]:
+        converted = {}
+        for agent_id, value in _by_agent(values, self._name).items():
+            if agent_id == EVERYONE:
+                raise InvalidStepError(f"Bad {self._name}: {EVERYONE!r} is not an agent. Leave it out.")
+            convert = self.converter(agent_id)
+            try:
+                converted[agent_id] = convert(value)
+            except InvalidStepError as error:
+                if agent_id in self._own:
+                    raise
+                raise InvalidStepError(f"Agent {agent_id!r}: {error}") from None
+        return converted
+
+
+class Schema:
+    """Turns the values of a single-agent call into the lifecycle's, which are by agent."""
+
+    multi_agent = False
+
+    def __init__(self, observation_space: Any, action_space: Any, notices: Notices) -> None:
+        self._notices = notices
+        self.overshot = False  # An observation has been outside its Box.
+        tables = spaces.by_agent(observation_space, action_space) if self.multi_agent else (None, None)
+        self.observation = Field("observation", observation_space, tables[0], self._observation_overshoots)
+        self.action = Field("action", action_space, tables[1], self._action_overshoots)
+        # Whether the policy keeps within bounds is for the config's normalize_actions and clip_actions.
+        self.policy_action = Field("action from the policy", action_space, tables[1], lambda *_: None)
+        if not self.multi_agent:
+            self._observation, self._action = self.observation.converter(SOLO), self.action.converter(SOLO)
+
+    def observations(self, observation: Any) -> dict[AgentId, Any]:
+        return {SOLO: self._observation(observation)}
+
+    def last_observations(self, observation: Any) -> dict[AgentId, Any]:
+        return {} if observation is None else self.observations(observation)
+
+    def actions(self, action: Any) -> dict[AgentId, Any]:
+        return {SOLO: self._action(action)}
+
+    def rewards(self, reward: Any) -> dict[AgentId, float]:
+        return {SOLO: _reward(reward, "reward")}
+
+    def infos(self, info: Any) -> dict[AgentId, dict[Any, Any]]:
+        return {} if info is None else {SOLO: _info(info)}
+
+    def for_driver(self, actions: dict[AgentId, Any]) -> Any:
+        return actions[SOLO]
+
+    def within_bounds(self, agent_id: AgentId, observation: Any) -> Any:
+        return clip(observation, self.observation.space_of(agent_id)) if self.overshot else observation
+
+    def _observation_overshoots(self, name: str, value: Any, space: Any) -> None:
+        self.overshot = True
+        self._overshoots(name, value, space, "RLlib's old API stack gets it clipped, and others unchanged")
+
+    def _action_overshoots(self, name: str, value: Any, space: Any) -> None:
+        self._overshoots(name, value, space, "It is stored as it is")
+
+    def _overshoots(self, name: str, value: Any, space: Any, fate: str) -> None:
+        if not self._notices.said(name):
+            shown = np.array2string(value, threshold=8)
+            self._notices.once(name, f"The {name} {shown} is outside {space}. {fate}. Widen the bounds.")
+
+
+class MultiAgentSchema(Schema):
+    """The same for a multi-agent call, whose values are dicts by agent id."""
+
+    multi_agent = True
+
+    def observations(self, observation: Any) -> dict[AgentId, Any]:
+        return self.observation.convert(observation)
+
+    def last_observations(self, observation: Any) -> dict[AgentId, Any]:
+        given = {} if observation is None else _by_agent(observation, "observation")
+        return self.observations({agent_id: value for agent_id, value in given.items() if value is not None})
+
+    def actions(self, action: Any) -> dict[AgentId, Any]:
+        return self.action.convert(action)
+
+    def rewards(self, reward: Any) -> dict[AgentId, float]:
+        if EVERYONE in _by_agent(reward, "reward"):
+            raise InvalidStepError(f"Bad reward: {EVERYONE!r} is not an agent. Give each agent its reward.")
+        return {agent_id: _reward(r, f"reward of agent {agent_id!r}") for agent_id, r in reward.items()}
+
+    def infos(self, info: Any) -> dict[AgentId, dict[Any, Any]]:
+        if not isinstance(info, Mapping) and not _info(info):
+            return {}
+        return {agent_id: _info(own) for agent_id, own in _by_agent(info, "info").items()}
+
+    def for_driver(self, actions: dict[AgentId, Any]) -> Any:
+        return actions
+
+
+def endings(done: Any, terminated: Any, truncated: Any) -> dict[AgentId, bool]:
+    """The agents that finish: True if terminated, False if truncated. A bare done is terminated."""
+    flagged = {}
+    for flags, name, ending in (
+        (done, "done", True),
+        (truncated, "truncated", False),
+        (terminated, "terminated", True),
+    ):
+        for agent_id, value in ({} if flags is None else _by_agent(flags, f"{name} flags")).items():
+            if flag(value, f"{name} flag of agent {agent_id!r}"):
+                flagged[agent_id] = ending
+    return flagged
+
+
+def flag(value: Any, name: str) -> bool:
+    if value is None or isinstance(value, (bool, np.bool_, numbers.Real)):
+        return bool(value)
+    if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
+        return bool(value.item())
+    raise refusal(name, "True or False", value, "Pass one of those.")
+
+
+def _by_agent(values: Any, name: str) -> Mapping[AgentId, Any]:
+    if not isinstance(values, Mapping):
+        raise refusal(name, "a dict by agent id", values, "A multi-agent env needs {agent_id: value, ...}.")
+    return values
+
+
+def _reward(value: Any, name: str) -> float:
+    number = value
+    if type(value) is not float:
+        try:
+            if isinstance(value, numbers.Number) and not isinstance(value, (complex, np.complexfloating)):
+                number = float(value)  # type: ignore[arg-type]
+            else:
+                array = np.asarray(value)
+                number = float(array.item()) if array.dtype.kind in "biuf" else math.nan
+        except Exception:
+            number = math.nan
+    # RLlib trains on float32, in which a larger number is infinite.
+    if not abs(number) <= 3.4e38:
+        raise refusal(name, "one finite number", value, "Check how it is computed.")
+    return number  # type: ignore[no-any-return]
+
+
+def _info(info: Any) -> dict[Any, Any]:
+    if not isinstance(info, Mapping):
+        empty = info is None or (isinstance(info, (str, bytes, list, tuple, set)) and not info)
+        return {} if empty else {"info": snapshot(info, "info")}
+    return {k: v if type(v) in _IMMUTABLE else snapshot(v, f"info[{k!r}]") for k, v in info.items()}

@@ -1,0 +1,109 @@
+import inspect
+
+import pytest
+
+from safe_external_env import EpisodeClosedError
+from safe_external_env.lifecycle import machine, notices
+
+from ..support.envs import Rig, act, answer, obs, waiting_steps
+
+
+def test_an_idle_episode_is_reaped_at_its_deadline_with_no_sampler(clock, caplog):
+    with Rig(idle_timeout=10, clock=clock) as env:
+        _, line = env.start_episode("a"), inspect.currentframe().f_lineno
+        clock.advance(9.5)
+        assert env.reports == []
+        clock.advance(0.5)
+        assert env.outcomes == {"a": "reaped"}
+        [warning] = caplog.records
+        assert f"{__file__}:{line}" in warning.message
+        clock.advance(3)
+        with pytest.raises(EpisodeClosedError, match=r"was reaped 3\.0 s ago, after idle_timeout=10 s with no call"):
+            env.get_action("a", obs(0))
+
+
+@pytest.mark.parametrize("call", ["get_action", "log_action", "log_returns", "keep_alive", "bad input"])
+def test_every_call_renews_the_lease(clock, call):
+    with Rig(idle_timeout=10, clock=clock) as env, env.episode() as episode:
+        clock.advance(9)
+        {
+            "get_action": lambda: act(env, clock, episode.id, obs(0)),
+            "log_action": lambda: episode.log_action(obs(0), 1),
+            "log_returns": lambda: episode.log_returns(1),
+            "keep_alive": episode.keep_alive,
+            "bad input": lambda: pytest.raises(ValueError, episode.get_action, "text"),
+        }[call]()
+        clock.advance(9)
+        assert env.reports == []
+        clock.advance(1)
+        assert env.episode_stats().reaped == 1
+
+
+def test_waiting_for_the_policy_is_not_idle(clock):
+    with Rig(idle_timeout=10, clock=clock) as env:
+        call = clock.call(env.get_action, env.start_episode(), obs(0))
+        clock.advance(505)
+        assert env.open_episodes()[0].idle == 0
+        answer(env, *waiting_steps(env), 4)
+        assert call.result() == 4
+        clock.advance(9)
+        assert env.reports == []
+        clock.advance(1)
+        assert env.episode_stats().reaped == 1
+
+
+def test_the_default_is_an_hour_and_none_is_never(clock):
+    with Rig(clock=clock) as default, Rig(idle_timeout=None, clock=clock) as never:
+        default.start_episode(), never.start_episode()
+        clock.advance(3599)
+        assert default.reports == []
+        clock.advance(1)
+        assert default.episode_stats().reaped == 1
+        clock.advance(1e9)
+        assert never.reports == []
+
+
+def test_reaping_goes_on_after_a_spell_with_no_episode(clock):
+    with Rig(idle_timeout=1, clock=clock) as env:
+        for count in (1, 2):
+            env.start_episode()
+            clock.advance(1)
+            assert env.episode_stats().reaped == count
+            clock.advance(100)
+
+
+def test_a_reaped_episode_keeps_its_reward_and_is_truncated(clock):
+    with Rig(idle_timeout=1, clock=clock) as env:
+        act(env, clock, env.start_episode("a"), obs(7))
+        env.log_returns("a", 2.5)
+        clock.advance(1)
+        [step] = waiting_steps(env)
+        [turn] = step.turns.values()
+        assert (turn.observation[0], turn.reward, turn.truncated, turn.terminated) == (7, 2.5, True, False)
+        assert turn.info == {"observation_repeated": True}
+        assert (env.reports[0].steps, env.reports[0].total_reward, env.reports[0].duration) == (1, 2.5, 1)
+
+
+def test_a_mass_expiry_is_all_reaped_and_its_warnings_are_rationed(clock, caplog):
+    with Rig(idle_timeout=100, clock=clock) as env:
+        for _ in range(350):
+            env.start_episode()
+        clock.advance(100)
+        assert len(env.reports) == 350
+        assert len(caplog.records) == notices.BURST
+        env.start_episode()
+        clock.advance(100)
+        assert f"{350 - notices.BURST} more like this were not logged" in caplog.records[-1].message
+
+
+def test_closed_ids_are_remembered_up_to_a_bound(monkeypatch):
+    monkeypatch.setattr(machine, "MAX_REMEMBERED_IDS", 2)
+    with Rig() as env:
+        for name in "abc":
+            env.end_episode(env.start_episode(name), None)
+        assert list(env._finished) == ["b", "c"]
+        with pytest.raises(EpisodeClosedError, match="already completed"):
+            env.start_episode("b")
+        with pytest.raises(EpisodeClosedError, match="not found"):
+            env.log_returns("a", 1)
+        assert env.start_episode("a") == "a"

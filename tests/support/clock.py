@@ -1,0 +1,115 @@
+"""A clock that only the test moves, and that knows which threads are blocked on it."""
+
+import queue
+import threading
+import time
+
+PATIENCE = 20.0
+
+
+class FakeClock:
+    def __init__(self):
+        self._now = 1000.0
+        self._changed = threading.Condition()
+        self._waits = {}
+        self._held = set()
+        self._bystanders = set(threading.enumerate())
+
+    def now(self):
+        return self._now
+
+    def wait(self, signal, deadline):
+        me = threading.current_thread()
+        with self._changed:
+            self._waits[me] = (signal, deadline)
+            self._changed.notify_all()
+            while self._blocked(me):
+                self._changed.wait(0.001)  # A signal cannot notify the condition.
+            del self._waits[me]
+            if not signal.empty():
+                signal.get()
+
+    def advance(self, seconds):
+        """Move the time, and let every thread do what it then would."""
+        self.settle()
+        with self._changed:
+            self._now += seconds
+        self.settle()
+
+    def settle(self):
+        """Return when every thread that the test started has finished, or is blocked on this clock."""
+        give_up = time.monotonic() + PATIENCE
+        with self._changed:
+            while True:
+                threads = set(threading.enumerate()) - self._bystanders
+                busy = [t for t in threads if t not in self._waits]
+                busy = busy or [t for t in threads if not self._blocked(t)]
+                if not busy:
+                    return
+                assert time.monotonic() < give_up, f"never blocked: {busy}"
+                self._changed.notify_all()
+                self._changed.wait(0.001)
+
+    def hold(self, thread):
+        """Keep a thread in its wait, though it is signalled or overdue, as if it were not scheduled."""
+        self.settle()
+        assert thread in self._waits
+        self._held.add(thread)
+
+    def release(self, thread):
+        self._held.remove(thread)
+        self.settle()
+
+    def call(self, function, *args, **kwargs):
+        """Run a call in a thread, until it returns or blocks."""
+        call = Call(function, *args, **kwargs)
+        self.settle()
+        return call
+
+    def _blocked(self, thread):
+        signal, deadline = self._waits[thread]
+        return thread in self._held or (signal.empty() and (deadline is None or self._now < deadline))
+
+
+class Latch:
+    """Blocks threads, in a way that the clock can see, until it is opened."""
+
+    def __init__(self, clock):
+        self._clock = clock
+        self._signal = queue.SimpleQueue()
+        self._open = False
+
+    def wait(self):
+        while not self._open:
+            self._clock.wait(self._signal, None)
+        self._signal.put(None)
+
+    def open(self):
+        self._open = True
+        self._signal.put(None)
+        self._clock.settle()
+
+
+class Call(threading.Thread):
+    def __init__(self, function, *args, **kwargs):
+        super().__init__(daemon=True)
+        self._work = lambda: function(*args, **kwargs)
+        self._value = self._error = None
+        self.start()
+
+    def run(self):
+        try:
+            self._value = self._work()
+        except BaseException as error:
+            self._error = error
+
+    @property
+    def blocked(self):
+        return self.is_alive()
+
+    def result(self, timeout=PATIENCE):
+        self.join(timeout)
+        assert not self.is_alive(), "the call did not return"
+        if self._error is not None:
+            raise self._error
+        return self._value

@@ -1,0 +1,26 @@
+import threading
+
+from safe_external_env.process import shutdown
+
+_OTHERS = ("ray", "tensorboardX", "tqdm", "torch", "grpc", "concurrent", "pytest_timeout")
+
+
+def find_leaks(threads_before, patience=5.0):
+    """Close what was left, and describe what should not have been."""
+    leaks = []
+    for driver in list(shutdown._live):
+        leaks += [f"open episode {episode}" for episode in driver.lifecycle.open_episodes()]
+        if threading.Thread.is_alive(driver.env) and driver.lifecycle._stopped is None:
+            leaks.append(f"running driver {driver.env}")
+        driver.shut()
+    for thread in set(threading.enumerate()) - threads_before:
+        if not isinstance(thread, threading._DummyThread) and not _belongs_to_a_dependency(thread):
+            thread.join(patience)
+            if thread.is_alive():
+                leaks.append(f"thread {thread.name}")
+    return leaks
+
+
+def _belongs_to_a_dependency(thread):
+    owners = (type(thread), getattr(thread, "_target", None), getattr(thread, "function", None))
+    return any((getattr(owner, "__module__", None) or "").partition(".")[0] in _OTHERS for owner in owners)

@@ -1,0 +1,18 @@
+"""Keeps every Ray that the tests start, in this process or a child, on 127.0.0.1."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+
+
+def apply():
+    # Ray asks the cloud metadata services where it is, unless this file is in the home folder.
+    home = tempfile.mkdtemp(prefix="home-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+    os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -1,0 +1,162 @@
+import pickle
+import queue
+import threading
+
+import pytest
+
+import safe_external_env as library
+from safe_external_env import DriverStoppedError, EnvClosedError, SafeExternalEnv
+from safe_external_env.process import driver
+
+from .support.clock import Call, Latch
+from .support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, lifecycle, obs
+from .support.leaks import find_leaks
+
+
+@pytest.mark.parametrize("error", [None, OSError("cable"), SystemExit(3)])
+def test_when_run_stops_episodes_close_steps_arrive_and_then_the_sampler_raises(error):
+    def script(env):
+        env.log_action(env.start_episode("a"), obs(0), 1)
+        env.log_returns("a", 4)
+        if error:
+            raise error
+
+    with Rig(script) as env:
+        env.start()
+        env.join(20)
+        assert [(report.outcome, report.error) for report in env.reports] == [("aborted", error)]
+        assert [lifecycle(env).handoff.take()[0].turns["agent0"].reward for _ in range(2)] == [0, 4]
+        for call in (lifecycle(env).handoff.take, lifecycle(env).handoff.take, env.start_episode):
+            with pytest.raises(DriverStoppedError, match="Serving thread has stopped") as stopped:
+                call()
+            assert stopped.value.__cause__ is error
+        assert ("raise error" if error else "run() returned") in str(pickle.loads(pickle.dumps(stopped.value)))
+
+
+def test_close_wakes_every_blocked_caller(clock):
+    env = Rig(max_concurrent=2, on_limit="wait", clock=clock)
+    calls = [clock.call(env.get_action, env.start_episode(), obs(0))]
+    lifecycle(env).handoff.take()
+    calls += [clock.call(env.get_actions, {env.start_episode(): obs(0)})]
+    lifecycle(env).handoff.take()
+    calls += [clock.call(env.start_episode)]
+    env.close()
+    env.close()
+    for call in [*calls, Call(env.start_episode), Call(env.start)]:
+        pytest.raises(EnvClosedError, call.result)
+    assert [report.outcome for report in env.reports] == ["aborted"] * 2
+
+
+def test_close_wakes_the_sampler(clock):
+    env = Rig(clock=clock)
+    sampler = clock.call(lifecycle(env).handoff.take)
+    env.close()
+    pytest.raises(EnvClosedError, sampler.result)
+
+
+def test_close_unwinds_run_quietly_and_leaves_no_thread(caplog):
+    before, unwound = set(threading.enumerate()), []
+
+    def script(env):
+        try:
+            endless(env)
+        finally:
+            unwound.append(len(env.reports))
+
+    env = Rig(script)
+    env.start()
+    lifecycle(env).handoff.take()
+    env.close()
+    assert unwound == [1]
+    assert set(threading.enumerate()) <= before
+    assert caplog.text == ""
+
+
+def test_close_waits_a_bounded_time_for_a_run_that_is_stuck(monkeypatch, caplog):
+    monkeypatch.setattr(driver, "UNWIND_WAIT", 0.01)
+    release = threading.Event()
+    env = Rig(lambda env: release.wait())
+    env.start()
+    env.close()
+    assert env.is_alive()
+    assert "run() is still going" in caplog.text
+    release.set()
+
+
+def test_close_waits_a_bounded_time_for_a_hook_that_is_stuck(clock, caplog):
+    latch = Latch(clock)
+    env = Rig(clock=clock, hook=lambda report: latch.wait())
+    env.start_episode()
+    closing = clock.call(env.close)
+    assert closing.blocked
+    clock.advance(driver.HOOK_WAIT)
+    closing.result()
+    assert "on_episode_closed is still running" in caplog.text
+    latch.open()
+
+
+def test_run_may_close_its_own_env():
+    env = Rig(lambda env: (env.start_episode(), env.close()))
+    env.start()
+    env.join(20)
+    assert (env.is_alive(), env.episode_stats().aborted) == (False, 1)
+
+
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_each_own_close_runs_once_and_after_the_hooks(calls_super):
+    events = []
+
+    class Device:
+        def close(self):
+            events.append("device")
+
+    class Middle(SafeExternalEnv, Device):
+        def on_episode_closed(self, report):
+            events.append("hook")
+
+    class Leaf(Middle):
+        def close(self):
+            events.append("leaf")
+            if calls_super:
+                super().close()
+
+    env = Leaf(ACTIONS, OBSERVATIONS)
+    env.start_episode()
+    env.close()
+    env.close()
+    assert events == ["hook", "leaf", *["device"] * calls_super]
+
+
+def test_an_own_close_that_raises_still_lets_the_env_close():
+    class Broken(Rig):
+        def close(self):
+            raise OSError("port")
+
+    env = Broken(endless)
+    env.start()
+    eventually(lambda: env.episode_stats().open)
+    pytest.raises(OSError, env.close)
+    assert (env.is_alive(), env.episode_stats().open) == (False, 0)
+
+
+@pytest.mark.parametrize("name", [name for name in library.__all__ if name.endswith("Error")])
+def test_errors_share_a_base_and_survive_pickling(name):
+    error = pickle.loads(pickle.dumps(getattr(library, name)("text")))
+    assert (type(error).__name__, str(error)) == (name, "text")
+    assert isinstance(error, library.SafeExternalEnvError)
+
+
+def test_errors_keep_the_types_that_code_for_upstream_catches():
+    assert issubclass(library.EpisodeClosedError, ValueError)
+    assert issubclass(library.InvalidStepError, ValueError)
+    assert issubclass(library.ActionTimeoutError, queue.Empty)
+    assert issubclass(library.ActionTimeoutError, TimeoutError)
+
+
+def test_the_leak_fixture_sees_a_thread_and_an_open_episode():
+    before, release = set(threading.enumerate()), threading.Event()
+    Rig().start_episode("forgotten")
+    threading.Thread(target=lambda: release.wait(), name="stray").start()
+    leaks = find_leaks(before, patience=0)
+    release.set()
+    assert [leak.split(":")[0] for leak in leaks] == ["open episode 'forgotten'", "thread stray"]

@@ -1,0 +1,247 @@
+import threading
+from collections import OrderedDict
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import tree
+from gymnasium import spaces
+
+from safe_external_env import InvalidStepError, SafeExternalEnv
+from safe_external_env.rllib.versions import SPACES
+from safe_external_env.values.spaces import translate
+
+from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, obs, waiting_steps
+
+BOX = spaces.Box(-1, 1, (2,), np.float32)
+ONE = spaces.Box(-1, 1, (1,), np.float32)
+WIDE = spaces.Box(-np.inf, np.inf, (40,), np.float32)
+PIXELS = spaces.Box(0, 255, (2,), np.uint8)
+NESTED = spaces.Dict({"arm": spaces.Tuple([BOX, spaces.Discrete(3)]), "grip": spaces.Dict({"force": ONE})})
+F32 = lambda *numbers: np.array(numbers, np.float32)  # noqa: E731
+
+
+def recorded(space, value):
+    with Rig(observations=space) as env:
+        env.log_action(env.start_episode(), value, 0)
+        return waiting_steps(env)[0].turns["agent0"].observation
+
+
+@pytest.mark.parametrize(
+    ("space", "given", "expected"),
+    [
+        (BOX, [0, 1], F32(0, 1)),
+        (BOX, (0.5, np.float64(1)), F32(0.5, 1)),
+        (BOX, [True, False], F32(1, 0)),
+        (BOX, np.arange(4.0)[::2] / 2, F32(0, 1)),
+        (ONE, np.array([0.1]), F32(0.1)),
+        (ONE, 0.25, F32(0.25)),
+        (PIXELS, [0.0, 255.0], np.array([0, 255], np.uint8)),
+        (spaces.Discrete(3), 2, np.int64(2)),
+        (spaces.Discrete(3), 2.0, np.int64(2)),
+        (spaces.Discrete(3), np.array([1], np.int8), np.int64(1)),
+        (spaces.Discrete(3, start=-1), -1, np.int64(-1)),
+        (spaces.MultiDiscrete([2, 5]), (1, 4), np.array([1, 4])),
+        (spaces.MultiBinary(2), [True, 0], np.array([1, 0], np.int8)),
+        (spaces.Tuple([BOX, ONE]), [np.zeros(2), np.ones(1)], (F32(0, 0), F32(1))),
+        (
+            NESTED,
+            {"grip": {"force": [1]}, "arm": [[0, 1], 2]},
+            {"arm": (F32(0, 1), np.int64(2)), "grip": {"force": F32(1)}},
+        ),
+    ],
+)
+def test_values_get_the_spaces_own_types(space, given, expected):
+    actual = recorded(space, given)
+    tree.assert_same_structure(actual, expected)
+    for got, want in zip(tree.flatten(actual), tree.flatten(expected)):
+        assert (type(got), got.dtype, got.tolist()) == (type(want), want.dtype, want.tolist())
+
+
+@pytest.mark.parametrize(
+    ("space", "bad", "says"),
+    [
+        (BOX, [1, 2, 3], r"Bad observation: expected shape \(2,\) for Box.*got list \[1, 2, 3\]"),
+        (BOX, np.zeros((1, 2), np.float32), r"shape \(2,\).*shape \(1, 2\)"),
+        (BOX, 0.0, r"shape \(2,\)"),
+        (BOX, [0, float("nan")], "finite numbers.*nan"),
+        (BOX, F32(0, np.nan), "finite numbers.*nan"),
+        (WIDE, np.full(40, np.nan, np.float32), "finite numbers"),
+        (WIDE, np.full(40, np.inf, np.float32), "finite numbers"),
+        (BOX, [1e300, 0], "float32 can hold"),
+        (BOX, None, "expected numbers.*None"),
+        (BOX, ["0", "1"], "expected numbers"),
+        (BOX, [[0], [0, 1]], "expected numbers"),
+        (BOX, [1j, 0], "expected numbers"),
+        (PIXELS, [0.5, 1], "uint8 can hold"),
+        (PIXELS, np.array([256, 0]), "uint8 can hold.*int64 array"),
+        (PIXELS, [-1, 0], "uint8 can hold"),
+        (spaces.Discrete(3), 3, "integer from 0 to 2"),
+        (spaces.Discrete(3), 1.5, "int64 can hold"),
+        (spaces.MultiDiscrete([2, 5]), [2, 0], "a member of"),
+        (spaces.MultiBinary(2), [2, 0], "a member of"),
+        (NESTED, {"arm": [[0, 0], 0]}, r"Add the missing \['grip'\]"),
+        (NESTED, {"arm": [[0, 0], 0], "grip": {"force": 0, "x": 1}}, r"observation\['grip'\].*Remove \['x'\]"),
+        (NESTED, {"arm": [[0], 0], "grip": {"force": 0}}, r"Bad observation\['arm'\]\[0\]: expected shape"),
+        (NESTED, {"arm": [[0, 0]], "grip": {"force": 0}}, "list of 2 items"),
+        (NESTED, [1, 2], "a dict with the keys"),
+    ],
+)
+@pytest.mark.parametrize("method", ["get_action", "get_actions", "log_action", "end_episode"])
+def test_a_bad_observation_is_named_and_loses_nothing(space, bad, says, method):
+    if bad is None and method == "end_episode":
+        bad = [None, None]
+    with Rig(observations=space) as env:
+        env.log_action(env.start_episode("a"), space.sample(), 0)
+        env.log_returns("a", 3, {"k": 1})
+        arguments = {"get_actions": ({"a": bad},), "log_action": ("a", bad, 0)}.get(method, ("a", bad))
+        with pytest.raises(InvalidStepError, match=f"(?s){says}"):
+            getattr(env, method)(*arguments)
+        env.end_episode("a", space.sample())
+        _, last = (step.turns["agent0"] for step in waiting_steps(env))
+        assert (last.reward, last.info, last.terminated) == (3, {"k": 1}, True)
+
+
+@pytest.mark.parametrize("reward", [2, 2.0, np.float16(2), np.int8(2), np.array(2.0), [2], Fraction(2)])
+def test_rewards_become_floats(reward):
+    with Rig() as env:
+        env.log_returns(env.start_episode(), reward)
+    assert (type(env.reports[0].total_reward), env.reports[0].total_reward) == (float, 2)
+
+
+@pytest.mark.parametrize("reward", [None, "1", np.nan, -np.inf, 1e39, 10**400, 1j, [1, 2], {"a": 1}], ids=type)
+def test_a_bad_reward_is_refused_together_with_its_info(reward):
+    with Rig() as env:
+        env.log_action(env.start_episode("a"), obs(0), 0)
+        with pytest.raises(InvalidStepError, match="Bad reward: expected one finite number"):
+            env.log_returns("a", reward, {"k": 1})
+        env.end_episode("a", obs(1))
+        last = waiting_steps(env)[-1].turns["agent0"]
+        assert (last.reward, last.info) == (0, {})
+
+
+@pytest.mark.parametrize(
+    ("infos", "expected"),
+    [([""], {}), ([[]], {}), ([[1, 2]], {"info": [1, 2]}), ([{"a": 1, "b": 1}, None, {"b": 2}], {"a": 1, "b": 2})],
+)
+def test_infos_of_any_kind_become_one_dict(infos, expected):
+    with Rig() as env:
+        env.log_action(env.start_episode("a"), obs(0), 0)
+        for info in infos:
+            env.log_returns("a", 1, info)
+        env.end_episode("a", obs(1))
+        assert waiting_steps(env)[-1].turns["agent0"].info == expected
+
+
+def test_an_info_that_cannot_be_copied_is_named():
+    with Rig() as env, pytest.raises(InvalidStepError, match=r"info\['lock'\]"):
+        env.log_returns(env.start_episode(), 1, {"lock": threading.Lock()})
+
+
+def test_an_overshoot_passes_unchanged_and_warns_once(caplog):
+    with Rig(observations=BOX, actions=ONE) as env:
+        env.start_episode("a")
+        for _ in range(3):
+            env.log_action("a", [1.5, 0], [-2])
+        step = waiting_steps(env)[-1]
+    assert (step.turns["agent0"].observation[0], step.logged["agent0"][0]) == (1.5, -2)
+    assert [record.message.split(" [")[0] for record in caplog.records] == ["The observation", "The action"]
+
+
+def test_a_logged_action_that_rllib_could_not_store_is_refused():
+    with Rig() as env, pytest.raises(InvalidStepError, match="Bad action: expected an integer from 0 to 9"):
+        env.log_action(env.start_episode(), obs(0), 10)
+
+
+def test_spaces_that_are_set_after_init_are_used():
+    with Rig(observations=None) as env:
+        env.observation_space = BOX
+        with pytest.raises(InvalidStepError, match="shape"):
+            env.get_action(env.start_episode(), obs(0))
+
+
+def test_spaces_of_old_gym_and_of_gymnasium_are_interchangeable():
+    old = pytest.importorskip("gym.spaces", reason="old gym is installed beside Ray 2.2 only")
+    space = spaces.Dict(OrderedDict(z=NESTED, m=spaces.MultiDiscrete([2, 3]), b=spaces.MultiBinary(2)))
+    there = translate(space, old)
+    assert isinstance(there, old.Dict)
+    assert translate(there, spaces) == space
+    for given in (space, there):
+        with Rig(observations=given) as env:
+            assert isinstance(env.observation_space, SPACES.Dict)
+        assert there.contains(recorded(given, space.sample()))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("max_concurrent", value) for value in (0, -1, 1.5, "2", True, float("nan"))),
+        *((name, value) for name in ("idle_timeout", "action_timeout") for value in (0, -1, "5", float("nan"))),
+        ("on_limit", "block"),
+        ("realtime", "yes"),
+        ("exclusive", ""),
+        ("exclusive", True),
+        ("action_space", 2),
+        ("observation_space", {"a": BOX}),
+    ],
+)
+def test_a_bad_constructor_argument_fails_there(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must be .*but it is"):
+        SafeExternalEnv(**{"action_space": ACTIONS, "observation_space": OBSERVATIONS, name: value})
+
+
+@pytest.mark.parametrize("episode_id", ["never started", None, ["a"]])
+def test_an_unknown_id_is_a_value_error_as_upstream(episode_id):
+    with Rig() as env:
+        for method in (env.get_action, env.end_episode):
+            with pytest.raises(ValueError, match="not found"):
+                method(episode_id, obs(0))
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "says"),
+    [
+        ("log_returns", (1.0,), "Bad reward: expected a dict by agent id"),
+        ("log_returns", ({0: 1, 1: np.nan},), "Bad reward of agent 1"),
+        ("log_returns", ({0: 1}, None, True), "Bad done flags: expected a dict"),
+        ("log_returns", ({0: 1}, None, {0: "yes"}), "done flag of agent 0"),
+        ("log_returns", ({"__all__": 1},), "not an agent"),
+        ("get_action", (obs(0),), "Bad observation: expected a dict by agent id"),
+        ("get_action", ({0: obs(0), 1: [1]},), r"Agent 1: Bad observation: expected shape \(3,\)"),
+        ("log_action", ({0: obs(0), 1: obs(0)}, {0: 1}), "Pass one action for each"),
+    ],
+)
+def test_bad_multi_agent_input_has_no_effect(method, arguments, says):
+    with MultiRig() as env:
+        env.log_action(env.start_episode("a"), {0: obs(0)}, {0: 1})
+        with pytest.raises(InvalidStepError, match=says):
+            getattr(env, method)("a", *arguments)
+        env.end_episode("a", {})
+        assert {agent: turn.reward for agent, turn in waiting_steps(env)[-1].turns.items()} == {0: 0}
+
+
+def test_each_agent_is_checked_against_its_own_space():
+    with MultiRig(observations={"a": BOX, "b": ONE}, actions={"a": ACTIONS, "b": ONE}) as env:
+        env.log_action(env.start_episode("e"), {"a": [0, 0], "b": 0}, {"a": 3, "b": 0.5})
+        with pytest.raises(InvalidStepError, match="Bad observation of agent 'b'"):
+            env.get_action("e", {"b": [0, 0]})
+        with pytest.raises(InvalidStepError, match="agent 'c' has no space"):
+            env.get_action("e", {"c": [0, 0]})
+    with pytest.raises(ValueError, match="Give each agent both spaces"):
+        MultiRig(observations={"a": BOX}, actions={"b": ACTIONS})
+
+
+def test_a_finished_agent_takes_no_more_turns_or_rewards(caplog):
+    with MultiRig() as env:
+        env.log_action(env.start_episode("e"), {0: obs(0), 1: obs(0)}, {0: 1, 1: 1})
+        env.log_returns("e", {0: 5}, None, {0: True})
+        assert env.get_action("e", {0: obs(1)}) == {}
+        env.log_action("e", {1: obs(2)}, {1: 1})
+        turn = waiting_steps(env)[-1].turns[0]
+        assert (turn.observation[0], turn.reward, turn.terminated, turn.info) == (1, 5, True, {})
+        with pytest.raises(InvalidStepError, match="Agent 0 finished in an earlier step"):
+            env.get_action("e", {0: obs(3)})
+        env.log_returns("e", {0: 0, 1: 1})
+        assert caplog.text == ""
+        env.log_returns("e", {0: 1})
+        assert "not trained on" in caplog.text

@@ -18,10 +18,10 @@ from .lifecycle.machine import Actions, Lifecycle
 from .lifecycle.records import Record
 from .lifecycle.reports import EpisodeReport, EpisodeStats, OpenEpisode
 from .process.driver import Driver
-from .rllib import versions
+from .rllib import job_exit, versions
 from .rllib.base_env import ExternalBaseEnv
 from .rllib.gymnasium_face import GymnasiumFace
-from .subclassing import PRIVATE_NAME, CloseMethod, EnvType, MissingDriver, not_initialised
+from .subclassing import PRIVATE_NAME, CloseMethod, EnvType, MissingDriver, not_initialised, not_picklable
 from .values import spaces
 from .values.converters import refusal
 from .values.schema import MultiAgentSchema, Schema, flag
@@ -209,7 +209,8 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
         Raises:
             DeviceClaimedError: Another driver holds the ``exclusive`` name.
         """
-        self._safe_external_env.start()
+        if self._safe_external_env.start():
+            job_exit.follow(self._safe_external_env)
 
     @CloseMethod
     def close(self) -> None:
@@ -241,12 +242,7 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
         return self._safe_external_env.lifecycle.closed_ids
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        name = type(self).__name__
-        raise TypeError(
-            f"A {name} cannot be pickled or copied: it is a live thread, and may hold a device. Build the env "
-            f"inside the creator, as in `register_env('name', lambda config: {name}(config))`, or pass the "
-            f"class, as in `config.environment({name})`."
-        )
+        raise not_picklable(self)
 
     def __repr__(self) -> str:
         driver = vars(self).get(PRIVATE_NAME)

@@ -10,6 +10,7 @@ import abc
 import functools
 import inspect
 import sys
+import traceback
 from typing import TYPE_CHECKING, Any, Callable
 
 import gymnasium
@@ -97,6 +98,18 @@ def not_initialised(env: object) -> TypeError:
         f"{name}.__init__ has not called SafeExternalEnv.__init__. Before it uses the env, it must call "
         "`super().__init__(action_space, observation_space)`. If it calls `ExternalEnv.__init__(self, ...)`, "
         "change the import to `from safe_external_env import ExternalEnv` (or ExternalMultiAgentEnv)."
+    )
+
+
+def not_picklable(env: object) -> Exception:
+    """A ``TypeError``, except for Ray itself, which would replace that with a message of its own."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    pickler = next((module for module in modules if "cloudpickle" not in module), "")
+    name = type(env).__name__
+    return (UnsupportedError if pickler.startswith("ray.") else TypeError)(
+        f"A {name} cannot be pickled or copied: it is a live thread, and may hold a device. Build the env "
+        f"inside the creator, as in `register_env('name', lambda config: {name}(config))`, or pass the "
+        f"class, as in `config.environment({name})`."
     )
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import safe_external_env as library
 from safe_external_env import DriverStoppedError, EnvClosedError, SafeExternalEnv
+from safe_external_env.lifecycle import hooks
 from safe_external_env.process import driver
 
 from .support.clock import Call, Latch
@@ -89,7 +90,7 @@ def test_close_waits_a_bounded_time_for_a_hook_that_is_stuck(clock, caplog):
     env.start_episode()
     closing = clock.call(env.close)
     assert closing.blocked
-    clock.advance(driver.HOOK_WAIT)
+    clock.advance(hooks.HOOK_WAIT)
     closing.result()
     assert "on_episode_closed is still running" in caplog.text
     latch.open()
@@ -160,3 +161,32 @@ def test_the_leak_fixture_sees_a_thread_and_an_open_episode():
     leaks = find_leaks(before, patience=0)
     release.set()
     assert [leak.split(":")[0] for leak in leaks] == ["open episode 'forgotten'", "thread stray"]
+
+
+def test_a_second_closer_waits_for_the_subclasses_own_close():
+    entered, finish = threading.Event(), threading.Event()
+
+    class Slow(Rig):
+        def close(self):
+            entered.set()
+            finish.wait(20)
+
+    env = Slow()
+    first = Call(env.close)
+    entered.wait(20)
+    second = Call(env.close)
+    eventually(lambda: env._safe_external_env._own_close_finished._waiters)
+    finish.set()
+    assert first.result() is second.result() is None
+
+
+def test_ctrl_c_in_close_does_not_skip_the_subclasses_own(monkeypatch):
+    env = Rig()
+
+    def interrupted(timeout):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(env._safe_external_env, "_wait_for_run", interrupted)
+    pytest.raises(KeyboardInterrupt, env.close)
+    assert env.closing.is_set()

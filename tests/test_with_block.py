@@ -1,4 +1,6 @@
 import contextlib
+import itertools
+import sys
 
 import pytest
 
@@ -97,3 +99,35 @@ def test_the_block_is_not_left_while_another_thread_still_runs_its_hook(clock):
         assert driver.blocked
         hook.open()
         assert driver.result() is None
+
+
+def test_ctrl_c_at_any_call_in_a_block_leaves_the_counts_right_and_runs_the_hook_once():
+    """Python delivers signals where a function begins, so interrupt at each of those in turn."""
+
+    def interrupt(frame, event, argument):
+        # Nothing can guard the first line of __exit__, or of the clean-up that it calls.
+        if frame.f_code.co_name == "__exit__" and "safe_external_env" in frame.f_code.co_filename:
+            sys.settrace(None)
+        elif frame.f_code.co_name == "<genexpr>":
+            pass  # Python would report an exception in its finalizer, and go on.
+        elif "safe_external_env" in frame.f_code.co_filename and next(calls) == point:
+            raise KeyboardInterrupt
+
+    for point in itertools.count():
+        calls, env = itertools.count(), Rig(max_concurrent=1)
+        try:
+            sys.settrace(interrupt)
+            with env.episode() as episode:
+                episode.log_action(obs(0), 1)
+                episode.end(obs(1))
+        except KeyboardInterrupt:
+            stats = env.episode_stats()
+            assert (stats.open, stats.started) == (0, stats.ended + stats.aborted), point
+            assert len(env.reports) == stats.started, point
+            env.start_episode()
+        finally:
+            sys.settrace(None)
+            env.close()
+        if next(calls) <= point:
+            break
+    assert point > 40

@@ -10,10 +10,11 @@ from typing import Any, Callable, Protocol
 from ..errors import SafeExternalEnvError
 from .clock import Clock, Signal
 from .ledger import AgentId
-from .records import Record, Step
+from .records import Record, Request, Step
 
 MAX_UNREAD_STEPS = 1_000
 MAX_LATENCIES = 100_000
+_LONGEST_GATHERING = 0.002
 
 Refusal = Callable[[], SafeExternalEnvError]
 
@@ -34,6 +35,7 @@ class Handoff:
         self._clock = clock
         self._signal = Signal()
         self._asleep = False
+        self._waking: set[Request] = set()  # Answered, but their threads have not run yet.
         self._end: Refusal | None = None
         self._latencies: deque[float] | None = None
         self._worst_latency = 0.0
@@ -44,6 +46,7 @@ class Handoff:
 
         Returns nothing once ``deadline`` has passed. After a stop, it delivers what is queued, then raises.
         """
+        gathered = False
         while True:
             with self._lock:
                 if self.unread:
@@ -52,15 +55,22 @@ class Handoff:
                     raise self._end()
                 if deadline is not None and self._clock.now() >= deadline:
                     return []
-                self._asleep = True
-            self._clock.wait(self._signal, deadline)
+                self._asleep, until = True, deadline
+                if gathered:  # A thread that takes longer to wake, or never will, is not waited for.
+                    self._waking.clear()
+                elif self._waking:
+                    gathered, until = True, self._clock.now() + _LONGEST_GATHERING
+            self._clock.wait(self._signal, until)
 
     def answer(self, steps: Sequence[Step], actions: Sequence[dict[AgentId, Any]]) -> None:
         """Hand each step its actions. An action for an episode that has closed goes nowhere."""
         with self._lock:
+            self._waking.clear()
             for step, by_agent in zip(steps, actions):
                 step.actions = by_agent
-                _release(step)
+                woken = _release(step)
+                if woken and len(steps) > len(woken.steps):
+                    self._waking.add(woken)
 
     def drain_latencies(self) -> tuple[Sequence[float], float]:
         """The latest waits for an action since the previous call, and the worst. Starts the recording."""
@@ -75,7 +85,16 @@ class Handoff:
 
     def put(self, step: Step) -> None:
         self.unread[step] = None
-        self._wake()
+        # Threads that are waking may be about to ask again. The last of them wakes the sampler, which
+        # then finds one large batch, not many small ones.
+        if self._asleep and not self._waking:
+            self._wake()
+
+    def resumed(self, request: Request) -> None:
+        """The request's thread runs again."""
+        self._waking.discard(request)
+        if self.unread and not self._waking:
+            self._wake()
 
     def withdraw(self, step: Step) -> bool:
         """Stop waiting for the step's answer. True if the sampler had not read it, and now never will."""
@@ -109,9 +128,13 @@ class Handoff:
             self._signal.put(None)
 
 
-def _release(step: Step) -> None:
+def _release(step: Step) -> Request | None:
+    """Returns the step's request if it has nothing more to wait for."""
     request, step.request = step.request, None
-    if request:
-        request.unanswered -= 1
-        if not request.unanswered:
-            request.signal.put(None)
+    if request is None:
+        return None
+    request.unanswered -= 1
+    if request.unanswered:
+        return None
+    request.signal.put(None)
+    return request

@@ -15,6 +15,8 @@ from .records import Record
 from .reports import TAKEN_AWAY, EpisodeReport
 from .workers import Workers
 
+HOOK_WAIT = 10.0  # How long the main thread, or close(), waits for a hook.
+
 
 class Hooks:
     """Shares the lifecycle's lock, which guards ``closing``. No method is called with it held."""
@@ -44,33 +46,15 @@ class Hooks:
         return getattr(self._local, "record", None)
 
     def run_elsewhere(self, records: Sequence[Record]) -> None:
-        self._workers.submit([partial(self.run, record) for record in records if not record.hook_started])
+        self._workers.submit([partial(self._run, record) for record in records if not record.hook_started])
 
     def run(self, record: Record) -> None:
-        report, outer = record.report, self.running_here
-        assert report is not None
-        with self._lock:
-            if record.hook_started:
-                return
-            record.hook_started = True
-        try:
-            self._local.record = record
-            try:
-                self._hook(report)
-            except BaseException as error:
-                if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
-                    raise  # Ctrl-C and SIGTERM are meant for the program.
-                self._notices.rationed("hook", f"on_episode_closed raised for {record.episode_id!r}.", error)
-            # After the hook: a blocked terminal may be what froze the driver, and must not delay the stop.
-            if report.outcome in TAKEN_AWAY:
-                self._notices.rationed(report.outcome.value, messages.taken_away(record, report.outcome))
-        finally:
-            self._local.record = outer
-            with self._lock:
-                del self.closing[record]
-                self._on_slot_freed()
-                for watcher in self._watchers:
-                    watcher.put(None)
+        """Run the hook before returning. Not on the main thread, where a signal could cut it short."""
+        if threading.current_thread() is threading.main_thread():
+            self.run_elsewhere([record])
+            self.wait(record, HOOK_WAIT)
+        else:
+            self._run(record)
 
     def wait(self, record: Record | None, timeout: float) -> bool:
         """Wait for one episode's hook to return, or for all. False if the time ran out."""
@@ -86,3 +70,27 @@ class Hooks:
         finally:
             with self._lock:
                 self._watchers.discard(watcher)
+
+    def _run(self, record: Record) -> None:
+        report, outer = record.report, self.running_here
+        assert report is not None
+        with self._lock:
+            if record.hook_started:
+                return
+            record.hook_started = True
+        try:
+            self._local.record = record
+            try:
+                self._hook(report)
+            except BaseException as error:
+                self._notices.rationed("hook", f"on_episode_closed raised for {record.episode_id!r}.", error)
+            # After the hook: a blocked terminal may be what froze the driver, and must not delay the stop.
+            if report.outcome in TAKEN_AWAY:
+                self._notices.rationed(report.outcome.value, messages.taken_away(record, report.outcome))
+        finally:
+            self._local.record = outer
+            with self._lock:
+                del self.closing[record]
+                self._on_slot_freed()
+                for watcher in self._watchers:
+                    watcher.put(None)

@@ -22,7 +22,7 @@ from ..errors import (
 from . import messages
 from .clock import Clock, Signal
 from .handoff import Gate, Handoff, Refusal
-from .hooks import Hooks
+from .hooks import HOOK_WAIT, Hooks
 from .ledger import AgentId
 from .notices import Notices
 from .records import Record, Request, Step
@@ -73,7 +73,7 @@ class Lifecycle:
         self._open: OrderedDict[str, Record] = OrderedDict()
         self._idle: OrderedDict[Record, None] = OrderedDict()  # Open, with no blocked call; oldest first.
         self._closed: OrderedDict[str, tuple[Outcome, str, float]] = OrderedDict()
-        self._counts: Counter[str] = Counter()
+        self._counts = dict.fromkeys(["started", "rejected", *map(str, Outcome)], 0)
         self._lost: Counter[str] = Counter()  # Reaped and evicted episodes, by the line that started them.
         self._waiters: OrderedDict[Signal, None] = OrderedDict()  # Starts that want a slot, in order.
         self._reaper: Signal | None = None
@@ -92,30 +92,12 @@ class Lifecycle:
 
     def start(self, record: Record, timeout: float | None = None) -> None:
         """Open ``record``, once it has a slot."""
-        with self._lock:
-            self._check_start(record)
-            if self.max_concurrent is None or self._free_slots() > len(self._waiters):
-                self._admit(record)
-                return
-            if self._on_limit == "raise":
-                # A slot that only waits for its hook is as good as free. Refusing it would fail a driver
-                # that starts again straight after being reaped.
-                if self._free_slots() + len(self._closing) <= len(self._waiters):
-                    raise self._reject()
-                timeout = HOOK_GRACE if timeout is None else timeout
-            # A hook that waited could be waiting for its own slot.
-            if self._hooks.running_here or len(self._waiters) >= MAX_WAITERS:
-                raise self._reject()
-            deadline = None if timeout is None else self.clock.now() + timeout
-            turn = Signal()
-            self._waiters[turn] = None
-        try:
-            self._wait_for_slot(record, turn, deadline)
-        finally:
-            with self._lock:
-                if turn in self._waiters:
-                    del self._waiters[turn]
-                    self._wake_waiters()
+        self._take_slot(record, timeout)
+        reaper_needed = self._idle_timeout is not None and self._reaper is None
+        if reaper_needed and not self.workers.spawn(self._reap, "reaper"):
+            error = RuntimeError("Cannot start the thread that reaps episodes: the system has none left.")
+            self._abort([record], error)
+            raise error
 
     def ask(self, observations: Mapping[str, ByAgent], logged: ByAgent | None = None) -> Actions:
         """Queue one step for each episode, all or none, and wait for the actions.
@@ -173,6 +155,7 @@ class Lifecycle:
             self.workers.submit([partial(self._abort, [record], error)])
             return False
         aborted = self._abort([record], error, "because its `with` block was left without end()")
+        self._hooks.run_elsewhere([record] if record.report else [])  # If Ctrl-C came between the two.
         if self._hooks.running_here is not record:
             self._hooks.wait(record, HOOK_GRACE)
         return aborted
@@ -212,16 +195,18 @@ class Lifecycle:
             records = [] if self.closed else self._stop(refusal, cause, "because run() returned")
         self._hooks.run_elsewhere(records)
 
-    def settle(self, timeout: float) -> bool:
+    def settle(self) -> bool:
         """After a stop: wait for the hooks, then let the sampler hear of it. False if a hook is stuck."""
         # Called from a hook, this must wait for no other: that one may be in here too.
-        settled = bool(self._hooks.running_here) or self._hooks.wait(None, timeout)
+        settled = bool(self._hooks.running_here) or self._hooks.wait(None, HOOK_WAIT)
         with self._lock:
             assert self._stopped is not None
             self.handoff.end(self._stopped)
-        if settled and not self._hooks.running_here:
-            self.workers.join(timeout)
         return settled
+
+    def join_threads(self) -> None:
+        if not self._hooks.running_here:
+            self.workers.join(HOOK_WAIT)
 
     def interrupted(self) -> bool:
         """Whether this thread is in a signal handler or finalizer that broke into a locked section."""
@@ -229,10 +214,8 @@ class Lifecycle:
 
     def stats(self) -> EpisodeStats:
         with self._lock:
-            counted = {name: self._counts[name] for name in ("started", "rejected", *map(str, Outcome))}
-            return EpisodeStats(
-                open=len(self._open), waiting=len(self._waiters), unread_steps=len(self.handoff.unread), **counted
-            )
+            unread = len(self.handoff.unread)
+            return EpisodeStats(open=len(self._open), waiting=len(self._waiters), unread_steps=unread, **self._counts)
 
     def leaks(self) -> tuple[dict[str, int], OpenEpisode | None]:
         """Episodes that were reaped or evicted, by the line that started them; and the idlest open one."""
@@ -248,6 +231,32 @@ class Lifecycle:
         return [record.describe(now) for record in records]
 
     # Slots
+
+    def _take_slot(self, record: Record, timeout: float | None) -> None:
+        with self._lock:
+            self._check_start(record)
+            if self.max_concurrent is None or self._free_slots() > len(self._waiters):
+                self._admit(record)
+                return
+            if self._on_limit == "raise":
+                # A slot that only waits for its hook is as good as free. Refusing it would fail a driver
+                # that starts again straight after being reaped.
+                if self._free_slots() + len(self._closing) <= len(self._waiters):
+                    raise self._reject()
+                timeout = HOOK_GRACE if timeout is None else timeout
+            # A hook that waited could be waiting for its own slot.
+            if self._hooks.running_here or len(self._waiters) >= MAX_WAITERS:
+                raise self._reject()
+            deadline = None if timeout is None else self.clock.now() + timeout
+            turn = Signal()
+            self._waiters[turn] = None
+        try:
+            self._wait_for_slot(record, turn, deadline)
+        finally:
+            with self._lock:
+                if turn in self._waiters:
+                    del self._waiters[turn]
+                    self._wake_waiters()
 
     def _check_start(self, record: Record) -> None:
         if self._stopped:
@@ -266,11 +275,6 @@ class Lifecycle:
         return (self.max_concurrent or 0) - len(self._open) - len(self._closing)
 
     def _admit(self, record: Record) -> None:
-        if self._idle_timeout is not None and self._reaper is None:
-            signal = Signal()
-            if not self.workers.spawn(partial(self._reap, signal, self._idle_timeout), "reaper"):
-                raise RuntimeError("Cannot start the thread that reaps episodes: the system has none left.")
-            self._reaper = signal
         record.began = record.touched = self.clock.now()
         self._open[record.episode_id] = record
         self._idle[record] = None
@@ -332,7 +336,12 @@ class Lifecycle:
             self._idle.move_to_end(record)
         return record
 
-    def _reap(self, signal: Signal, idle_timeout: float) -> None:
+    def _reap(self) -> None:
+        signal, idle_timeout = Signal(), self._idle_timeout
+        with self._lock:
+            if self._reaper or idle_timeout is None:
+                return  # Two starts came at once.
+            self._reaper = signal
         # A lease that begins during the sleep ends after it, so no call ever needs to wake this thread.
         while True:
             expired: list[Record] = []
@@ -390,6 +399,7 @@ class Lifecycle:
             with self._lock:
                 now = self.clock.now()
                 if not request.unanswered:
+                    self.handoff.resumed(request)
                     self._collect(request, now, actions)
                     if request.steps[0].logged is None:
                         self.handoff.record_latency(now - began)
@@ -452,19 +462,15 @@ class Lifecycle:
         now = record.touched = self.clock.now()
         record.steps -= pending is not None
         record.reason = reason
-        record.report = EpisodeReport(
-            record.episode_id,
-            outcome,
-            record.steps,
-            record.ledger.total_reward,
-            now - record.began,
-            error,
-            record.started_at,
-        )
+        episode_id, earned, counter = record.episode_id, record.ledger.total_reward, outcome.value
+        report = EpisodeReport(episode_id, outcome, record.steps, earned, now - record.began, error, record.started_at)
+        # No call from here to the count, so that Ctrl-C cannot come between these lines.
+        record.report = report
         self._closing[record] = None
-        del self._open[record.episode_id]
-        self._idle.pop(record, None)
-        self._counts[outcome.value] += 1
+        del self._open[episode_id]
+        if record in self._idle:
+            del self._idle[record]
+        self._counts[counter] += 1
         if outcome in TAKEN_AWAY and (record.started_at in self._lost or len(self._lost) < MAX_LEAK_SITES):
             self._lost[record.started_at] += 1
         self._closed[record.episode_id] = (outcome, reason, now)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Callable
 
 
@@ -19,25 +19,26 @@ class Workers:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._jobs: deque[Callable[[], object]] = deque()
-        self._spare = 0
+        self._relief_coming = False
         self._threads: set[threading.Thread] = set()
 
-    def submit(self, jobs: Iterable[Callable[[], object]]) -> None:
-        with self._lock:
-            self._jobs.extend(jobs)
-            needed = self._reserve_spare()
-        if needed and not self.spawn(self._drain, "hook"):
+    def submit(self, jobs: Sequence[Callable[[], object]]) -> None:
+        # Always a new thread, and no bookkeeping that Ctrl-C could leave half done.
+        self._jobs.extend(jobs)
+        if jobs and not self.spawn(self._drain, "hook"):
             self._drain()
 
     def spawn(self, target: Callable[[], None], role: str) -> bool:
         """Start a thread that ``join`` waits for. False if the system, or a dying interpreter, refuses."""
         thread = threading.Thread(target=target, name=f"safe_external_env-{role}", daemon=True)
         with self._lock:
-            try:
-                thread.start()
-            except RuntimeError:
-                return False
-            self._threads = {thread, *(other for other in self._threads if other.is_alive())}
+            self._threads = {thread, *(other for other in self._threads if other.is_alive() or not other.ident)}
+        try:
+            thread.start()
+        except RuntimeError:
+            with self._lock:
+                self._threads.discard(thread)
+            return False
         return True
 
     def join(self, timeout: float) -> None:
@@ -49,23 +50,19 @@ class Workers:
                 return
             alive[0].join(max(deadline - time.monotonic(), 0.0))
 
-    def _reserve_spare(self) -> bool:
-        if not self._jobs or self._spare:
-            return False
-        self._spare += 1
-        return True
+    def _relieve(self) -> None:
+        with self._lock:
+            self._relief_coming = False
+        self._drain()
 
     def _drain(self) -> None:
         while True:
             with self._lock:
-                self._spare -= 1
                 if not self._jobs:
                     return
                 job = self._jobs.popleft()
-                needed = self._reserve_spare()
-            if needed and not self.spawn(self._drain, "hook"):
-                with self._lock:
-                    self._spare -= 1
+                call_relief = bool(self._jobs) and not self._relief_coming
+                self._relief_coming |= call_relief
+            if call_relief and not self.spawn(self._relieve, "hook"):
+                self._relief_coming = False
             job()
-            with self._lock:
-                self._spare += 1

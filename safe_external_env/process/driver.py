@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
 
 from ..errors import EnvClosedError, InvalidStepError
 from ..lifecycle import messages
+from ..lifecycle.hooks import HOOK_WAIT
 from ..lifecycle.ledger import AgentId
 from ..lifecycle.machine import Lifecycle
 from ..lifecycle.notices import logger
@@ -17,7 +19,6 @@ from ..values.schema import Schema
 from . import shutdown
 from .claim import Claim
 
-HOOK_WAIT = 10.0
 UNWIND_WAIT = 3.0
 _UNWIND_BEFORE_OWN_CLOSE = 0.5
 
@@ -38,6 +39,7 @@ class Driver:
         self.lifecycle = lifecycle
         self.realtime = realtime
         self.keeper = threading.current_thread()  # The thread that built the env, or that samples it.
+        self.halted = threading.Event()
         self.face: Any = None
         self.side_channel = threading.local()  # Carries what a subclass's override does not pass on.
         self._exclusive = exclusive
@@ -47,7 +49,8 @@ class Driver:
         self._started = False
         self._watched = False
         self._waited_for_run = False
-        self._own_closes: set[object] = set()
+        self._own_closes: dict[object, bool] = {}  # Each that has begun, and whether it has finished.
+        self._own_close_finished = threading.Condition(self._lock)
 
     @property
     def schema(self) -> Schema:
@@ -63,13 +66,11 @@ class Driver:
             self._watched = True
             shutdown.watch(self)
 
-    def start(self) -> None:
-        """Claim the device and start ``run()``, unless that has happened."""
-        if self._started:
-            return
+    def start(self) -> bool:
+        """Claim the device and start ``run()``. False if that has happened before."""
         with self._lock:
             if self._started:
-                return
+                return False
             if self.lifecycle.closed:
                 raise messages.env_closed()
             if self._exclusive is not None and self._claim is None:
@@ -81,6 +82,7 @@ class Driver:
             self.env.run = lambda: self._supervise(run, own)
             threading.Thread.start(self.env)
             self._started = True
+        return True
 
     def begin_sampling(self) -> None:
         self.keeper = threading.current_thread()
@@ -92,13 +94,17 @@ class Driver:
         converter = self.schema.policy_action.converter
         good, converted, failure = [], [], None
         for step, by_agent in zip(steps, actions):
+            checked = {}
             try:
-                given = by_agent.items() if step.logged is None else ()
-                converted.append({agent_id: converter(agent_id)(action) for agent_id, action in given})
-                good.append(step)
+                if step.logged is None:
+                    for agent_id, action in by_agent.items():
+                        checked[agent_id] = converter(agent_id)(action)
             except InvalidStepError as error:
                 failure = error
                 self.lifecycle.abort([step.episode], error)
+            else:
+                good.append(step)
+                converted.append(checked)
         self.lifecycle.handoff.answer(good, converted)
         if failure:
             raise failure
@@ -109,19 +115,14 @@ class Driver:
             threading.Thread(target=self.close, args=(own_close, *args), kwargs=kwargs, daemon=True).start()
             return None
         self.halt()
-        if not self.lifecycle.settle(HOOK_WAIT):
+        if self.lifecycle.settle():
+            self.lifecycle.join_threads()
+        else:
             self.lifecycle.notices.once("stuck hook", f"on_episode_closed is still running after {HOOK_WAIT:g} s.")
-        with self._lock:
-            first = own_close not in self._own_closes
-            self._own_closes.add(own_close)
         outermost = not getattr(self.side_channel, "closing", False)
         self.side_channel.closing = True
         try:
-            if own_close is None or not first:
-                return None
-            # It may release what run() is using; but it may also be what tells run() to return.
-            self._wait_for_run(_UNWIND_BEFORE_OWN_CLOSE)
-            return own_close(self.env, *args, **kwargs)
+            return self._run_once(own_close, args, kwargs) if own_close else None
         finally:
             if outermost:
                 self.side_channel.closing = False
@@ -129,6 +130,7 @@ class Driver:
 
     def halt(self) -> None:
         self.lifecycle.close()
+        self.halted.set()
 
     def shut(self) -> None:
         """Close by way of the class, since an instance may use the name ``close`` for something else."""
@@ -156,7 +158,24 @@ class Driver:
         if cause is not None and not expected:
             logger.error("%s.run() raised, so its episodes are aborted.", type(self.env).__name__, exc_info=cause)
         if not self.lifecycle.closed:
-            self.lifecycle.settle(HOOK_WAIT)
+            self.lifecycle.settle()
+
+    def _run_once(self, own_close: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self._lock:
+            if own_close in self._own_closes:
+                return None
+            self._own_closes[own_close] = False
+        try:
+            try:
+                # It may release what run() is using; but it may also be what tells run() to return.
+                self._wait_for_run(_UNWIND_BEFORE_OWN_CLOSE)
+            finally:  # Even after Ctrl-C in that wait.
+                result = own_close(self.env, *args, **kwargs)
+        finally:
+            with self._lock:
+                self._own_closes[own_close] = True
+                self._own_close_finished.notify_all()
+        return result
 
     def _wait_for_run(self, timeout: float) -> bool:
         """False if ``run()`` is still going."""
@@ -168,11 +187,17 @@ class Driver:
         return not threading.Thread.is_alive(env)
 
     def _let_go(self) -> None:
+        # Another thread may be in the subclass's close(), still using the device; it lets go when done.
+        with self._lock:
+            patience = 0 if self.env is threading.current_thread() else HOOK_WAIT
+            if not self._own_close_finished.wait_for(lambda: all(self._own_closes.values()), patience):
+                return
         try:
             if not self._wait_for_run(UNWIND_WAIT):
                 self._waited_for_run = True
                 frame = sys._current_frames().get(self.env.ident)
-                where = f", at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+                calls = [call for call in traceback.extract_stack(frame) if call.name == "run"] if frame else []
+                where = f", at {calls[-1].filename}:{calls[-1].lineno}" if calls else ""
                 self.lifecycle.notices.once(
                     "stuck run",
                     f"run() is still going {UNWIND_WAIT:g} s after close(){where}. Let EnvClosedError "

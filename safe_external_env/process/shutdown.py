@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import threading
@@ -15,8 +16,6 @@ class Closable(Protocol):
     def halt(self) -> None: ...
 
     def shut(self) -> None: ...
-
-    def interrupted(self) -> bool: ...
 
 
 _lock = threading.RLock()
@@ -57,18 +56,26 @@ def _install() -> None:
 
 
 def _close(*, everything: bool) -> None:
-    envs = [env for env in list(_live) if everything or not _still_in_use(env)]
+    envs = [env for env in list(_live) if everything or not _left_to_its_keeper(env)]
     for env in envs:  # Every motor first; the waiting comes after.
         env.halt()
     for env in envs:
         env.shut()
 
 
-def _still_in_use(env: Closable) -> bool:
-    """Whether a thread that outlives the main thread is training on ``env``."""
+def _left_to_its_keeper(env: Closable) -> bool:
+    """If a thread that outlives the main thread trains on ``env``, close it only when that one ends."""
     keeper = env.keeper
+    if keeper is threading.main_thread() or keeper.daemon or not keeper.is_alive():
+        return False
 
-    return keeper is not threading.main_thread() and keeper.is_alive() and not keeper.daemon
+    def close_afterwards() -> None:
+        keeper.join()
+        env.shut()
+
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread by now; atexit remains.
+        threading.Thread(target=close_afterwards, name="safe_external_env-exit", daemon=True).start()
+    return True
 
 
 def _on_sigterm(number: int, frame: object) -> None:
@@ -83,10 +90,8 @@ def _on_sigterm(number: int, frame: object) -> None:
     if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
         return  # The user's own handler is calling the one that it replaced, which was the default.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if any(env.interrupted() for env in list(_live)):
-        threading.Thread(target=close_and_die, name="safe_external_env-sigterm", daemon=False).start()
-    else:
-        close_and_die()
+    # On a thread, since the interrupted code may hold a lock that a hook needs.
+    threading.Thread(target=close_and_die, name="safe_external_env-sigterm", daemon=False).start()
 
 
 def _disown() -> None:

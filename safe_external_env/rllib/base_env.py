@@ -181,6 +181,14 @@ class _Poll:
         self.finished: list[int] = []
 
     def add(self, env_id: int, turns: Mapping[AgentId, Turn], last: bool) -> None:
+        if len(turns) == 1 and not last and not self._schema.overshot:  # Nearly every step; the same, faster.
+            [(agent_id, turn)] = turns.items()
+            self.observations[env_id] = {agent_id: turn.observation}
+            self.rewards[env_id] = {agent_id: turn.reward}
+            self.infos[env_id] = {agent_id: turn.info}
+            self.terminated[env_id] = {EVERYONE: False}
+            self.truncated[env_id] = {EVERYONE: False}
+            return
         # RLlib copies the episode's flag to each agent, so it may say terminated only if all are.
         terminated = last and all(turn.terminated for turn in turns.values())
         observations = self.observations[env_id] = {}

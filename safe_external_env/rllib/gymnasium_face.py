@@ -81,6 +81,7 @@ class _Stepper:
             driver.lifecycle.restrict(self)
         except UnsupportedError:
             driver.halt()  # The driver was started early, and must not be left blocked.
+            driver.lifecycle.settle()
             raise
 
     def check_start(self, episode: Record) -> None:

@@ -16,6 +16,7 @@ from .spaces import kind
 Converter = Callable[[Any], Any]
 OnOvershoot = Callable[[str, Any, Any], None]  # The component's name, the value and its Box.
 
+_INTEGERS = (int, np.integer)
 _LOOP_UP_TO = 24  # Below this size a Python loop checks bounds faster than NumPy does.
 
 
@@ -124,12 +125,14 @@ def _discrete(space: Any, name: str) -> Converter:
     first = int(getattr(space, "start", 0))
     last, scalar = first + int(space.n) - 1, np.dtype(space.dtype).type
 
+    members = [scalar(number) for number in range(first, min(last, first + 1023) + 1)]
+
     def convert(value: Any) -> Any:
-        number = value if isinstance(value, (int, np.integer)) else _array(value, space, name).item()
+        number = int(value) if isinstance(value, _INTEGERS) else _array(value, space, name).item()
         if not first <= number <= last:
             expected = f"an integer from {first} to {last}, for {space}"
             raise refusal(name, expected, value, "Map it into that range, or widen the space.")
-        return number if type(number) is scalar else scalar(number)
+        return members[number - first] if number - first < len(members) else scalar(number)
 
     return convert
 

@@ -31,6 +31,9 @@ def configure(sampler, env=None, algorithm=PPOConfig, policies=None, mapping=Non
     if sampler.startswith("base_env"):
         if RAY >= (2, 39):
             config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+            if algorithm.__name__ == "DQNConfig":
+                config.replay_buffer_config["type"] = "MultiAgentPrioritizedReplayBuffer"
+                config.replay_buffer_config.update(prioritized_replay_eps=1e-6, replay_sequence_length=1)
         if sampler != "base_env":
             config.enable_connectors = False
         if hidden:

@@ -97,12 +97,18 @@ class RealtimeCollector(Collector):
         super().__init__(server, driver)
         self._limit = limit
         self._order: Order | None = None
-        self._wanted = False  # ``sample()`` is waiting for ``_order`` to be filled.
+        self._wanted = False  # ``sample()`` is collecting ``_order``, so nothing may be dropped.
         self._news = Signal()
         self._failure: BaseException | None = None
         self._stop: BaseException | None = None
         self._contenders: set[object] = set()
         self._froze = False
+
+    def collect(self, order: Order) -> list[Any]:
+        try:
+            return super().collect(order)
+        finally:
+            self._wanted = False
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -134,19 +140,16 @@ class RealtimeCollector(Collector):
             # Overflow is dropped by the chunk, so no chunk may be a large part of the backlog.
             self.server.longest_chunk = None if order.steps is None else max(self._room(order) // 4, 1)
         clock = self._lifecycle.clock
-        try:
-            while True:
-                with self.between_steps():
-                    failure, self._failure = self._failure, None
-                    if failure is not None:
-                        raise failure
-                    if self._filled(order) or (order.deadline is not None and clock.now() >= order.deadline):
-                        return
-                    if self._stop is not None:
-                        raise self._stop.with_traceback(None)
-                clock.wait(self._news, order.deadline)
-        finally:
-            self._wanted = False
+        while True:
+            with self.between_steps():
+                failure, self._failure = self._failure, None
+                if failure is not None:
+                    raise failure
+                if self._filled(order) or (order.deadline is not None and clock.now() >= order.deadline):
+                    return
+                if self._stop is not None:
+                    raise self._stop.with_traceback(None)
+            clock.wait(self._news, order.deadline)
 
     def _begin(self, order: Order) -> None:
         # A full collection of what Ray and PyTorch have allocated stops every thread for 100 ms or more.
@@ -187,8 +190,7 @@ class RealtimeCollector(Collector):
     def _after_round(self) -> None:
         order = self._order
         assert order is not None
-        if self._wanted and self._filled(order):
-            self._wanted = False
-            self._news.put(None)
-        elif not self._wanted:
+        if not self._wanted:
             self.server.backlog.trim(self._room(order), finished_only=order.steps is None)
+        elif self._filled(order) and self._news.empty():
+            self._news.put(None)

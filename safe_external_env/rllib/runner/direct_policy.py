@@ -106,7 +106,7 @@ class DirectPolicy(Policy):
 
 
 def _to_numpy(values: Any) -> Any:
-    if type(values) is torch.Tensor and values.dtype is not torch.float64:
+    if type(values) is torch.Tensor and values.dtype is torch.float32:
         return values.numpy(force=True)
     return convert_to_numpy(values)
 
@@ -118,7 +118,7 @@ def _rows(values: Any) -> Any:
 def _draw_category(logits: Any, random: np.random.Generator) -> tuple[Any, Any]:
     """The Gumbel-max trick."""
     actions = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
-    return actions, logits[np.arange(len(logits)), actions] - np.logaddexp.reduce(logits, axis=1)
+    return actions.astype(np.int32), logits[np.arange(len(logits)), actions] - np.logaddexp.reduce(logits, axis=1)
 
 
 def _draw_gaussian(inputs: Any, random: np.random.Generator) -> tuple[Any, Any]:

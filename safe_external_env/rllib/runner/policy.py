@@ -102,9 +102,10 @@ class Policy:
                     **raw,
                 )
             except KeyError as error:
-                if self._undeclared_agents and any(error.args == (a,) for e in episodes for a in e.agent_ids):
+                missing = (error.__context__ or error).args[:1]  # Some connectors reword it.
+                if self._undeclared_agents and any(missing == (a,) for e in episodes for a in e.agent_ids):
                     raise UnsupportedError(
-                        f"{type(connector).__name__} needs to know agent {error} in advance. List the agents "
+                        f"{type(connector).__name__} needs to know agent {missing[0]!r} in advance. List the agents "
                         "in the env's `possible_agents`, or give it a dict of spaces by agent id."
                     ) from error
                 raise

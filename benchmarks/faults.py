@@ -1,0 +1,32 @@
+"""The tests' fault injection at full size, and 100,000 episodes from 16 threads under constant switching."""
+
+import argparse
+import logging
+import time
+from collections import Counter
+
+from tests.rllib.test_base_env import sixteen_threads
+from tests.support.faults import inject
+from tests.test_faults import CASES
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--episodes", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    logging.getLogger("safe_external_env").disabled = True
+    faults, outcomes = Counter(), Counter()
+    for index, (sampler, on_limit) in enumerate(CASES):
+        episodes, began = len(range(index, options.episodes, len(CASES))), time.monotonic()
+        struck, closed = inject(sampler, episodes, options.seed + index, on_limit, rate=0.003)
+        print(f"{sampler}, {on_limit}: {episodes} episodes held in {time.monotonic() - began:.0f} s", flush=True)
+        faults += struck
+        outcomes += closed
+    print(f"Faults: {dict(faults)}\nOutcomes: {dict(outcomes)}")
+    sixteen_threads(episodes=options.episodes // 160)
+    print(f"16 threads: {options.episodes // 160 * 16} episodes lost no step, reward or ending")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Long runs, with the remote runners' private memory sampled as they go."""
+
+import argparse
+import random
+import time
+
+import numpy as np
+import psutil
+import ray
+from gymnasium.spaces import Box, Discrete
+from ray.rllib.algorithms.dqn import DQNConfig
+
+from examples import self_play
+from safe_external_env import ExternalEnvRunner, SafeExternalEnv
+from safe_external_env.lifecycle.machine import MAX_REMEMBERED_IDS
+
+CAPACITY = 5_000
+
+
+class Cameras(SafeExternalEnv):
+    """Eight concurrent episodes of frames. A tenth are walked away from, and left to the reaper."""
+
+    def __init__(self, config):
+        super().__init__(Discrete(4), Box(0, 255, (84, 84, 4), np.uint8), idle_timeout=2)
+
+    def run(self):
+        frames = np.random.default_rng(0).integers(0, 256, (16, 84, 84, 4), np.uint8)
+        steps_left = {}
+        while True:
+            while len(steps_left) < 8:
+                steps_left[self.start_episode()] = random.randrange(1, 12)
+            for episode_id in self.get_actions({episode_id: random.choice(frames) for episode_id in steps_left}):
+                self.log_returns(episode_id, random.random())
+                steps_left[episode_id] -= 1
+                if not steps_left[episode_id]:
+                    del steps_left[episode_id]
+                    if random.random() > 0.1:
+                        self.end_episode(episode_id, random.choice(frames))
+
+
+def replay():
+    return (
+        DQNConfig()
+        .environment(Cameras)
+        .env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=2, rollout_fragment_length=128)
+        .training(replay_buffer_config={"type": "PrioritizedEpisodeReplayBuffer", "capacity": CAPACITY})
+        .rl_module(model_config={"conv_filters": [[4, 8, 4], [4, 4, 4]], "head_fcnet_hiddens": [16]})
+    )
+
+
+def turns():
+    return self_play.configure().env_runners(num_env_runners=1).training(num_epochs=1)
+
+
+def inspect(runner):
+    memory = psutil.Process().memory_info()
+    return (memory.rss - memory.shared) / 1e6, runner.env.episode_stats()  # Less Ray's shared object store.
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("soak", choices=["replay", "self-play"])
+    parser.add_argument("--minutes", type=float, default=10, help="how long to go on after the warm-up")
+    options = parser.parse_args()
+    ray.init(num_cpus=4, include_dashboard=False)
+    algorithm = (replay if options.soak == "replay" else turns)().build_algo()
+    points, began, warm, printed = [], time.monotonic(), None, 0
+    while warm is None or time.monotonic() - warm < 60 * options.minutes:
+        steps = algorithm.train()["num_env_steps_sampled_lifetime"]
+        memories, stats = zip(*algorithm.env_runner_group.foreach_env_runner(inspect, local_env_runner=False))
+        # Warm is when all that has a bound has reached it: the replay buffer, and the memory of closed ids.
+        if warm is None and steps > CAPACITY and all(s.started - s.open > 1.5 * MAX_REMEMBERED_IDS for s in stats):
+            warm = time.monotonic()
+        if warm:
+            points.append((steps, sum(memories)))
+        if time.monotonic() - printed > 60:
+            printed = time.monotonic()
+            print(f"{printed - began:4.0f} s, {steps:.0f} steps, {sum(memories):.1f} MB", flush=True)
+    algorithm.stop()
+    steps, megabytes = np.array(points).T
+    slope = 1e5 * np.polyfit(steps, megabytes, 1)[0]
+    print(f"Warm-up: {warm - began:.0f} s, {steps[0]:.0f} steps. Then {steps[-1] - steps[0]:.0f} steps more.")
+    print(f"Runners' memory: {megabytes[0]:.1f} MB to {megabytes[-1]:.1f} MB, at most {megabytes.max():.1f} MB")
+    print(f"Fitted growth: {slope:.3f} MB for 100,000 steps, target 1: {'met' if slope < 1 else 'MISSED'}")
+    print(*stats, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,232 @@
+"""PPO balances a simulated inverted pendulum whose physics run on the wall clock, like hardware.
+
+    python examples/pendulum.py [--faults]
+
+For a real rig, replace the class ``Rig``. The rest stays.
+"""
+
+import argparse
+import logging
+import math
+import random
+import threading
+import time
+
+import numpy as np
+import ray
+import torch
+from gymnasium.spaces import Box
+from loop_rate_limiters import RateLimiter
+from matplotlib.figure import Figure
+from ray.rllib.algorithms.ppo import PPOConfig
+from tqdm import tqdm
+
+from safe_external_env import EpisodeClosedError, ExternalEnvRunner, SafeExternalEnv
+
+CONTROL_HZ = 100
+FALLEN = 0.2  # rad
+EPISODE_SECONDS = 5.0
+IDLE_TIMEOUT = 0.3  # A driver that is silent for this long is taken for frozen, and the motor is stopped.
+BALANCED = 4.8  # Training stops when three iterations in a row stay up for this many seconds on average.
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--faults", action="store_true", help="inject sensor errors and a frozen driver")
+    parser.add_argument("--seconds", type=float, default=180, help="the most time to train for")
+    parser.add_argument("--plot", default="pendulum.png", help="where to write the learning curve")
+    return parser.parse_args()
+
+
+class SensorError(OSError):
+    pass
+
+
+class Rig:
+    """REPLACE THIS with your hardware. It moves whether or not anyone is controlling it."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+        self.angle = self.velocity = self.command = 0.0
+        self.armed = False
+        self.unplugged = threading.Event()
+        self.physics = threading.Thread(target=self.simulate, name="physics", daemon=True)
+        self.physics.start()
+
+    def home(self):
+        """Stand the pendulum up, and arm the motor."""
+        with self.lock:
+            self.angle, self.velocity, self.armed = random.uniform(-0.03, 0.03), 0.0, True
+
+    def read(self):
+        with self.lock:
+            return self.angle, self.velocity
+
+    def drive(self, command):
+        with self.lock:
+            # A driver that thaws after it was reaped may still hold an action. A disarmed motor ignores it.
+            self.command = command if self.armed else 0.0
+
+    def motor_off(self):
+        with self.lock:
+            self.command, self.armed = 0.0, False
+
+    def unplug(self):
+        self.unplugged.set()
+        self.physics.join()
+
+    def simulate(self):
+        before = time.monotonic()
+        while not self.unplugged.wait(0.002):
+            now = time.monotonic()
+            dt, before = min(now - before, 0.02), now
+            with self.lock:
+                self.velocity += (12 * math.sin(self.angle) + 6 * self.command - 0.3 * self.velocity) * dt
+                self.angle += self.velocity * dt
+                if abs(self.angle) > 0.5:  # The end stop.
+                    self.angle, self.velocity = math.copysign(0.5, self.angle), 0.0
+
+
+class Pendulum(SafeExternalEnv):
+    def __init__(self, config):
+        self.rig = Rig()
+        self.faults, self.readings = config.get("faults", False), 0
+        super().__init__(
+            action_space=Box(-1, 1, (1,), np.float32),  # The motor command.
+            observation_space=Box(-10, 10, (3,), np.float32),  # Angle, target angle, angular velocity.
+            max_concurrent=1,
+            idle_timeout=IDLE_TIMEOUT,
+            realtime=True,
+        )
+
+    def run(self):
+        while True:
+            try:
+                with self.episode() as episode:
+                    self.balance(episode)
+            except (SensorError, EpisodeClosedError):
+                pass  # The episode is aborted or reaped, and the motor is off. Start over.
+
+    def balance(self, episode):
+        self.rig.home()
+        target = random.uniform(-0.05, 0.05)
+        tick, time_limit = RateLimiter(CONTROL_HZ, warn=False), time.monotonic() + EPISODE_SECONDS
+        observation, fell = self.observe(target), False
+        while not fell and time.monotonic() < time_limit:
+            self.rig.drive(float(episode.get_action(observation)[0]))
+            tick.sleep()
+            observation = self.observe(target)
+            angle = observation[0]
+            fell = abs(angle) > FALLEN
+            episode.log_returns(1 - abs(angle - target) / (2 * FALLEN))
+        episode.end(observation, truncated=not fell)
+
+    def observe(self, target):
+        if self.faults:
+            self.misbehave()
+        angle, velocity = self.rig.read()
+        return [angle, target, velocity]
+
+    def misbehave(self):
+        self.readings += 1
+        if self.readings % 2000 == 100:
+            raise SensorError("the encoder did not answer")
+        if self.readings % 2000 == 200:
+            time.sleep(2 * IDLE_TIMEOUT)
+
+    def on_episode_closed(self, report):
+        self.rig.motor_off()
+
+    def close(self):
+        self.rig.unplug()
+
+
+def build(options):
+    return (
+        PPOConfig()
+        .environment(Pendulum, env_config={"faults": options.faults})
+        # The control loop gets a process of its own. Short fragments let Ctrl-C through within a second.
+        .env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=1, rollout_fragment_length=100)
+        .training(train_batch_size_per_learner=600, minibatch_size=100, num_epochs=10, lr=3e-3)
+        .training(gamma=0.97, lambda_=0.9, vf_loss_coeff=0.05, vf_clip_param=1000)
+        .rl_module(model_config={"fcnet_hiddens": [64, 64], "free_log_std": True})
+        .build_algo()
+    )
+
+
+def train(algorithm, seconds, history):
+    began = time.monotonic()
+    with tqdm(total=round(seconds), bar_format="{l_bar}{bar}| {n}/{total} s{postfix}") as progress:
+        while time.monotonic() - began < seconds:
+            result = algorithm.train()["env_runners"]
+            health, upright = result["external_env"], result["episode_duration_sec_mean"]
+            latency = {name: health[f"action_latency_{name}_ms"] for name in ("p50", "p99", "max")}
+            history.append({"time": time.monotonic() - began, "upright": upright, **latency})
+            progress.set_postfix_str(f"upright for {upright:.1f} s, p99 latency {latency['p99']:.1f} ms")
+            progress.update(min(round(history[-1]["time"]), progress.total) - progress.n)
+            if balanced(history):
+                return
+
+
+def balanced(history):
+    return len(history) >= 3 and all(row["upright"] >= BALANCED for row in history[-3:])
+
+
+def shut_down(runner):
+    runner.env.close()
+    return runner.env.episode_stats(), runner.env.rig.armed
+
+
+def summarise(stats, armed, history):
+    print(f"Motor: {'ON' if armed else 'off'}")
+    print(
+        f"Episodes: {stats.started} started, {stats.ended} ended, {stats.aborted} aborted, "
+        f"{stats.reaped} reaped, {stats.open} open"
+    )
+    if history:
+        last = history[-1]
+        verdict = "Balanced" if balanced(history) else "Not yet balanced"
+        print(f"{verdict} after {last['time']:.0f} s: upright for {last['upright']:.1f} of {EPISODE_SECONDS:g} s")
+        p50, p99 = (np.median([row[name] for row in history]) for name in ("p50", "p99"))
+        print(f"Action latency: p50 {p50:.1f} ms, p99 {p99:.1f} ms, worst {max(r['max'] for r in history):.1f} ms")
+
+
+def plot(history, path):
+    figure = Figure(figsize=(7, 6), layout="constrained")
+    learning, latency = figure.subplots(2, sharex=True)
+    times = [row["time"] for row in history]
+    learning.plot(times, [row["upright"] for row in history], marker=".")
+    learning.set(title="PPO balances the pendulum", ylabel="time upright in an episode (s)")
+    learning.set_ylim(0, 1.05 * EPISODE_SECONDS)
+    for name, label in (("max", "worst"), ("p99", "p99"), ("p50", "p50")):
+        latency.plot(times, [row[name] for row in history], label=label)
+    latency.axhline(1000 / CONTROL_HZ, color="gray", linestyle="--", label="one tick")
+    latency.set(xlabel="training time (s)", ylabel="action latency (ms)", ylim=(0, None))
+    latency.legend(ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+    figure.savefig(path, dpi=120)
+    print(f"Learning curve: {path}")
+
+
+def main():
+    options = parse_options()
+    torch.set_num_threads(1)  # Leaves a core to the control loop.
+    ray.init(include_dashboard=False, logging_level=logging.ERROR)
+    algorithm, history = build(options), []
+    try:
+        train(algorithm, options.seconds, history)
+    except KeyboardInterrupt:
+        print("Interrupted.")
+    finally:
+        reports = algorithm.env_runner_group.foreach_env_runner(shut_down, local_env_runner=False)
+        algorithm.stop()
+    for stats, armed in reports:
+        summarise(stats, armed, history)
+    if history:
+        plot(history, options.plot)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        print("Interrupted.")

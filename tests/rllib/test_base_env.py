@@ -1,0 +1,211 @@
+"""Sampler 2, and on it a regression test for each of upstream's faults that conformance does not cover."""
+
+import gc
+import sys
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from safe_external_env import DriverStoppedError, UnsupportedError
+from safe_external_env.lifecycle import machine
+from safe_external_env.rllib import base_env
+from safe_external_env.rllib.versions import HAS_TRUNCATION
+
+from ..support import samplers
+from ..support.clock import Call
+from ..support.envs import MultiRig, Rig, endless, eventually, obs
+from ..support.samplers import rows, sampling
+
+SOLO = "agent0"
+each_sampler = pytest.mark.parametrize("sampler", samplers.BASE_ENVS)
+
+
+def log_episode(env, number):
+    with env.episode() as episode:
+        episode.log_action(obs(number), 1)
+        episode.end(obs(number))
+
+
+def test_the_end_of_one_episode_and_the_start_of_the_next_share_a_poll_under_a_limit_of_one():
+    with Rig(max_concurrent=1) as env:
+        for number in range(4):
+            log_episode(env, number)
+        adapter = env.to_base_env()
+        polls = [{env_id: seen[SOLO][0] for env_id, seen in adapter.poll()[0].items()} for _ in range(5)]
+    assert polls == [{0: 0}, {0: 0, 1: 1}, {1: 1, 0: 2}, {0: 2, 1: 3}, {1: 3}]
+
+
+def test_a_poll_holds_all_that_waits_and_each_action_finds_its_caller():
+    with Rig() as env:
+        env.start_episode("idle")
+        calls = [Call(env.get_action, env.start_episode(), obs(number)) for number in range(5)]
+        eventually(lambda: env.episode_stats().unread_steps == 5)
+        adapter = env.to_base_env()
+        poll = adapter.poll()
+        assert len(poll) == (6 if HAS_TRUNCATION else 5)
+        adapter.send_actions({env_id: {SOLO: int(seen[SOLO][0])} for env_id, seen in poll[0].items()})
+        assert [call.result() for call in calls] == [0, 1, 2, 3, 4]
+
+
+def test_idle_episodes_add_no_work_to_a_step():
+    def lines_run(idle):
+        count = Counter()
+
+        def trace(frame, event, argument):
+            count[event] += 1
+            return trace
+
+        with Rig() as env:
+            adapter, active = env.to_base_env(), env.start_episode()
+            for _ in range(idle):
+                env.start_episode()
+            for tracer in (None, trace):
+                sys.settrace(tracer)
+                env.log_action(active, obs(0), 1)
+                env.log_returns(active, 1)
+                adapter.send_actions({env_id: {SOLO: 0} for env_id in adapter.poll()[0]})
+                sys.settrace(None)
+        return count["line"]
+
+    assert lines_run(1000) == lines_run(0) > 0
+
+
+@each_sampler
+def test_finished_episodes_leave_nothing_in_the_worker(sampler, monkeypatch):
+    monkeypatch.setattr(machine, "MAX_REMEMBERED_IDS", 10)
+    env = Rig(lambda env: endless(env, 1))
+    env.on_episode_closed = lambda report: None
+
+    def held_after(batches):
+        for _ in range(batches):
+            worker.sample()
+            worker.get_metrics()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    with sampling(sampler, env, rollout_fragment_length=20, batch_mode="complete_episodes") as worker:
+        held_after(2)
+        tracemalloc.start()
+        try:
+            before, after = held_after(3), held_after(15)
+        finally:
+            tracemalloc.stop()
+    assert (after - before) / 300 < 500  # Upstream keeps 3,200 bytes for each.
+
+
+@each_sampler
+def test_a_reaped_episodes_steps_reach_a_batch(sampler):
+    def script(env):
+        env.log_action(env.start_episode("abandoned"), obs(7), 1)
+        env.log_returns("abandoned", 3)
+        env.closing.wait()
+
+    env = Rig(script, idle_timeout=0.5)
+    with sampling(sampler, env, rollout_fragment_length=1, batch_mode="complete_episodes") as worker:
+        [row] = rows(worker.sample())
+    assert row[:6] == (obs(7), 1, 3, obs(7), False, True)
+
+
+@each_sampler
+def test_a_driver_that_raises_does_not_hang_the_worker(sampler):
+    env = Rig(lambda env: 1 / 0)
+    with sampling(sampler, env) as worker, pytest.raises(DriverStoppedError, match="ZeroDivisionError"):
+        worker.sample()
+
+
+@each_sampler
+def test_the_callers_info_is_not_written_to(sampler):
+    info = {"k": 1}
+
+    def script(env):
+        with env.episode(training_enabled=False) as episode:
+            episode.get_action(obs(0))
+            episode.log_returns(1, info)
+            episode.end(obs(1), truncated=True)
+        endless(env)
+
+    with sampling(sampler, Rig(script), rollout_fragment_length=8) as worker:
+        worker.sample()
+    assert info == {"k": 1}
+
+
+@each_sampler
+@pytest.mark.parametrize("multi", [False, True])
+def test_an_endless_untrained_episode_does_not_grow_in_the_sampler(sampler, multi, monkeypatch):
+    from ray.rllib.algorithms.callbacks import DefaultCallbacks
+
+    monkeypatch.setattr(base_env, "UNTRAINED_STRETCH", 10)
+    lengths = []
+
+    class Watch(DefaultCallbacks):
+        def on_episode_step(self, *, episode, **kwargs):
+            lengths.append(episode.length)
+
+    def script(env):
+        live = env.start_episode(training_enabled=False)
+        for t in range(100):
+            env.get_action(live, {t % 3: obs(-1)} if multi else obs(-1))
+        with env.episode() as episode:
+            episode.get_action({0: obs(5)} if multi else obs(5))
+            episode.end(None)
+        env.closing.wait()
+
+    env = (MultiRig if multi else Rig)(script)
+    settings = {"rollout_fragment_length": 1, "batch_mode": "complete_episodes", "callbacks_class": Watch}
+    with sampling(sampler, env, policies={"p"} if multi else None, **settings) as worker:
+        trained = []
+        while not trained:
+            trained = rows(worker.sample())
+        assert env.episode_stats().open == 1
+    assert [row.observation for row in trained] == [obs(5)]
+    assert max(lengths) <= 11
+
+
+def test_sixteen_threads_lose_no_step_reward_or_ending():
+    sixteen_threads(episodes=100)
+
+
+def sixteen_threads(episodes):
+    interval = sys.getswitchinterval()
+
+    def work(thread):
+        for number in range(thread * episodes, (thread + 1) * episodes):
+            with env.episode() as episode:
+                for _ in range(2):
+                    assert episode.get_action(obs(number)) == number % 10
+                    episode.log_returns(number)
+                episode.end(obs(number))
+
+    seen, earned, ended = Counter(), Counter(), Counter()
+    sys.setswitchinterval(1e-6)
+    try:
+        with Rig() as env:
+            adapter, calls = env.to_base_env(), [Call(work, thread) for thread in range(16)]
+            while len(ended) < 16 * episodes:
+                observations, rewards, dones, *_ = adapter.poll()
+                numbers = {env_id: int(by_agent[SOLO][0]) for env_id, by_agent in observations.items()}
+                for env_id, number in numbers.items():
+                    seen[number] += 1
+                    earned[number] += rewards[env_id][SOLO]
+                    ended.update([number] * dones[env_id]["__all__"])
+                adapter.send_actions({env_id: {SOLO: number % 10} for env_id, number in numbers.items()})
+            for call in calls:
+                call.result()
+    finally:
+        sys.setswitchinterval(interval)
+    assert all((seen[n], earned[n], ended[n]) == (3, 2 * n, 1) for n in range(16 * episodes))
+
+
+def test_an_overshoot_is_clipped():
+    with Rig() as env:
+        env.log_action(env.start_episode(), [2e6, 0, -2e6], 1)
+        assert np.array_equal(env.to_base_env().poll()[0][0][SOLO], [1e6, 0, -1e6])
+
+
+def test_refusals():
+    with pytest.raises(UnsupportedError, match=r"env_runner_cls=ExternalEnvRunner\)"):
+        Rig(realtime=True).to_base_env()
+    with pytest.raises(ValueError, match="num_envs_per_worker"):
+        Rig().to_base_env(num_envs=2)

@@ -1,0 +1,156 @@
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+
+from safe_external_env import DriverStoppedError, EnvClosedError, EpisodeClosedError, InvalidStepError, UnsupportedError
+from safe_external_env.rllib.versions import HAS_RUNNER
+
+from ..support.clock import Call
+from ..support.envs import MultiRig, Rig, endless, eventually, obs
+from ..support.samplers import needs_face, sampling
+
+pytestmark = needs_face
+CONFIG_LINE = r"config\.env_runners\(env_runner_cls=ExternalEnvRunner\)" if HAS_RUNNER else r"config\.api_stack\("
+
+
+def persistent(env):
+    while True:
+        try:
+            endless(env)
+        except EpisodeClosedError as error:
+            env.last_error = error
+
+
+def test_gymnasiums_wrappers_work():
+    rig = Rig(persistent)
+    env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.wrappers.TimeLimit(rig, 3))
+    env = gymnasium.wrappers.FrameStackObservation(env, 2)
+    for _ in range(2):
+        assert env.reset()[0][:, 0].tolist() == [0, 0]
+        observation, _, _, truncated, info = [env.step(0) for _ in range(3)][-1]
+        assert (observation[:, 0].tolist(), truncated, info["episode"]["r"]) == ([2, 3], True, 3)
+    env.close()
+    assert [(report.outcome, report.steps) for report in rig.reports] == [("aborted", 3)] * 2
+    assert "the trainer called reset() in mid-episode" in str(rig.last_error)
+
+
+def test_a_vector_env_steps_two_rigs_and_resets_each_by_itself():
+    envs = gymnasium.vector.SyncVectorEnv([lambda n=n: Rig(lambda env: endless(env, n)) for n in (2, 3)])
+    envs.reset(seed=0)
+    steps = [envs.step(np.array([1, 2])) for _ in range(5)]
+    envs.close()
+    assert [step[0][:, 0].tolist() for step in steps] == [[1, 1], [2, 2], [0, 3], [1, 0], [2, 1]]
+    assert [step[2].tolist() for step in steps] == [[0, 0], [1, 0], [0, 1], [0, 0], [1, 0]]
+    assert "autoreset_mode" not in gymnasium.Env.metadata
+
+
+def test_a_second_reset_before_any_action_closes_nothing():
+    with Rig(endless) as env:
+        assert env.reset()[0].tolist() == env.reset()[0].tolist()
+        assert env.episode_stats().started == env.episode_stats().open == 1
+
+
+def test_the_seed_reaches_the_driver_before_it_starts():
+    def script(env):
+        env.get_action(env.start_episode(), obs(env.np_random.integers(10**5)))
+
+    with Rig(script) as one, Rig(script) as two:
+        assert one.reset(seed=5)[0][0] == two.reset(seed=5)[0][0]
+
+
+def test_a_step_needs_a_reset():
+    with Rig(lambda env: endless(env, 1)) as env:
+        pytest.raises(gymnasium.error.ResetNeeded, env.step, 0)
+        env.reset()
+        assert env.step(0)[2]
+        pytest.raises(gymnasium.error.ResetNeeded, env.step, 0)
+
+
+def test_an_episode_that_times_out_while_the_trainer_is_away_is_truncated(clock):
+    with Rig(clock=clock, action_timeout=1) as env:
+        call = clock.call(env.get_action, env.start_episode(), obs(4))
+        env.reset()
+        eventually(lambda: call in clock._waits)
+        clock._now += 1  # Not advance(), which would wait for run() to block on this clock.
+        pytest.raises(TimeoutError, call.result)
+        observation, *rest = env.step(0)
+        assert (observation[0], rest) == (4, [0, False, True, {"observation_repeated": True}])
+
+
+def test_nan_from_the_policy_stops_the_motor_and_never_reaches_it():
+    with Rig(persistent, actions=gymnasium.spaces.Box(-1, 1, (1,))) as env:
+        env.reset()
+        with pytest.raises(InvalidStepError, match="action from the policy"):
+            env.step(np.array([np.nan], np.float32))
+        env.reset()
+        assert [(report.outcome, report.steps) for report in env.reports] == [("aborted", 0)]
+
+
+def second_episode(env):
+    env.get_action(env.start_episode(), obs(0))
+    env.get_action(env.start_episode(), obs(0))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        second_episode,
+        lambda env: env.get_actions({env.start_episode(): obs(0) for _ in range(2)}),
+        lambda env: env.log_action(env.start_episode(), obs(0), 1),
+        lambda env: env.start_episode(training_enabled=False),
+    ],
+)
+def test_what_it_cannot_do_raises_in_the_driver_and_reaches_the_trainer(script):
+    with Rig(script) as env, pytest.raises(DriverStoppedError, match=CONFIG_LINE) as stopped:
+        env.reset()
+        env.step(0)
+        env.reset()
+    assert isinstance(stopped.value.__cause__, UnsupportedError)
+
+
+def test_a_driver_that_was_started_early_is_refused_and_not_left_blocked():
+    env = Rig()
+    calls = [Call(env.get_action, env.start_episode(), obs(0)) for _ in range(2)]
+    eventually(lambda: env.episode_stats().unread_steps == 2)
+    with pytest.raises(UnsupportedError, match=CONFIG_LINE):
+        env.reset()
+    for call in calls:
+        pytest.raises(EnvClosedError, call.result)
+    pytest.raises(EnvClosedError, env.reset)
+
+
+class OwnReset(Rig):
+    def reset(self):
+        raise AssertionError("this would have moved the hardware")
+
+
+class OwnStep(Rig):
+    def step(self, action):
+        raise AssertionError("this would have moved the hardware")
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (OwnReset, "a `reset` of its own"),
+        (OwnStep, "a `step` of its own"),
+        (MultiRig, "is multi-agent"),
+        (lambda: Rig(realtime=True), "realtime=True"),
+        (lambda: Rig(observations=None, actions=None), "two spaces"),
+    ],
+)
+def test_what_it_cannot_serve_is_refused_when_the_runner_is_built(make, says):
+    env = make()
+    with pytest.raises(UnsupportedError, match=f"(?s){says}.*config\\."), sampling("face", env):
+        pass
+    assert not threading.Thread.is_alive(env)
+
+
+@pytest.mark.parametrize("kind", [OwnReset, OwnStep])
+def test_a_vector_env_does_not_call_a_subclasses_own_helper(kind):
+    envs = gymnasium.vector.SyncVectorEnv([kind])
+    with pytest.raises(UnsupportedError, match=CONFIG_LINE):
+        envs.reset()
+    envs.close()

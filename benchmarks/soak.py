@@ -14,17 +14,17 @@ from examples import self_play
 from safe_external_env import ExternalEnvRunner, SafeExternalEnv
 from safe_external_env.lifecycle.machine import MAX_REMEMBERED_IDS
 
-CAPACITY = 5_000
+CAPACITY = 3_000
 
 
 class Cameras(SafeExternalEnv):
     """Eight concurrent episodes of frames. A tenth are walked away from, and left to the reaper."""
 
     def __init__(self, config):
-        super().__init__(Discrete(4), Box(0, 255, (84, 84, 4), np.uint8), idle_timeout=2)
+        super().__init__(Discrete(4), Box(0, 1, (84, 84, 4), np.float32), idle_timeout=2)
 
     def run(self):
-        frames = np.random.default_rng(0).integers(0, 256, (16, 84, 84, 4), np.uint8)
+        frames = np.random.default_rng(0).random((16, 84, 84, 4), np.float32)
         steps_left = {}
         while True:
             while len(steps_left) < 8:

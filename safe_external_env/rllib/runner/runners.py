@@ -86,6 +86,12 @@ class _ExternalRunner:
             },
         )
 
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """Where no restart is wanted, raise to the trainer. RLlib would exit, and report only a dead actor."""
+        if self.config.restart_failed_env_runners or self.config.ignore_env_runner_failures:
+            return super().apply(func, *args, **kwargs)  # type: ignore[misc]
+        return func(self, *args, **kwargs)
+
     def get_metrics(self) -> Any:
         collector = self._collector
         with self._between_steps():

@@ -1,0 +1,91 @@
+"""Time and memory for each unit of work, at ten times the usual size beside the usual size."""
+
+import logging
+import threading
+import tracemalloc
+
+from safe_external_env import SafeExternalEnv
+from tests.support.clock import Call
+from tests.support.envs import ACTIONS, OBSERVATIONS, eventually, obs
+
+from .side_by_side import race, report
+
+
+class Env(SafeExternalEnv):
+    def __init__(self, **options):
+        super().__init__(ACTIONS, OBSERVATIONS, **options)
+        self.done = threading.Event()
+
+    def run(self):
+        self.done.wait()
+
+    def close(self):
+        self.done.set()
+
+
+def open_and_close(size):
+    with Env() as env:
+        for _ in range(size):
+            env.start_episode()
+    return size
+
+
+def reap(size):
+    with Env(idle_timeout=0.001) as env:
+        for _ in range(size):
+            env.start_episode()
+        eventually(lambda: env.episode_stats().reaped == size)
+    return size
+
+
+def wait_in_line(size):
+    with Env(max_concurrent=1, on_limit="wait") as env:
+        holder = env.start_episode()
+        calls = [Call(lambda: env.end_episode(env.start_episode(), None)) for _ in range(size)]
+        env.end_episode(holder, None)
+        for call in calls:
+            call.result()
+    return size
+
+
+def one_batch(size):
+    with Env() as env:
+        adapter = env.to_base_env()
+        call = Call(env.get_actions, {env.start_episode(): obs(0) for _ in range(size)})
+        adapter.send_actions({env_id: {"agent0": 0} for env_id in adapter.poll()[0]})
+        return len(call.result())
+
+
+def log_with_no_sampler(size):
+    """Tries to log ``size`` steps. Past the bound on unread steps, the call waits."""
+    with Env() as env:
+        episode_id = env.start_episode()
+        call = Call(lambda: [env.log_action(episode_id, obs(0), 0) for _ in range(size)])
+        eventually(lambda: not call.blocked or env._episodes[episode_id].pending)
+    return size
+
+
+def peak_bytes(work, size):
+    tracemalloc.start()
+    work(size)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / size
+
+
+def main():
+    logging.getLogger("safe_external_env").disabled = True
+    for work, size in (
+        (open_and_close, 10_000),
+        (reap, 3_000),
+        (wait_in_line, 100),
+        (one_batch, 1_000),
+        (log_with_no_sampler, 1_000),
+    ):
+        small, large = (f"{work.__name__}({n})" for n in (size, 10 * size))
+        report(race({small: lambda w=work, n=size: w(n), large: lambda w=work, n=size: w(10 * n)}, 5), large, small)
+        print(f"    bytes for each: {peak_bytes(work, 10 * size):.0f}, against {peak_bytes(work, size):.0f}")
+
+
+if __name__ == "__main__":
+    main()

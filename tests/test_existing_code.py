@@ -325,9 +325,8 @@ def test_a_class_with_its_own_close_travels_to_a_worker_by_value():
 
 def test_importing_the_package_starts_nothing():
     check = (
-        "import ray.rllib, signal, threading; before = threading.enumerate(); import safe_external_env; "
-        "assert threading.enumerate() == before and not ray.is_initialized(); "
-        "assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL"
+        "import ray.rllib, signal, threading; state = lambda: (threading.enumerate(), signal.getsignal(15)); "
+        "before = state(); import safe_external_env; assert state() == before and not ray.is_initialized()"
     )
     subprocess.run([sys.executable, "-c", check], check=True, timeout=100)
 

@@ -51,6 +51,7 @@ def wait_for_signal(number):
 
 
 if sampler == "none":
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray 2.2 sets a handler when it is imported.
     env = started() if route != "trainer thread" else None
 else:
     ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100_000_000)

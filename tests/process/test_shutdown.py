@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from safe_external_env.rllib.versions import RAY
+
 from ..support import samplers
 
 ROOT = Path(__file__).parents[2]
 BEST = samplers.ALL[-1] if "runner" in samplers.ALL else "base_env"
 DEFAULT = samplers.ALL[0]
+idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 ignores SIGTERM")
 
 
 def run(tmp_path, route, sampler="none", runners=0):
@@ -67,7 +70,7 @@ def test_a_trainer_that_outlives_the_main_thread_keeps_its_env(tmp_path):
         ("ctrl-c", BEST, 1, []),
         ("sigterm", BEST, 0, []),
         ("runner ends", BEST, 1, ["runner gone"]),
-        ("runner gets sigterm", DEFAULT, 1, ["runner gone"]),
+        pytest.param("runner gets sigterm", DEFAULT, 1, ["runner gone"], marks=idle_workers_hear_signals),
     ],
 )
 def test_under_an_algorithm(tmp_path, route, sampler, runners, last):

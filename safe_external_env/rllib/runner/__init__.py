@@ -9,22 +9,32 @@ from .. import versions
 
 __all__ = ["ExternalEnvRunner", "ExternalMultiAgentEnvRunner"]
 
-if TYPE_CHECKING or versions.HAS_RUNNER:
+
+def _stand_in(name: str, problem: str) -> type:
+    """A class that explains itself when it is used, so that the rest of the package still imports."""
+
+    def refuse(self: object, *args: Any, **kwargs: Any) -> None:
+        sampler = versions.OLD_STACK if versions.HAS_NEW_STACK_BY_DEFAULT else "RLlib's default sampler"
+        raise UnsupportedError(f"{name} {problem}, or drop env_runner_cls: {sampler} does all but realtime=True.")
+
+    return type(name, (), {"__init__": refuse, "__module__": __name__})
+
+
+def _runners() -> tuple[type, ...]:
+    if not versions.HAS_RUNNER:
+        problem = "needs Ray {}.{} or later, and this is Ray {}.{}. Upgrade Ray"
+        problem = problem.format(*versions.OLDEST_FOR_RUNNER, *versions.RAY)
+    else:
+        try:
+            from . import runners
+        except ImportError as error:
+            problem = f"cannot be used with this installation of Ray ({error}). Install PyTorch or an earlier Ray"
+        else:
+            return runners.ExternalEnvRunner, runners.ExternalMultiAgentEnvRunner
+    return tuple(_stand_in(name, problem) for name in __all__)
+
+
+if TYPE_CHECKING:
     from .runners import ExternalEnvRunner, ExternalMultiAgentEnvRunner
 else:
-
-    class _NeedsNewerRay:
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            sampler = versions.OLD_STACK if versions.HAS_NEW_STACK_BY_DEFAULT else "RLlib's default sampler"
-            raise UnsupportedError(
-                "{} needs Ray {}.{} or later, and this is Ray {}.{}. Upgrade Ray, or drop env_runner_cls: "
-                "{} does all but realtime=True.".format(
-                    type(self).__name__, *versions.OLDEST_FOR_RUNNER, *versions.RAY, sampler
-                )
-            )
-
-    class ExternalEnvRunner(_NeedsNewerRay):
-        pass
-
-    class ExternalMultiAgentEnvRunner(_NeedsNewerRay):
-        pass
+    ExternalEnvRunner, ExternalMultiAgentEnvRunner = _runners()

@@ -114,7 +114,7 @@ class _Stepper:
             if not step.first and not step.last:  # The trainer's last step() was interrupted.
                 lifecycle.abort([step.episode], None, "because the trainer called reset() in mid-episode")
         self.waiting = step
-        return step.turns[SOLO].observation, _info(step)
+        return self._observation(step), _info(step)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         assert self.waiting is not None
@@ -124,7 +124,11 @@ class _Stepper:
         if not step.last:
             self.waiting = step
         turn = step.turns[SOLO]
-        return turn.observation, turn.reward, turn.terminated, turn.truncated, _info(step)
+        return self._observation(step), turn.reward, turn.terminated, turn.truncated, _info(step)
+
+    def _observation(self, step: Step) -> Any:
+        observation = step.turns[SOLO].observation
+        return self._driver.schema.within_bounds(SOLO, observation) if versions.RUNNER_CHECKS_BOUNDS else observation
 
 
 def _info(step: Step) -> dict[str, Any]:

@@ -18,6 +18,8 @@ OLDEST_FOR_RUNNER = (2, 53)
 
 HAS_TRUNCATION = RAY >= (2, 3)
 HAS_NEW_STACK_BY_DEFAULT = RAY >= (2, 39)
+HAS_CHOICE_OF_STACK = RAY >= (2, 38)  # Where DQN and SAC already default to the new one.
+RUNNER_CHECKS_BOUNDS = (2, 38) <= RAY < (2, 48)  # It raises on a first observation that is outside its Box.
 HAS_RUNNER = RAY >= OLDEST_FOR_RUNNER
 SPACES = importlib.import_module("gymnasium.spaces" if RAY >= (2, 3) else "gym.spaces")
 
@@ -44,6 +46,6 @@ def needs_another_sampler(problem: str, multi_agent: bool = False) -> Unsupporte
     """An error for what the Gymnasium face cannot do, and both other samplers can."""
     if HAS_RUNNER:
         return needs_runner(problem, multi_agent)
-    if HAS_NEW_STACK_BY_DEFAULT:
+    if HAS_CHOICE_OF_STACK:
         return UnsupportedError(f"{problem}, or use RLlib's old API stack:\n    {OLD_STACK}")
     return UnsupportedError(f"{problem}, or give RLlib the env itself, with no Gymnasium wrapper around it.")

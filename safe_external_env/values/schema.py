@@ -97,7 +97,7 @@ class Schema:
 
     def _observation_overshoots(self, name: str, value: Any, space: Any) -> None:
         self.overshot = True
-        self._overshoots(name, value, space, "RLlib's old API stack gets it clipped, and others unchanged")
+        self._overshoots(name, value, space, "It is clipped only where RLlib would raise")
 
     def _action_overshoots(self, name: str, value: Any, space: Any) -> None:
         self._overshoots(name, value, space, "It is stored as it is")

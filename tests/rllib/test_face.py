@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from safe_external_env import DriverStoppedError, EnvClosedError, EpisodeClosedError, InvalidStepError, UnsupportedError
+from safe_external_env.rllib import versions
 from safe_external_env.rllib.versions import HAS_RUNNER
 
 from ..support.clock import Call
@@ -58,6 +59,13 @@ def test_the_seed_reaches_the_driver_before_it_starts():
 
     with Rig(script) as one, Rig(script) as two:
         assert one.reset(seed=5)[0][0] == two.reset(seed=5)[0][0]
+
+
+@pytest.mark.parametrize(("clips", "expected"), [(False, 2e6), (True, 1e6)])
+def test_an_overshoot_is_clipped_only_for_a_ray_that_would_raise(monkeypatch, clips, expected):
+    monkeypatch.setattr(versions, "RUNNER_CHECKS_BOUNDS", clips)
+    with Rig(lambda env: env.get_action(env.start_episode(), obs(2e6))) as env:
+        assert env.reset()[0][0] == expected
 
 
 def test_a_step_needs_a_reset():

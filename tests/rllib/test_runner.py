@@ -164,7 +164,7 @@ def test_random_actions_warm_up_and_are_stored_on_the_policys_scale():
 
     with serving(script, options={"actions": spaces.Box(10, 20, (1,))}) as runner:
         [episode] = runner.sample(num_timesteps=200, random_actions=True, explore=False)
-        assert len(runner.sample(num_timesteps=5)[0]) == 5
+        assert len(runner.sample(num_timesteps=5, explore=False)[0]) == 5
     assert np.allclose(15 + 5 * episode.get_actions()[:, 0], given[:200], atol=1e-4)
     assert np.histogram(given[:200], bins=2, range=(10, 20))[0].min() > 60
 

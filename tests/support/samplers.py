@@ -29,7 +29,7 @@ def configure(sampler, env=None, algorithm=PPOConfig, policies=None, mapping=Non
     """A small config. ``env`` is the env's class, or a function that builds one."""
     config = algorithm().framework("torch")
     if sampler.startswith("base_env"):
-        if RAY >= (2, 39):
+        if RAY >= (2, 38):
             config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
             if algorithm.__name__ == "DQNConfig":
                 config.replay_buffer_config["type"] = "MultiAgentPrioritizedReplayBuffer"
@@ -91,7 +91,7 @@ def sampling(sampler, env, config=None, **settings):
         else:
             from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-            config.env = lambda _: env
+            config.env = type("Creator", (), {"__new__": lambda cls, context: env})  # Some Rays take only a class.
             worker = (config.env_runner_cls or SingleAgentEnvRunner)(config=config)
         try:
             yield worker

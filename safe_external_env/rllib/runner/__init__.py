@@ -14,7 +14,7 @@ def _stand_in(name: str, problem: str) -> type:
     """A class that explains itself when it is used, so that the rest of the package still imports."""
 
     def refuse(self: object, *args: Any, **kwargs: Any) -> None:
-        sampler = versions.OLD_STACK if versions.HAS_NEW_STACK_BY_DEFAULT else "RLlib's default sampler"
+        sampler = versions.OLD_STACK if versions.HAS_CHOICE_OF_STACK else "RLlib's default sampler"
         raise UnsupportedError(f"{name} {problem}, or drop env_runner_cls: {sampler} does all but realtime=True.")
 
     return type(name, (), {"__init__": refuse, "__module__": __name__})

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tree
 from gymnasium.spaces import Box
+from ray.rllib.connectors.env_to_module import AgentToModuleMapping
 from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, unbatch
@@ -91,6 +92,8 @@ class Policy:
     ) -> Any:
         episodes = [track.episode for track in tracks]
         for connector in connectors:
+            if isinstance(connector, AgentToModuleMapping):
+                _leave_out_finished_agents(batch, episodes)
             try:
                 batch = connector(
                     rl_module=self.module,
@@ -132,6 +135,14 @@ _RAW = {
 class _SameForAll(dict[Any, Any]):
     def __missing__(self, agent_id: AgentId) -> Any:
         return next(iter(self.values()))
+
+
+def _leave_out_finished_agents(batch: dict[str, Any], episodes: Sequence[Any]) -> None:
+    """Ray 2.55 and earlier would ask the module for their actions, and look for them after a cut."""
+    finished = {(e.id_, agent_id) for e in episodes for agent_id, own in e.agent_episodes.items() if own.is_done}
+    for items in batch.values() if finished else ():
+        for key in [key for key in items if isinstance(key, tuple) and key[:2] in finished]:
+            del items[key]
 
 
 def has_box(space: Any) -> bool:

@@ -1,10 +1,12 @@
 """How long a fixed-rate driver waits for its actions on one remote runner, while PPO trains by default."""
 
 import argparse
+import os
 import time
 from array import array
 
 import numpy as np
+import psutil
 import ray
 import torch
 from loop_rate_limiters import RateLimiter
@@ -17,6 +19,8 @@ from .steps import BOX, OBSERVATIONS, observe
 
 class Loop(SafeExternalEnv):
     def __init__(self, config):
+        for thread in os.listdir("/proc/self/task") if config["core"] is not None else ():
+            os.sched_setaffinity(int(thread), {config["core"]})
         self.hertz, self.waits = config["hertz"], array("d")
         super().__init__(BOX, OBSERVATIONS, max_concurrent=1, realtime=config["realtime"])
 
@@ -33,9 +37,10 @@ class Loop(SafeExternalEnv):
                 episode.end(observe(200), truncated=True)
 
 
-def measure(hertz, realtime, updates):
-    config = PPOConfig().environment(Loop, env_config={"hertz": hertz, "realtime": realtime})
+def measure(hertz, realtime, updates, core):
+    config = PPOConfig().environment(Loop, env_config={"hertz": hertz, "realtime": realtime, "core": core})
     algorithm = config.env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=1).build_algo()
+    stolen = psutil.cpu_times().steal
     try:
         for _ in range(updates):
             dropped = algorithm.train()["env_runners"]["external_env"]["steps_dropped"]
@@ -46,8 +51,9 @@ def measure(hertz, realtime, updates):
     p50, p99 = np.percentile(milliseconds, [50, 99])
     print(
         f"{hertz} Hz, realtime={realtime}, {updates} updates, {len(waits)} actions: p50 {p50:.2f} ms, "
-        f"p99 {p99:.2f} ms, worst {milliseconds.max():.1f} ms (action {milliseconds.argmax()}), "
-        f"{np.mean(milliseconds > 1e3 / hertz):.3%} longer than a tick, {dropped:.0f} steps dropped",
+        f"p99 {p99:.2f} ms, worst {milliseconds.max():.1f} ms, "
+        f"{np.mean(milliseconds > 1e3 / hertz):.3%} longer than a tick, {dropped:.0f} steps dropped; "
+        f"the hypervisor took {psutil.cpu_times().steal - stolen:.2f} s",
         flush=True,
     )
 
@@ -55,12 +61,20 @@ def measure(hertz, realtime, updates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=10)
-    updates = parser.parse_args().updates
+    parser.add_argument("--hertz", type=int, nargs="+", default=[250, 500])
+    parser.add_argument("--no-pinning", action="store_true", help="let the system place the processes")
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    ray.init(include_dashboard=False)
+    os.environ.setdefault("RAY_worker_niceness", "0")
+    core = None
+    if not options.no_pinning:  # The learner and Ray's own processes inherit the other cores.
+        *others, core = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, others)
+    ray.init(num_cpus=2, include_dashboard=False)
     print("Target at 250 Hz with realtime: at most 0.2% longer than a tick, and none longer than 25 ms.")
-    for hertz, realtime in ((250, True), (500, True), (250, False)):
-        measure(hertz, realtime, updates)
+    for hertz in options.hertz:
+        measure(hertz, True, options.updates, core)
+    measure(options.hertz[0], False, 2, core)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ For a real rig, replace the class ``Rig``. The rest stays.
 import argparse
 import logging
 import math
+import os
 import random
 import threading
 import time
@@ -210,6 +211,7 @@ def plot(history, path):
 def main():
     options = parse_options()
     torch.set_num_threads(1)  # Leaves a core to the control loop.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     ray.init(include_dashboard=False, logging_level=logging.ERROR)
     algorithm, history = build(options), []
     try:

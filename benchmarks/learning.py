@@ -5,6 +5,7 @@ import sys
 import ray
 from ray.rllib.algorithms.dqn import DQNConfig
 
+from safe_external_env.rllib.versions import HAS_RUNNER
 from tests.support import drivers
 from tests.support.samplers import built, configure, mean_return, steps_sampled
 
@@ -18,7 +19,8 @@ def cartpole(sampler, env=drivers.CartPole, settings=None, **env_config):
 
 def dqn():
     settings = {"hidden": (64, 64), "lr": 1e-3, "n_step": 3, "metrics_num_episodes_for_smoothing": 20}
-    return configure("base_env", drivers.CartPole, DQNConfig, env_config={"logged": 0.2}, **settings)
+    sampler = "runner" if HAS_RUNNER else "base_env"  # The newest RLlib cannot build its old DQN.
+    return configure(sampler, drivers.CartPole, DQNConfig, env_config={"logged": 0.2}, **settings)
 
 
 def recall():

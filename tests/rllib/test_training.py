@@ -135,6 +135,7 @@ def test_two_policies_train_in_a_turn_based_game(sampler):
     assert {"p0", "p1"} <= set(result.get("learners") or result["info"]["learner"])
 
 
+@pytest.mark.skipif(HAS_NEW_STACK_BY_DEFAULT, reason="the newest RLlib cannot build its old DQN, with any env")
 @pytest.mark.parametrize("sampler", samplers.BASE_ENVS)
 def test_dqn_trains_on_logged_actions(sampler):
     config = configure(sampler, drivers.CartPole, DQNConfig, min_sample_timesteps_per_iteration=100)

@@ -12,6 +12,7 @@ from ..support import samplers
 ROOT = Path(__file__).parents[2]
 BEST = samplers.ALL[-1] if "runner" in samplers.ALL else "base_env"
 DEFAULT = samplers.ALL[0]
+slow = pytest.mark.slow
 idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 ignores SIGTERM")
 
 
@@ -65,12 +66,12 @@ def test_a_trainer_that_outlives_the_main_thread_keeps_its_env(tmp_path):
 @pytest.mark.parametrize(
     ("route", "sampler", "runners", "last"),
     [
-        ("stop", DEFAULT, 1, ["stopped"]),
         ("end", DEFAULT, 1, []),
-        ("ctrl-c", BEST, 1, []),
-        ("sigterm", BEST, 0, []),
-        ("runner ends", BEST, 1, ["runner gone"]),
-        pytest.param("runner gets sigterm", DEFAULT, 1, ["runner gone"], marks=idle_workers_hear_signals),
+        pytest.param("stop", DEFAULT, 1, ["stopped"], marks=slow),
+        pytest.param("ctrl-c", BEST, 1, [], marks=slow),
+        pytest.param("sigterm", BEST, 0, [], marks=slow),
+        pytest.param("runner ends", BEST, 1, ["runner gone"], marks=slow),
+        pytest.param("runner gets sigterm", DEFAULT, 1, ["runner gone"], marks=[slow, idle_workers_hear_signals]),
     ],
 )
 def test_under_an_algorithm(tmp_path, route, sampler, runners, last):

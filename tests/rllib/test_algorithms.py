@@ -33,7 +33,8 @@ def trains(config):
     return False
 
 
-@pytest.mark.parametrize("realtime", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("realtime", [False, True])
 def test_appo(realtime):
     from ray.rllib.algorithms.appo import APPOConfig
 

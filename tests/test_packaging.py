@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from .support.loopback import ORIGINAL_ENVIRONMENT
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -15,8 +13,10 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
-    def pip(*arguments):  # With the user's own settings for pip.
-        subprocess.run([sys.executable, "-m", "pip", "-q", *arguments], check=True, env=ORIGINAL_ENVIRONMENT)
+    def pip(*arguments):
+        subprocess.run(
+            [sys.executable, "-m", "pip", "-q", *arguments, "--no-index", "--no-build-isolation"], check=True
+        )
 
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":

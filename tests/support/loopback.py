@@ -6,8 +6,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-ORIGINAL_ENVIRONMENT = dict(os.environ)
-
 
 def apply():
     # Ray asks the cloud metadata services where it is, unless this file is in the home folder.

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import tracemalloc
 
 from safe_external_env import SafeExternalEnv
@@ -65,6 +66,17 @@ def log_with_no_sampler(size):
     return size
 
 
+def reaping_delays():
+    delays = []
+    with Env(idle_timeout=0.01) as env:
+        env.on_episode_closed = lambda report: delays.append(time.monotonic() - began - 0.01)
+        for count in range(1, 201):
+            began = time.monotonic()
+            env.start_episode()
+            eventually(lambda count=count: len(delays) == count)
+    return delays
+
+
 def peak_bytes(work, size):
     tracemalloc.start()
     work(size)
@@ -85,6 +97,7 @@ def main():
         small, large = (f"{work.__name__}({n})" for n in (size, 10 * size))
         report(race({small: lambda w=work, n=size: w(n), large: lambda w=work, n=size: w(10 * n)}, 5), large, small)
         print(f"    bytes for each: {peak_bytes(work, 10 * size):.0f}, against {peak_bytes(work, size):.0f}")
+    print(f"From an expiry to its hook, the worst of 200: {1e3 * max(reaping_delays()):.1f} ms, target 50")
 
 
 if __name__ == "__main__":

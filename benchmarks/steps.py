@@ -4,6 +4,7 @@ import contextlib
 
 import gymnasium
 import numpy as np
+import torch
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -80,6 +81,21 @@ def numpy_network():
     return work
 
 
+def torch_network(stack):
+    """The module's forward pass alone, which no runner can avoid."""
+    config = PPOConfig().environment(Native, env_config={"actions": DISCRETE})
+    runner = SingleAgentEnvRunner(config=config.env_runners(num_env_runners=0))
+    stack.callback(runner.stop)
+    module = runner.module.eval()
+
+    def work():
+        for t in range(400):
+            module._forward_exploration({"obs": torch.from_numpy(observe(t)[None])})
+        return 400
+
+    return work
+
+
 def main():
     filtered = {"env_to_module_connector": lambda env, spaces, device: MeanStdFilter()}
     with contextlib.ExitStack() as stack:
@@ -88,6 +104,7 @@ def main():
                 "stock": sampler(stack, SingleAgentEnvRunner, Native),
                 "face": sampler(stack, SingleAgentEnvRunner, External),
                 "runner": sampler(stack, ExternalEnvRunner, External),
+                "PyTorch": torch_network(stack),
                 "NumPy": numpy_network(),
                 "stock, Box action": sampler(stack, SingleAgentEnvRunner, Native, actions=BOX),
                 "runner, Box action": sampler(stack, ExternalEnvRunner, External, actions=BOX),
@@ -103,6 +120,7 @@ def main():
     report(times, "runner, Box action", "stock, Box action", 0.4)
     report(times, "runner, filter", "stock, filter")
     report(times, "runner, 64 episodes", "stock, 64 envs", 1)
+    report(times, "PyTorch", "stock")
     report(times, "NumPy", "stock")
 
 

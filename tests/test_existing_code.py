@@ -87,6 +87,15 @@ def test_a_subclass_may_own_common_names(sampler, when):
     assert all(getattr(env, name) is value for name, value in mine.items())
 
 
+def test_a_subclass_may_own_a_stop_flag_though_thread_has_a_method_of_that_name():
+    before, env = threading.active_count(), Rig(endless)
+    env._stop = threading.Event()
+    env.reset()
+    env.close()
+    assert (threading.active_count(), env.episode_stats().aborted) == (before, 1)
+    del env._stop
+
+
 def test_the_library_keeps_its_state_under_one_name():
     env = ExternalEnv(ACTIONS, OBSERVATIONS)
     added = vars(env).keys() - vars(threading.Thread()).keys()

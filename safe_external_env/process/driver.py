@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import traceback
@@ -48,6 +49,7 @@ class Driver:
         self._lock = threading.RLock()
         self._started = False
         self._watched = False
+        self._run_finished = threading.Event()
         self._waited_for_run = False
         self._own_closes: dict[object, bool] = {}  # Each that has begun, and whether it has finished.
         self._own_close_finished = threading.Condition(self._lock)
@@ -159,6 +161,7 @@ class Driver:
             logger.error("%s.run() raised, so its episodes are aborted.", type(self.env).__name__, exc_info=cause)
         if not self.lifecycle.closed:
             self.lifecycle.settle()
+        self._run_finished.set()
 
     def _run_once(self, own_close: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._lock:
@@ -179,12 +182,13 @@ class Driver:
 
     def _wait_for_run(self, timeout: float) -> bool:
         """False if ``run()`` is still going."""
-        env = self.env
-        if env is threading.current_thread() or not threading.Thread.is_alive(env):
+        if self.env is threading.current_thread() or not self._started:
             return True
-        if not self._waited_for_run:
-            threading.Thread.join(env, timeout)
-        return not threading.Thread.is_alive(env)
+        if not self._run_finished.wait(0 if self._waited_for_run else timeout):
+            return False
+        with contextlib.suppress(TypeError):  # A subclass's own ``_stop`` flag breaks join() on some Pythons.
+            threading.Thread.join(self.env, timeout)
+        return True
 
     def _let_go(self) -> None:
         # Another thread may be in the subclass's close(), still using the device; it lets go when done.

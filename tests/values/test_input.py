@@ -231,6 +231,15 @@ def test_each_agent_is_checked_against_its_own_space():
         MultiRig(observations={"a": BOX}, actions={"b": ACTIONS})
 
 
+def test_two_dict_spaces_with_the_same_keys_are_by_agent_and_one_alone_is_shared():
+    with MultiRig(observations=spaces.Dict(a=BOX, b=ONE), actions=spaces.Dict(a=ACTIONS, b=ACTIONS)) as env:
+        env.log_action(env.start_episode(), {"b": 0.5}, {"b": 1})
+        assert waiting_steps(env)[0].turns["b"].observation.tolist() == [0.5]
+    with MultiRig(observations=spaces.Dict(b=ONE)) as env:
+        env.log_action(env.start_episode(), {"b": {"b": 0.5}}, {"b": 1})
+        assert waiting_steps(env)[0].turns["b"].observation["b"].tolist() == [0.5]
+
+
 def test_a_finished_agent_takes_no_more_turns_or_rewards(caplog):
     with MultiRig() as env:
         env.log_action(env.start_episode("e"), {0: obs(0), 1: obs(0)}, {0: 1, 1: 1})

@@ -43,18 +43,11 @@ class Collector:
         try:
             self._fill(order)
         except _STOPS:
-            if not len(self.server.backlog):  # Otherwise the next call raises, once these are delivered.
+            chunks = self._hand_over(order)
+            if not chunks:  # Otherwise the next call raises, once these are delivered.
                 raise
-        chunks: list[Any] = []
-        # Counted first, since a real-time server goes on adding.
-        for _ in range(len(self.server.backlog) if order.episodes is None else order.episodes):
-            with self.between_steps():
-                chunk = self.server.backlog.pop(finished_only=order.episodes is not None)
-            if chunk is None:
-                break
-            chunks.append(chunk)
-            self.give_way()
-        return chunks
+            return chunks
+        return self._hand_over(order)
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -67,6 +60,18 @@ class Collector:
 
     def release(self) -> None:
         """Undo what was done to the process."""
+
+    def _hand_over(self, order: Order) -> list[Any]:
+        chunks: list[Any] = []
+        # Counted first, since a real-time server goes on adding.
+        for _ in range(len(self.server.backlog) if order.episodes is None else order.episodes):
+            with self.between_steps():
+                chunk = self.server.backlog.pop(finished_only=order.episodes is not None)
+            if chunk is None:
+                break
+            chunks.append(chunk)
+            self.give_way()
+        return chunks
 
     def _fill(self, order: Order) -> None:
         self._driver.begin_sampling()

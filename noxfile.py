@@ -3,6 +3,7 @@
 import nox
 
 nox.options.error_on_missing_interpreters = True
+nox.options.default_venv_backend = "venv"  # virtualenv no longer builds for Python 3.9.
 
 OLD_RAYS = {"2.2.0": "3.9", "2.9.3": "3.11", "2.38.0": "3.11"}
 

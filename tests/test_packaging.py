@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from .support import loopback
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -30,7 +32,7 @@ def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
 
     program = (ROOT / "examples" / "before_and_after.py").read_text()
     (tmp_path / "train.py").write_text(f"{program}\nprint(sys.modules['safe_external_env'].__file__)\n")
-    environment = {**os.environ, "PYTHONPATH": str(site)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(loopback.SITE)])}
     done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "Iteration 3" in done.stdout, done.stderr
     assert str(site) in done.stdout

@@ -55,6 +55,7 @@ if sampler == "none":
     env = started() if route != "trainer thread" else None
 else:
     ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100_000_000)
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
     config = configure(sampler, Device, runners=int(runners))
     algorithm = (getattr(config, "build_algo", None) or config.build)()
     algorithm.train()

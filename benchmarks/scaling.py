@@ -1,11 +1,11 @@
 """Time and memory for each unit of work, at ten times the usual size beside the usual size."""
 
+import contextlib
 import logging
-import threading
 import time
 import tracemalloc
 
-from safe_external_env import SafeExternalEnv
+from safe_external_env import EnvClosedError, SafeExternalEnv
 from tests.support.clock import Call
 from tests.support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 
@@ -15,13 +15,9 @@ from .side_by_side import race, report
 class Env(SafeExternalEnv):
     def __init__(self, **options):
         super().__init__(ACTIONS, OBSERVATIONS, **options)
-        self.done = threading.Event()
 
     def run(self):
-        self.done.wait()
-
-    def close(self):
-        self.done.set()
+        self._safe_external_env.halted.wait()
 
 
 def open_and_close(size):
@@ -46,6 +42,20 @@ def wait_in_line(size):
         env.end_episode(holder, None)
         for call in calls:
             call.result()
+    return size
+
+
+def close_on_blocked_threads(size):
+    def drive():
+        with contextlib.suppress(EnvClosedError), env.episode() as episode:
+            episode.get_action(obs(0))
+
+    with Env() as env:
+        env.on_episode_closed = lambda report: time.sleep(0.002)
+        calls = [Call(drive) for _ in range(size)]
+        eventually(lambda: env.episode_stats().unread_steps == size)
+    for call in calls:
+        call.result()
     return size
 
 
@@ -91,6 +101,7 @@ def main():
         (open_and_close, 10_000),
         (reap, 3_000),
         (wait_in_line, 100),
+        (close_on_blocked_threads, 100),
         (one_batch, 1_000),
         (log_with_no_sampler, 1_000),
     ):

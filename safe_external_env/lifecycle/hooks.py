@@ -36,7 +36,7 @@ class Hooks:
         self._clock = clock
         self._notices = notices
         self._workers = workers
-        self._watchers: set[Signal] = set()
+        self._watchers: dict[Record | None, set[Signal]] = {}  # By what they wait for; None is all.
         self._local = threading.local()
         self.closing: OrderedDict[Record, None] = OrderedDict()
 
@@ -65,11 +65,11 @@ class Hooks:
                     done = record not in self.closing if record else not self.closing
                     if done or self._clock.now() >= deadline:
                         return done
-                    self._watchers.add(watcher)
+                    self._watchers.setdefault(record, set()).add(watcher)
                 self._clock.wait(watcher, deadline)
         finally:
             with self._lock:
-                self._watchers.discard(watcher)
+                self._watchers.get(record, set()).discard(watcher)
 
     def _run(self, record: Record) -> None:
         report, outer = record.report, self.running_here
@@ -92,5 +92,6 @@ class Hooks:
             with self._lock:
                 del self.closing[record]
                 self._on_slot_freed()
-                for watcher in self._watchers:
-                    watcher.put(None)
+                for awaited in [record] if self.closing else [record, None]:
+                    for watcher in self._watchers.pop(awaited, ()):
+                        watcher.put(None)

@@ -8,31 +8,44 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Callable
 
+Job = Callable[[], object]
+
+_PAUSE = 0.001
+
 
 class Workers:
-    """An elastic pool. While a job is queued, one thread that is not inside a job is on its way to it.
+    """An elastic pool. While jobs are queued, an overseer adds a thread whenever none of them finishes.
 
     ``ThreadPoolExecutor`` does not serve: it has a ceiling, behind which a hook would wait for stuck
-    ones, and it refuses work at interpreter exit, when the hooks matter most.
+    ones, and it refuses work at interpreter exit, when the hooks matter most. Nor does a thread for each
+    job: ten thousand quick hooks would then take seconds, spent fighting over the GIL.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._relief_coming = False
+        self._jobs: deque[Job] = deque()
+        self._overseen = False
+        self._moving = False  # A job has finished since the overseer last looked.
         self._threads: set[threading.Thread] = set()
+        self._prune_at = 0
 
-    def submit(self, jobs: Sequence[Callable[[], object]]) -> None:
-        # Always a new thread, and no bookkeeping that Ctrl-C could leave half done.
-        self._jobs.extend(jobs)
-        if jobs and not self.spawn(self._drain, "hook"):
+    def submit(self, jobs: Sequence[Job]) -> None:
+        # The caller keeps no books that Ctrl-C could leave half done.
+        with self._lock:
+            self._jobs.extend(jobs)
+            if self._overseen or not jobs:
+                return
+        if not self.spawn(self._oversee, "hook"):
             self._drain()
 
     def spawn(self, target: Callable[[], None], role: str) -> bool:
         """Start a thread that ``join`` waits for. False if the system, or a dying interpreter, refuses."""
         thread = threading.Thread(target=target, name=f"safe_external_env-{role}", daemon=True)
         with self._lock:
-            self._threads = {thread, *(other for other in self._threads if other.is_alive() or not other.ident)}
+            if len(self._threads) >= self._prune_at:
+                self._threads = {other for other in list(self._threads) if other.is_alive() or not other.ident}
+                self._prune_at = 2 * len(self._threads)
+            self._threads.add(thread)
         try:
             thread.start()
         except RuntimeError:
@@ -45,24 +58,39 @@ class Workers:
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             with self._lock:
-                alive = [t for t in self._threads if t.is_alive() and t is not threading.current_thread()]
+                alive = [t for t in list(self._threads) if t.is_alive() and t is not threading.current_thread()]
             if not alive:
                 return
-            alive[0].join(max(deadline - time.monotonic(), 0.0))
+            for thread in alive:
+                thread.join(max(deadline - time.monotonic(), 0.0))
 
-    def _relieve(self) -> None:
+    def _oversee(self) -> None:
         with self._lock:
-            self._relief_coming = False
-        self._drain()
-
-    def _drain(self) -> None:
+            if self._overseen:
+                return  # Two were sent for at once.
+            self._overseen, self._moving = True, False
         while True:
             with self._lock:
-                if not self._jobs:
-                    return
-                job = self._jobs.popleft()
-                call_relief = bool(self._jobs) and not self._relief_coming
-                self._relief_coming |= call_relief
-            if call_relief and not self.spawn(self._relieve, "hook"):
-                self._relief_coming = False
+                self._overseen = False  # Before the look at the queue, since a finalizer may submit in here.
+                if len(self._jobs) <= 1:
+                    job = self._take()
+                    break
+                self._overseen = True
+                moving, self._moving = self._moving, False
+            if moving:
+                time.sleep(_PAUSE)
+            elif not self.spawn(self._drain, "hook"):
+                self._overseen = False
+                job = self._drain
+                break
+        if job:  # The last one has nothing behind it to hold up.
             job()
+
+    def _drain(self) -> None:
+        while job := self._take():
+            job()
+            self._moving = True
+
+    def _take(self) -> Job | None:
+        with self._lock:
+            return self._jobs.popleft() if self._jobs else None

@@ -12,6 +12,7 @@ import os
 import random
 import threading
 import time
+from collections import deque
 
 import numpy as np
 import ray
@@ -26,9 +27,10 @@ from safe_external_env import EpisodeClosedError, ExternalEnvRunner, SafeExterna
 
 CONTROL_HZ = 100
 FALLEN = 0.2  # rad
+UNITS = np.array([0.1, 0.1, 0.3])  # rad, rad, rad/s. On inputs near 1, PPO learns faster and more surely.
 EPISODE_SECONDS = 5.0
 IDLE_TIMEOUT = 0.3  # A driver that is silent for this long is taken for frozen, and the motor is stopped.
-BALANCED = 4.8  # Training stops when three iterations in a row stay up for this many seconds on average.
+BALANCED = 4.8  # Training stops when the last five episodes stayed up for this many seconds on average.
 
 
 def parse_options():
@@ -92,9 +94,10 @@ class Pendulum(SafeExternalEnv):
     def __init__(self, config):
         self.rig = Rig()
         self.faults, self.readings = config.get("faults", False), 0
+        self.durations = deque([0.0] * 5, maxlen=5)
         super().__init__(
             action_space=Box(-1, 1, (1,), np.float32),  # The motor command.
-            observation_space=Box(-10, 10, (3,), np.float32),  # Angle, target angle, angular velocity.
+            observation_space=Box(-20, 20, (3,), np.float32),  # Angle, target angle, angular velocity.
             max_concurrent=1,
             idle_timeout=IDLE_TIMEOUT,
             realtime=True,
@@ -117,7 +120,7 @@ class Pendulum(SafeExternalEnv):
             self.rig.drive(float(episode.get_action(observation)[0]))
             tick.sleep()
             observation = self.observe(target)
-            angle = observation[0]
+            angle = observation[0] * UNITS[0]
             fell = abs(angle) > FALLEN
             episode.log_returns(1 - abs(angle - target) / (2 * FALLEN))
         episode.end(observation, truncated=not fell)
@@ -126,7 +129,7 @@ class Pendulum(SafeExternalEnv):
         if self.faults:
             self.misbehave()
         angle, velocity = self.rig.read()
-        return [angle, target, velocity]
+        return np.array([angle, target, velocity]) / UNITS
 
     def misbehave(self):
         self.readings += 1
@@ -137,6 +140,8 @@ class Pendulum(SafeExternalEnv):
 
     def on_episode_closed(self, report):
         self.rig.motor_off()
+        if report.outcome == "ended":  # One that a fault cut short says nothing about the policy.
+            self.durations.append(report.duration)
 
     def close(self):
         self.rig.unplug()
@@ -159,8 +164,8 @@ def train(algorithm, seconds, history):
     began = time.monotonic()
     with tqdm(total=round(seconds), bar_format="{l_bar}{bar}| {n}/{total} s{postfix}") as progress:
         while time.monotonic() - began < seconds:
-            result = algorithm.train()["env_runners"]
-            health, upright = result["external_env"], result["episode_duration_sec_mean"]
+            health = algorithm.train()["env_runners"]["external_env"]
+            [upright] = on_the_runner(algorithm, lambda runner: np.mean(runner.env.durations.copy()))
             latency = {name: health[f"action_latency_{name}_ms"] for name in ("p50", "p99", "max")}
             history.append({"time": time.monotonic() - began, "upright": upright, **latency})
             progress.set_postfix_str(f"upright for {upright:.1f} s, p99 latency {latency['p99']:.1f} ms")
@@ -170,7 +175,11 @@ def train(algorithm, seconds, history):
 
 
 def balanced(history):
-    return len(history) >= 3 and all(row["upright"] >= BALANCED for row in history[-3:])
+    return history[-1]["upright"] >= BALANCED
+
+
+def on_the_runner(algorithm, function):
+    return algorithm.env_runner_group.foreach_env_runner(function, local_env_runner=False)
 
 
 def shut_down(runner):
@@ -197,7 +206,7 @@ def plot(history, path):
     learning, latency = figure.subplots(2, sharex=True)
     times = [row["time"] for row in history]
     learning.plot(times, [row["upright"] for row in history], marker=".")
-    learning.set(title="PPO balances the pendulum", ylabel="time upright in an episode (s)")
+    learning.set(title="PPO balances the pendulum", ylabel="time upright, last five episodes (s)")
     learning.set_ylim(0, 1.05 * EPISODE_SECONDS)
     for name, label in (("max", "worst"), ("p99", "p99"), ("p50", "p50")):
         latency.plot(times, [row[name] for row in history], label=label)
@@ -219,7 +228,7 @@ def main():
     except KeyboardInterrupt:
         print("Interrupted.")
     finally:
-        reports = algorithm.env_runner_group.foreach_env_runner(shut_down, local_env_runner=False)
+        reports = on_the_runner(algorithm, shut_down)
         algorithm.stop()
     for stats, armed in reports:
         summarise(stats, armed, history)

@@ -1,6 +1,7 @@
 """Time and memory for each unit of work, at ten times the usual size beside the usual size."""
 
 import contextlib
+import gc
 import logging
 import time
 import tracemalloc
@@ -97,6 +98,7 @@ def peak_bytes(work, size):
 
 def main():
     logging.getLogger("safe_external_env").disabled = True
+    gc.freeze()  # Or only the larger size would pay for full collections of what Ray has imported.
     for work, size in (
         (open_and_close, 10_000),
         (reap, 3_000),

@@ -209,8 +209,9 @@ class Lifecycle:
             self.workers.join(HOOK_WAIT)
 
     def interrupted(self) -> bool:
-        """Whether this thread is in a signal handler or finalizer that broke into a locked section."""
-        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+        """Whether this thread is in a signal handler or finalizer that broke into what a hook needs."""
+        locked: bool = self._lock._is_owned()  # type: ignore[attr-defined]
+        return locked or self.workers.needs_this_thread() or self.notices.locked_here()
 
     def stats(self) -> EpisodeStats:
         with self._lock:

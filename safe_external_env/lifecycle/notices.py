@@ -22,6 +22,9 @@ class Notices:
         self._said: set[str] = set()
         self._windows: dict[str, tuple[float, int]] = {}
 
+    def locked_here(self) -> bool:
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
     def said(self, topic: str) -> bool:
         return topic in self._said
 

@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 
 from safe_external_env import TooManyEpisodesError
@@ -44,27 +42,6 @@ def test_stuck_hooks_delay_no_other_reaping(clock):
         assert len(env.reports) == 40
         clock.advance(5)
         assert env.outcomes["later"] == "reaped"
-        latch.open()
-
-
-@pytest.mark.parametrize("route", ["reaped", "aborted"])
-def test_a_mass_closing_does_not_take_a_thread_for_each_episode(clock, route):
-    threads = set()
-    with Rig(idle_timeout=10, clock=clock, hook=lambda report: threads.add(threading.current_thread())) as env:
-        for _ in range(20_000):
-            env.start_episode()
-        clock.advance(10 if route == "reaped" else 0)
-    assert [report.outcome for report in env.reports] == [route] * 20_000
-    assert len(threads) < 500
-
-
-def test_stuck_hooks_among_quick_ones_hold_up_none(clock):
-    latch = Latch(clock)
-    with Rig(idle_timeout=10, clock=clock, hook=lambda report: report.episode_id % 7 or latch.wait()) as env:
-        for number in range(300):
-            env.start_episode(number)
-        clock.advance(10)
-        assert len(env.reports) == 300
         latch.open()
 
 

@@ -14,16 +14,19 @@ class FakeClock:
         self._waits = {}
         self._held = set()
         self._bystanders = set(threading.enumerate())
+        self._owner, self._gave_up = threading.current_thread(), False
 
     def now(self):
         return self._now
 
     def wait(self, signal, deadline):
-        me = threading.current_thread()
+        me, give_up = threading.current_thread(), time.monotonic() + PATIENCE
         with self._changed:
             self._waits[me] = (signal, deadline)
             self._changed.notify_all()
             while self._blocked(me):
+                if me is self._owner and (self._gave_up or time.monotonic() > give_up):
+                    self._stop_waiting(deadline)
                 self._changed.wait(0.001)  # A signal cannot notify the condition.
             del self._waits[me]
             if not signal.empty():
@@ -65,6 +68,14 @@ class FakeClock:
         call = Call(function, *args, **kwargs)
         self.settle()
         return call
+
+    def _stop_waiting(self, deadline):
+        """Nobody moves the time for the test's own thread. Fail once, then let the clean-up's timeouts pass."""
+        first, self._gave_up = not self._gave_up, True
+        if first or deadline is None:
+            del self._waits[self._owner]
+            raise AssertionError("the test's own thread is blocked on the clock")
+        self._now = deadline
 
     def _blocked(self, thread):
         signal, deadline = self._waits[thread]

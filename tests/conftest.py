@@ -21,8 +21,11 @@ def no_leaks():
 
 
 @pytest.fixture
-def clock():
-    return FakeClock()
+def clock(request):
+    clock, failures = FakeClock(), request.session.testsfailed
+    yield clock
+    if request.session.testsfailed > failures:
+        clock.give_up()
 
 
 @pytest.fixture(scope="session")

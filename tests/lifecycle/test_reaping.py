@@ -96,6 +96,15 @@ def test_a_mass_expiry_is_all_reaped_and_its_warnings_are_rationed(clock, caplog
         assert f"{350 - notices.BURST} more like this were not logged" in caplog.records[-1].message
 
 
+def test_a_renewed_episode_does_not_shield_a_younger_idle_one(clock):
+    with Rig(idle_timeout=10, clock=clock) as env:
+        env.start_episode("renewed"), env.start_episode("idle")
+        clock.advance(9)
+        env.log_returns("renewed", 0)
+        clock.advance(1)
+        assert env.outcomes == {"idle": "reaped"}
+
+
 def test_closed_ids_are_remembered_up_to_a_bound(monkeypatch):
     monkeypatch.setattr(machine, "MAX_REMEMBERED_IDS", 2)
     with Rig() as env:

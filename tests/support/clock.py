@@ -25,8 +25,12 @@ class FakeClock:
             self._waits[me] = (signal, deadline)
             self._changed.notify_all()
             while self._blocked(me):
-                if me is self._owner and (self._gave_up or time.monotonic() > give_up):
-                    self._stop_waiting(deadline)
+                if self._gave_up and deadline is not None:
+                    self._now = max(self._now, deadline)
+                elif me is self._owner and time.monotonic() > give_up:  # Nobody moves the time for it.
+                    del self._waits[me]
+                    self.give_up()
+                    raise AssertionError("the test's own thread is blocked on the clock")
                 self._changed.wait(0.001)  # A signal cannot notify the condition.
             del self._waits[me]
             if not signal.empty():
@@ -69,13 +73,9 @@ class FakeClock:
         self.settle()
         return call
 
-    def _stop_waiting(self, deadline):
-        """Nobody moves the time for the test's own thread. Fail once, then let the clean-up's timeouts pass."""
-        first, self._gave_up = not self._gave_up, True
-        if first or deadline is None:
-            del self._waits[self._owner]
-            raise AssertionError("the test's own thread is blocked on the clock")
-        self._now = deadline
+    def give_up(self):
+        """After a failure, let every timeout pass, so that the clean-up cannot hang."""
+        self._gave_up = True
 
     def _blocked(self, thread):
         signal, deadline = self._waits[thread]

@@ -1,7 +1,9 @@
 """Long runs, with the remote runners' private memory sampled as they go."""
 
 import argparse
+import ctypes
 import random
+import sys
 import time
 
 import numpy as np
@@ -15,6 +17,7 @@ from safe_external_env import ExternalEnvRunner, SafeExternalEnv
 from safe_external_env.lifecycle.machine import MAX_REMEMBERED_IDS
 
 CAPACITY = 3_000
+MEASURES = ("Resident MB with a batch in hand", "Resident MB between batches", "MB of malloc in use", "Python blocks")
 
 
 class Cameras(SafeExternalEnv):
@@ -52,9 +55,26 @@ def turns():
     return self_play.configure().env_runners(num_env_runners=1).training(num_epochs=1)
 
 
-def inspect(runner):
+def resident():
     memory = psutil.Process().memory_info()
-    return (memory.rss - memory.shared) / 1e6, runner.env.episode_stats()  # Less Ray's shared object store.
+    return (memory.rss - memory.shared) / 1e6  # Less Ray's shared object store.
+
+
+def note_peak(*, env_runner, **_):
+    env_runner.peak = max(getattr(env_runner, "peak", 0), resident())
+
+
+def inspect(runner):
+    """Between batches, resident memory depends on what malloc gives back. The other three do not."""
+
+    class Heap(ctypes.Structure):  # glibc's struct mallinfo2
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Heap
+    counts, peak, runner.peak = mallinfo().counts, runner.peak, 0
+    in_use = counts[4] + counts[7]  # Mapped blocks, and blocks in the arenas.
+    return (peak, resident(), in_use / 1e6, sys.getallocatedblocks()), runner.env.episode_stats()
 
 
 def main():
@@ -63,25 +83,27 @@ def main():
     parser.add_argument("--minutes", type=float, default=10, help="how long to go on after the warm-up")
     options = parser.parse_args()
     ray.init(num_cpus=4, include_dashboard=False)
-    algorithm = (replay if options.soak == "replay" else turns)().build_algo()
+    algorithm = (replay if options.soak == "replay" else turns)().callbacks(on_sample_end=note_peak).build_algo()
     points, began, warm, printed = [], time.monotonic(), None, 0
     while warm is None or time.monotonic() - warm < 60 * options.minutes:
         steps = algorithm.train()["num_env_steps_sampled_lifetime"]
         memories, stats = zip(*algorithm.env_runner_group.foreach_env_runner(inspect, local_env_runner=False))
+        memory = np.sum(memories, axis=0)
         # Warm is when all that has a bound has reached it: the replay buffer, and the memory of closed ids.
         if warm is None and steps > CAPACITY and all(s.started - s.open > 1.5 * MAX_REMEMBERED_IDS for s in stats):
             warm = time.monotonic()
         if warm:
-            points.append((steps, sum(memories)))
+            points.append((steps, *memory))
         if time.monotonic() - printed > 60:
             printed = time.monotonic()
-            print(f"{printed - began:4.0f} s, {steps:.0f} steps, {sum(memories):.1f} MB", flush=True)
+            print(f"{printed - began:4.0f} s, {steps:.0f} steps, {memory[:3].round(1)} MB", flush=True)
     algorithm.stop()
-    steps, megabytes = np.array(points).T
-    slope = 1e5 * np.polyfit(steps, megabytes, 1)[0]
+    steps, *series = np.array(points).T
     print(f"Warm-up: {warm - began:.0f} s, {steps[0]:.0f} steps. Then {steps[-1] - steps[0]:.0f} steps more.")
-    print(f"Runners' memory: {megabytes[0]:.1f} MB to {megabytes[-1]:.1f} MB, at most {megabytes.max():.1f} MB")
-    print(f"Fitted growth: {slope:.3f} MB for 100,000 steps, target 1: {'met' if slope < 1 else 'MISSED'}")
+    print("Target: resident memory grows by less than 1 MB for 100,000 steps.")
+    for name, values in zip(MEASURES, series):
+        slope = 1e5 * np.polyfit(steps, values, 1)[0]
+        print(f"{name}: {values[0]:.1f} to {values[-1]:.1f}, at most {values.max():.1f}; fitted growth {slope:.2f}")
     print(*stats, sep="\n")
 
 

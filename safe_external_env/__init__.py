@@ -1,5 +1,6 @@
 """A drop-in ``ExternalEnv`` for Ray RLlib that cannot leak an episode."""
 
+from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .env import SafeExternalEnv
 from .episode import Episode
 from .errors import (
@@ -13,7 +14,6 @@ from .errors import (
     TooManyEpisodesError,
     UnsupportedError,
 )
-from .lifecycle.reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .multi_agent_env import SafeExternalMultiAgentEnv
 from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
 

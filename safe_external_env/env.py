@@ -11,16 +11,16 @@ from types import FrameType
 from typing import Any, Literal, NoReturn
 
 from . import arguments
+from .core.clock import Clock
+from .core.lifecycle import Actions, Lifecycle
+from .core.records import Record
+from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode
 from .episode import Episode
 from .errors import InvalidStepError
-from .lifecycle.clock import Clock
-from .lifecycle.machine import Actions, Lifecycle
-from .lifecycle.records import Record
-from .lifecycle.reports import EpisodeReport, EpisodeStats, OpenEpisode
 from .process.driver import Driver
 from .rllib import job_exit, versions
 from .rllib.base_env import ExternalBaseEnv
-from .rllib.gymnasium_face import GymnasiumFace
+from .samplers.face import GymnasiumFace
 from .subclassing import PRIVATE_NAME, CloseMethod, EnvType, MissingDriver, not_initialised, not_picklable
 from .values import spaces
 from .values.converters import refusal

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Callable
 
-from .lifecycle.records import Record
+from .core.records import Record
 from .process.driver import Driver
 
 

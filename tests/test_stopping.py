@@ -6,7 +6,7 @@ import pytest
 
 import safe_external_env as library
 from safe_external_env import DriverStoppedError, EnvClosedError, SafeExternalEnv
-from safe_external_env.lifecycle import hooks
+from safe_external_env.core import hooks
 from safe_external_env.process import driver
 
 from .support.clock import Call, Latch

@@ -9,13 +9,13 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
 
+from ..core import messages
+from ..core.hooks import HOOK_WAIT
+from ..core.ledger import AgentId
+from ..core.lifecycle import Lifecycle
+from ..core.notices import logger
+from ..core.records import Step
 from ..errors import EnvClosedError, InvalidStepError
-from ..lifecycle import messages
-from ..lifecycle.hooks import HOOK_WAIT
-from ..lifecycle.ledger import AgentId
-from ..lifecycle.machine import Lifecycle
-from ..lifecycle.notices import logger
-from ..lifecycle.records import Step
 from ..values.schema import Schema
 from . import shutdown
 from .claim import Claim

@@ -8,8 +8,8 @@ from typing import Any
 
 from ray.rllib.env.base_env import BaseEnv
 
-from ..lifecycle.ledger import EVERYONE, SOLO, AgentId, Turn
-from ..lifecycle.records import Record, Step
+from ..core.ledger import EVERYONE, SOLO, AgentId, Turn
+from ..core.records import Record, Step
 from ..process.driver import Driver
 from . import versions
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.ledger import EVERYONE, SOLO, AgentId
+from ..core.notices import Notices
 from ..errors import InvalidStepError
-from ..lifecycle.ledger import EVERYONE, SOLO, AgentId
-from ..lifecycle.notices import Notices
 from . import spaces
 from .converters import Converter, OnOvershoot, clip, converter, refusal, snapshot
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from safe_external_env import DriverStoppedError, UnsupportedError
-from safe_external_env.lifecycle import machine
+from safe_external_env.core import lifecycle as machine
 from safe_external_env.rllib import base_env
 from safe_external_env.rllib.versions import HAS_TRUNCATION
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from safe_external_env import SafeExternalEnv, SafeExternalMultiAgentEnv
-from safe_external_env.lifecycle.ledger import SOLO
+from safe_external_env.core.ledger import SOLO
 
 ACTIONS = spaces.Discrete(10)
 OBSERVATIONS = spaces.Box(-1e6, 1e6, (3,), np.float32)

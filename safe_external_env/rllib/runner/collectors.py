@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...core.clock import Signal
 from ...errors import DriverStoppedError, EnvClosedError
-from ...lifecycle.clock import Signal
 from ...process.driver import Driver
 from .server import Server, Waiting
 

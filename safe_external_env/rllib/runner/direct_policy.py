@@ -19,8 +19,8 @@ from ray.rllib.utils.framework import try_import_torch
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import clip_action, unbatch, unsquash_action
 
-from ...lifecycle.ledger import SOLO, AgentId
-from ...lifecycle.records import Step
+from ...core.ledger import SOLO, AgentId
+from ...core.records import Step
 from .policy import Policy, has_box
 from .tracks import Decision, Track
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...lifecycle.machine import Lifecycle
+from ...core.lifecycle import Lifecycle
 
 KEY = "external_env"
 _RECENT = 1_000  # Percentiles are taken over at least this many actions, where there have been as many.

@@ -14,9 +14,9 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, unbatch
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
+from ...core.ledger import SOLO, AgentId
+from ...core.records import Step
 from ...errors import UnsupportedError
-from ...lifecycle.ledger import SOLO, AgentId
-from ...lifecycle.records import Step
 from .tracks import Decision, Track
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ...lifecycle.ledger import AgentId
-from ...lifecycle.records import Record, Step
+from ...core.ledger import AgentId
+from ...core.records import Record, Step
 from ...process.driver import Driver
 from .backlog import Backlog
 from .callbacks import EpisodeCallback

@@ -11,8 +11,8 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
-from ...lifecycle.ledger import SOLO, AgentId
-from ...lifecycle.records import Record, Step
+from ...core.ledger import SOLO, AgentId
+from ...core.records import Record, Step
 
 # RLlib's id is a fresh one, because drivers on different runners may use the same names.
 DRIVERS_ID = "external_episode_id"

@@ -3,7 +3,8 @@ import inspect
 import pytest
 
 from safe_external_env import EpisodeClosedError
-from safe_external_env.lifecycle import machine, notices
+from safe_external_env.core import lifecycle as machine
+from safe_external_env.core import notices
 
 from ..support.envs import Rig, act, answer, obs, waiting_steps
 

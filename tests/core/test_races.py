@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, TooManyEpisodesError
-from safe_external_env.lifecycle import handoff, machine
+from safe_external_env.core import handoff
+from safe_external_env.core import lifecycle as machine
 
 from ..support.clock import Latch
 from ..support.envs import Rig, act, answer, lifecycle, obs, waiting_steps

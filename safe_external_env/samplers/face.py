@@ -7,12 +7,12 @@ from typing import Any
 
 import gymnasium
 
+from ..core.ledger import SOLO
+from ..core.records import Record, Step
 from ..errors import UnsupportedError
-from ..lifecycle.ledger import SOLO
-from ..lifecycle.records import Record, Step
 from ..process.driver import Driver
+from ..rllib import versions
 from ..subclassing import caller_module, own_attribute, own_method_refusal
-from . import versions
 
 
 class GymnasiumFace(gymnasium.Env[Any, Any]):

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from safe_external_env import EpisodeClosedError, TooManyEpisodesError
-from safe_external_env.lifecycle import machine
+from safe_external_env.core import lifecycle as machine
 
 from ..support.clock import Call, Latch
 from ..support.envs import Rig, act, obs

@@ -1,0 +1,1 @@
+"""What answers steps with no help from Ray: the Gymnasium face, and ``play``."""

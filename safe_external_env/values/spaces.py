@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, Callable
+
+import numpy as np
 
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple", "Space")
 
 
 def kind(space: object) -> str | None:
     """One of ``_KINDS``, whichever library the space is from, or None for anything else."""
-    names = {c.__name__ for c in type(space).__mro__ if c.__module__.startswith(("gym.", "gymnasium."))}
+    return _kind_of_class(type(space))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=128)
+def _kind_of_class(cls: type) -> str | None:
+    names = {c.__name__ for c in cls.__mro__ if c.__module__.startswith(("gym.", "gymnasium."))}
     return next((name for name in _KINDS if name in names), None)
 
 
@@ -52,3 +62,51 @@ def by_agent(observation_space: Any, action_space: Any) -> tuple[Mapping[Any, An
     if tables[0] is not None and tables[1] is not None and tables[0].keys() == tables[1].keys():
         return tuple(tables)
     return tuple(table if kind(space) is None else None for space, table in zip(spaces, tables))
+
+
+def zero_based(space: Any) -> Any:
+    """``space`` as RLlib counts it: each ``Discrete`` and ``MultiDiscrete`` in it starts at 0.
+
+    It is the same object if they all do already, so ``zero_based(space) is space`` says that no value needs a
+    shift. A plain dict of spaces by agent, and None, may be passed too.
+    """
+    name = kind(space)
+    if name in ("Discrete", "MultiDiscrete") and np.any(getattr(space, "start", 0)):
+        return _with(space, start=space.start * 0)
+    if name in ("Dict", "Tuple"):
+        parts = zero_based(space.spaces)
+        return space if parts is space.spaces else _with(space, spaces=parts)
+    if name is None and isinstance(space, (dict, tuple, list)):
+        old = list(space.values() if isinstance(space, dict) else space)
+        new = [zero_based(part) for part in old]
+        if any(a is not b for a, b in zip(old, new)):
+            return type(space)(zip(space, new) if isinstance(space, dict) else new)
+    return space
+
+
+def to_zero(value: Any, space: Any) -> Any:
+    """A member of ``space``, or a batch of them, as a member of ``zero_based(space)``."""
+    return _shifted(value, space, operator.sub)
+
+
+def from_zero(value: Any, space: Any) -> Any:
+    """A member of ``zero_based(space)``, or a batch of them, as a member of ``space``."""
+    return _shifted(value, space, operator.add)
+
+
+def _shifted(value: Any, space: Any, shift: Callable[[Any, Any], Any]) -> Any:
+    name = kind(space)
+    if name in ("Discrete", "MultiDiscrete") and np.any(getattr(space, "start", 0)):
+        return shift(np.asarray(value), np.asarray(space.start, space.dtype))
+    if name == "Dict":
+        container = OrderedDict if isinstance(value, OrderedDict) else dict
+        return container((key, _shifted(part, space.spaces.get(key), shift)) for key, part in value.items())
+    if name == "Tuple":
+        return tuple(_shifted(part, child, shift) for part, child in zip(value, space.spaces))
+    return value
+
+
+def _with(space: Any, **attributes: Any) -> Any:
+    changed = copy.copy(space)  # The constructors differ by library and by version.
+    vars(changed).update(attributes)
+    return changed

@@ -11,6 +11,7 @@ from typing import Any, Callable
 import numpy as np
 
 from ..errors import InvalidStepError
+from .arrays import MaskedError, has_gap, numbers_of
 from .spaces import kind
 
 Converter = Callable[[Any], Any]
@@ -33,7 +34,11 @@ def converter(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
         return _dict(space, name, on_overshoot)
     if space_kind == "Tuple":
         return _tuple(space, name, on_overshoot)
-    return lambda value: snapshot(value, name)
+    if space_kind == "Text":
+        return _text(space, name)
+    if space_kind == "Sequence" and not getattr(space, "stack", False):
+        return _sequence(space, name, on_overshoot)
+    return _unknown(space, name)
 
 
 def clip(value: Any, space: Any) -> Any:
@@ -58,16 +63,25 @@ def snapshot(value: Any, name: str) -> Any:
 def refusal(name: str, expected: str, value: Any, remedy: str) -> InvalidStepError:
     came = f"{type(value).__name__} {reprlib.repr(value)}"
     if isinstance(value, np.ndarray):
-        came = f"a {value.dtype} array of shape {value.shape}, {np.array2string(value, threshold=8)}"
+        with np.printoptions(threshold=8):
+            came = f"a {value.dtype} array of shape {value.shape}, {value!s}"
     return InvalidStepError(f"Bad {name}: expected {expected}, but got {came}. {remedy}")
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """``value`` as an array, which may share its memory. Its dtype is numeric only if it holds numbers."""
+    try:
+        return np.asarray(numbers_of(value))
+    except MaskedError:
+        remedy = "What lies under a mask is not a reading. Use .filled() with a value of your choice, or read again."
+        raise refusal(name, "no masked value", value, remedy) from None
+    except Exception:  # Ragged lists, and whatever else has no array.
+        return np.asarray(None)
 
 
 def _array(value: Any, space: Any, name: str) -> Any:
     """A fresh array of the space's shape and dtype, with the same finite numbers."""
-    try:
-        given = np.asarray(value)
-    except Exception:  # Ragged lists, tensors that need a gradient, and whatever else has no array.
-        given = np.asarray(None)
+    given = as_numbers(value, name)
     if given.dtype.kind not in "biuf":
         raise refusal(name, f"numbers for {space}", value, "Pass numbers, or a regular array of them.")
     if given.shape != space.shape:
@@ -172,9 +186,46 @@ def _tuple(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
     parts = [converter(child, f"{name}[{index}]", on_overshoot) for index, child in enumerate(space.spaces)]
 
     def convert(value: Any) -> Any:
-        sequence = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
-        if not sequence or len(value) != len(parts):
+        if not _is_sequence(value) or len(value) != len(parts):
             raise refusal(name, f"a tuple or list of {len(parts)} items", value, "Pass one for each subspace.")
         return tuple(part(item) for part, item in zip(parts, value))
 
     return convert
+
+
+def _text(space: Any, name: str) -> Converter:
+    def convert(value: Any) -> Any:
+        if not isinstance(value, str):
+            raise refusal(name, f"a string for {space}", value, 'Pass one, or "" if there is no text.')
+        return value
+
+    return convert
+
+
+def _sequence(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
+    part = converter(space.feature_space, f"item of the {name}", on_overshoot)
+
+    def convert(value: Any) -> Any:
+        if not _is_sequence(value):
+            raise refusal(name, f"a tuple or list for {space}", value, "Pass one, empty if there are no items.")
+        return tuple(part(item) for item in value)
+
+    return convert
+
+
+def _unknown(space: Any, name: str) -> Converter:
+    """For a space whose members we cannot tell, or for none: refuses only what no policy can read."""
+
+    def convert(value: Any) -> Any:
+        if value is None and space is not None:
+            raise refusal(name, f"a member of {space}", value, "Pass one.")
+        if has_gap(value):
+            remedy = "Replace NaN, infinity and masked values, or read the sensor again."
+            raise refusal(name, "finite numbers and no masked value", value, remedy)
+        return snapshot(value, name)
+
+    return convert
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)

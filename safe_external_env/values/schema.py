@@ -13,7 +13,7 @@ from ..core.ledger import EVERYONE, SOLO, AgentId
 from ..core.notices import Notices
 from ..errors import InvalidStepError
 from . import spaces
-from .converters import Converter, OnOvershoot, clip, converter, refusal, snapshot
+from .converters import Converter, OnOvershoot, as_numbers, clip, converter, refusal, snapshot
 
 _IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), np.float32, np.float64, np.int64, np.bool_})
 
@@ -155,7 +155,7 @@ def flag(value: Any, name: str) -> bool:
     if value is None or isinstance(value, (bool, np.bool_, numbers.Real)):
         return bool(value)
     if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
-        return bool(value.item())
+        return bool(as_numbers(value, name).item())
     raise refusal(name, "True or False", value, "Pass one of those.")
 
 
@@ -168,13 +168,12 @@ def _by_agent(values: Any, name: str) -> Mapping[AgentId, Any]:
 def _reward(value: Any, name: str) -> float:
     number = value
     if type(value) is not float:
+        if not isinstance(value, (int, float, np.floating, np.integer)):
+            array = as_numbers(value, name)
+            number = array.item() if array.size == 1 and array.dtype.kind in "biuf" else math.nan
         try:
-            if isinstance(value, numbers.Number) and not isinstance(value, (complex, np.complexfloating)):
-                number = float(value)  # type: ignore[arg-type]
-            else:
-                array = np.asarray(value)
-                number = float(array.item()) if array.dtype.kind in "biuf" else math.nan
-        except Exception:
+            number = float(number)
+        except (OverflowError, TypeError):
             number = math.nan
     # RLlib trains on float32, in which a larger number is infinite.
     if not abs(number) <= 3.4e38:

@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple", "Space")
+_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple", "Text", "Sequence", "Space")
 
 
 def kind(space: object) -> str | None:

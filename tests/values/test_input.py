@@ -1,5 +1,6 @@
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
@@ -19,6 +20,8 @@ WIDE = spaces.Box(-np.inf, np.inf, (40,), np.float32)
 PIXELS = spaces.Box(0, 255, (2,), np.uint8)
 NESTED = spaces.Dict({"arm": spaces.Tuple([BOX, spaces.Discrete(3)]), "grip": spaces.Dict({"force": ONE})})
 F32 = lambda *numbers: np.array(numbers, np.float32)  # noqa: E731
+HIDDEN = np.ma.masked_equal(F32(0.5, -1), -1)
+GRID = spaces.Box(-1, 1, (1, 2), np.float32)
 
 
 def recorded(space, value):
@@ -36,6 +39,14 @@ def recorded(space, value):
         (BOX, np.arange(4.0)[::2] / 2, F32(0, 1)),
         (ONE, np.array([0.1]), F32(0.1)),
         (ONE, 0.25, F32(0.25)),
+        (BOX, np.ma.masked_equal(F32(0, 1), -1), F32(0, 1)),
+        (BOX, [Decimal("0.5"), Fraction(1, 4)], F32(0.5, 0.25)),
+        (ONE, Decimal("0.5"), F32(0.5)),
+        (GRID, np.array([[Decimal("0.5"), 1]], object), F32([0.5, 1])),
+        (spaces.Box(0, 1e30, (1,), np.float32), [2**70], F32(2.0**70)),
+        (spaces.Box(0, 2**62, (1,), np.int64), [Decimal(2**53 + 1)], np.array([2**53 + 1])),
+        (spaces.Discrete(3), Decimal(2), np.int64(2)),
+        (spaces.Sequence(ONE), [[0.5], 1], (F32(0.5), F32(1))),
         (PIXELS, [0.0, 255.0], np.array([0, 255], np.uint8)),
         (spaces.Discrete(3), 2, np.int64(2)),
         (spaces.Discrete(3), 2.0, np.int64(2)),
@@ -73,6 +84,24 @@ def test_values_get_the_spaces_own_types(space, given, expected):
         (BOX, ["0", "1"], "expected numbers"),
         (BOX, [[0], [0, 1]], "expected numbers"),
         (BOX, [1j, 0], "expected numbers"),
+        (BOX, HIDDEN, r"no masked value.*\[0.5 --\].*filled"),
+        (BOX, [0.5, np.ma.masked], "no masked value"),
+        (BOX, np.array([0.5, np.ma.masked], object), "no masked value"),
+        (GRID, [HIDDEN], "no masked value"),
+        (GRID, deque([HIDDEN]), "no masked value"),
+        (spaces.Discrete(3), np.ma.array(1, mask=True), "no masked value"),
+        (spaces.MultiBinary(2), np.ma.masked_equal([0, 1], 1), "no masked value"),
+        (NESTED, {"arm": [HIDDEN, 0], "grip": {"force": 0}}, r"observation\['arm'\]\[0\]: expected no masked"),
+        (BOX, [Decimal("NaN"), 0], "finite numbers"),
+        (BOX, np.array(["0", 1], object), "expected numbers"),
+        (spaces.Discrete(3), Decimal("1.5"), "int64 can hold"),
+        (spaces.Text(5), np.nan, "expected a string"),
+        (spaces.Text(5), None, "expected a string"),
+        (spaces.Dict(name=spaces.Text(5)), {"name": None}, r"observation\['name'\]: expected a string"),
+        (spaces.Sequence(ONE), [[0], [np.nan]], "item of the observation: expected finite"),
+        (spaces.Tuple([spaces.Sequence(ONE)]), [None], "a tuple or list for Sequence"),
+        (spaces.Tuple([spaces.Graph(ONE, None)]), [None], "a member of Graph"),
+        (spaces.Graph(ONE, None), spaces.GraphInstance(F32([np.nan]), None, None), "finite numbers"),
         (PIXELS, [0.5, 1], "uint8 can hold"),
         (PIXELS, np.array([256, 0]), "uint8 can hold.*int64 array"),
         (PIXELS, [-1, 0], "uint8 can hold"),
@@ -102,7 +131,7 @@ def test_a_bad_observation_is_named_and_loses_nothing(space, bad, says, method):
         assert (last.reward, last.info, last.terminated) == (3, {"k": 1}, True)
 
 
-@pytest.mark.parametrize("reward", [2, 2.0, np.float16(2), np.int8(2), np.array(2.0), [2], Fraction(2)])
+@pytest.mark.parametrize("reward", [2, 2.0, np.float16(2), np.int8(2), np.array(2.0), [2], Fraction(2), [Decimal(2)]])
 def test_rewards_become_floats(reward):
     with Rig() as env:
         env.log_returns(env.start_episode(), reward)
@@ -131,6 +160,45 @@ def test_infos_of_any_kind_become_one_dict(infos, expected):
             env.log_returns("a", 1, info)
         env.end_episode("a", obs(1))
         assert waiting_steps(env)[-1].turns["agent0"].info == expected
+
+
+def test_a_masked_reward_action_or_flag_is_refused():
+    hidden = np.ma.array([1], mask=True)
+    with MultiRig(actions=BOX) as env:
+        env.start_episode("a")
+        for call in (
+            lambda: env.log_returns("a", {0: hidden}),
+            lambda: env.log_returns("a", {0: np.ma.masked}),
+            lambda: env.log_returns("a", {0: 1}, None, {0: hidden}),
+            lambda: env.log_action("a", {0: obs(0)}, {0: HIDDEN}),
+        ):
+            with pytest.raises(InvalidStepError, match="no masked value"):
+                call()
+
+
+@pytest.mark.parametrize("bad", [np.nan, {"arm": [HIDDEN]}, (1, F32(np.inf))])
+def test_with_no_space_a_gap_in_the_reading_is_still_refused(bad):
+    assert recorded(None, {"arm": [1.0, None]}) == {"arm": [1.0, None]}
+    with pytest.raises(InvalidStepError, match="finite numbers and no masked value"):
+        recorded(None, bad)
+
+
+def test_a_pandas_row_of_mixed_types_is_converted():
+    pandas = pytest.importorskip("pandas")
+    row = pandas.DataFrame({"name": ["arm"], "angle": [0.5], "closed": [True]}).iloc[0][["angle", "closed"]]
+    assert recorded(BOX, row).tolist() == [0.5, 1]
+    with pytest.raises(InvalidStepError, match="Bad observation"):
+        recorded(BOX, pandas.Series([0.5, None], dtype="Float64"))
+
+
+def test_tensors_that_need_a_gradient_are_converted():
+    torch = pytest.importorskip("torch")
+    tensor = torch.ones(2, requires_grad=True) / 2
+    for value in (tensor, list(tensor), tensor.bfloat16()):
+        assert recorded(BOX, value).tolist() == [0.5, 0.5]
+    with Rig() as env:
+        env.log_returns(env.start_episode(), tensor.sum())
+    assert env.reports[0].total_reward == 1
 
 
 def test_an_info_that_cannot_be_copied_is_named():

@@ -13,9 +13,8 @@ from ..core.ledger import EVERYONE, SOLO, AgentId
 from ..core.notices import Notices
 from ..errors import InvalidStepError
 from . import spaces
-from .converters import Converter, OnOvershoot, as_numbers, clip, converter, refusal, snapshot
-
-_IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), np.float32, np.float64, np.int64, np.bool_})
+from .converters import Converter, OnOvershoot, as_numbers, clip, converter, refusal
+from .infos import InfoCopier
 
 
 class Field:
@@ -65,6 +64,7 @@ class Schema:
 
     def __init__(self, observation_space: Any, action_space: Any, notices: Notices) -> None:
         self._notices = notices
+        self._info = InfoCopier(notices.once)
         self.overshot = False  # An observation has been outside its Box.
         tables = spaces.by_agent(observation_space, action_space) if self.multi_agent else (None, None)
         self.observation = Field("observation", observation_space, tables[0], self._observation_overshoots)
@@ -87,7 +87,7 @@ class Schema:
         return {SOLO: _reward(reward, "reward")}
 
     def infos(self, info: Any) -> dict[AgentId, dict[Any, Any]]:
-        return {} if info is None else {SOLO: _info(info)}
+        return {} if info is None else {SOLO: self._info(info)}
 
     def for_driver(self, actions: dict[AgentId, Any]) -> Any:
         return actions[SOLO]
@@ -129,9 +129,9 @@ class MultiAgentSchema(Schema):
         return {agent_id: _reward(r, f"reward of agent {agent_id!r}") for agent_id, r in reward.items()}
 
     def infos(self, info: Any) -> dict[AgentId, dict[Any, Any]]:
-        if not isinstance(info, Mapping) and not _info(info):
+        if not isinstance(info, Mapping) and not self._info(info):
             return {}
-        return {agent_id: _info(own) for agent_id, own in _by_agent(info, "info").items()}
+        return {agent_id: self._info(own) for agent_id, own in _by_agent(info, "info").items()}
 
     def for_driver(self, actions: dict[AgentId, Any]) -> Any:
         return actions
@@ -179,10 +179,3 @@ def _reward(value: Any, name: str) -> float:
     if not abs(number) <= 3.4e38:
         raise refusal(name, "one finite number", value, "Check how it is computed.")
     return number  # type: ignore[no-any-return]
-
-
-def _info(info: Any) -> dict[Any, Any]:
-    if not isinstance(info, Mapping):
-        empty = info is None or (isinstance(info, (str, bytes, list, tuple, set)) and not info)
-        return {} if empty else {"info": snapshot(info, "info")}
-    return {k: v if type(v) in _IMMUTABLE else snapshot(v, f"info[{k!r}]") for k, v in info.items()}

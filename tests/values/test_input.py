@@ -1,4 +1,6 @@
+import pickle
 import threading
+import weakref
 from collections import OrderedDict, deque
 from decimal import Decimal
 from fractions import Fraction
@@ -197,13 +199,46 @@ def test_tensors_that_need_a_gradient_are_converted():
     for value in (tensor, list(tensor), tensor.bfloat16()):
         assert recorded(BOX, value).tolist() == [0.5, 0.5]
     with Rig() as env:
-        env.log_returns(env.start_episode(), tensor.sum())
+        env.log_returns(env.start_episode(), tensor.sum(), {"value": tensor})
     assert env.reports[0].total_reward == 1
 
 
 def test_an_info_that_cannot_be_copied_is_named():
     with Rig() as env, pytest.raises(InvalidStepError, match=r"info\['lock'\]"):
         env.log_returns(env.start_episode(), 1, {"lock": threading.Lock()})
+
+
+def stored(info):
+    with MultiRig() as env:
+        env.log_action(env.start_episode("a"), {0: obs(0)}, {0: 0})
+        for _ in range(2):
+            env.log_returns("a", {0: 1}, {0: info(env)})
+        env.end_episode("a", {0: obs(1)})
+        return waiting_steps(env)[-1].turns[0].info
+
+
+@pytest.mark.parametrize("part", [lambda env: lambda: env, weakref.ref], ids=["closure", "weak reference"])
+def test_the_part_of_an_info_that_does_not_pickle_becomes_text_and_is_named_once(part, caplog):
+    info = pickle.loads(pickle.dumps(stored(lambda env: {"arm": {"read": [part(env), 1], "angle": 0.5}})))
+    assert (type(info["arm"]["read"][0]), info["arm"]["read"][1], info["arm"]["angle"]) == (str, 1, 0.5)
+    [record] = caplog.records
+    assert record.message.startswith("The info['arm']['read'] holds a")
+
+
+def test_an_info_that_refers_to_itself_is_cut_there(caplog):
+    shared = [1]
+    info = {"a": shared, "b": shared, "more": []}
+    info["more"].append(info)
+    assert stored(lambda env: info) == {"a": [1], "b": [1], "more": ["..."]}
+    assert "info['more'] refers to itself" in caplog.text
+
+
+def test_all_else_in_an_info_is_an_exact_copy(caplog):
+    info = {"id": 2**100, "joints": {0: [1.5], (1, 2): OrderedDict(a=[1])}, "double": lambda x: 2 * x}
+    copied = stored(lambda env: info)
+    assert (copied, caplog.text) == (info, "")
+    assert copied["joints"][0] is not info["joints"][0]
+    assert copied["joints"][1, 2]["a"] is not info["joints"][1, 2]["a"]
 
 
 def test_an_overshoot_passes_unchanged_and_warns_once(caplog):

@@ -48,7 +48,7 @@ class PolicyServer(SafeExternalEnv):
 
     def run(self):
         # Bound here and not in __init__, so that only a copy that is sampled takes the port.
-        with ThreadingHTTPServer(("127.0.0.1", self.port), Handler) as self.server:
+        with Listener(("127.0.0.1", self.port), Handler) as self.server:
             self.server.env = self
             self.listening.set()
             self.server.serve_forever(poll_interval=0.1)
@@ -56,6 +56,10 @@ class PolicyServer(SafeExternalEnv):
     def close(self):
         if self.listening.is_set():
             self.server.shutdown()
+
+
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 512  # With the default of 5, a burst of clients has its connections reset.
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -67,19 +71,23 @@ class Handler(BaseHTTPRequestHandler):
         except TooManyEpisodesError:
             # Not the library's message, which lists other clients' ids.
             status, reply = 429, {"error": "Too many concurrent episodes. Try again shortly."}
-        except (ValueError, TypeError, RecursionError) as error:  # The library's input errors, and bad JSON.
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:  # Bad input, and bad JSON.
             status, reply = 400, {"error": str(error)}
         except SafeExternalEnvError as error:
             status, reply = 503, {"error": str(error)}
         body = json.dumps(reply).encode()
-        with contextlib.suppress(ConnectionError):  # The client is gone, and its episode will be reaped.
+        with contextlib.suppress(OSError):  # The client is gone, and its episode will be reaped.
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
+            if status in (411, 413):  # Closing with the body unread would reset the connection, and lose the reply.
+                self.rfile.read(16 * MAX_BODY)
 
     def dispatch(self):
+        if "Transfer-Encoding" in self.headers:
+            return 411, {"error": "Send the body in one piece, with a Content-Length."}
         length, name = int(self.headers.get("Content-Length", 0)), self.path.removeprefix("/")
         if not 0 <= length <= MAX_BODY:
             return 413, {"error": f"The body must be 0 to {MAX_BODY} bytes."}
@@ -119,9 +127,7 @@ def client(port, finished):
             time.sleep(0.05)
 
 
-def main():
-    options = parse_options()
-    ray.init(include_dashboard=False)
+def train(options):
     algorithm = (
         PPOConfig()
         .environment(PolicyServer, env_config={"port": options.port})
@@ -135,14 +141,21 @@ def main():
     try:
         for iteration in range(1, options.iterations + 1):
             result = algorithm.train()["env_runners"]
-            health = result["external_env"]
+            health, mean = result["external_env"], result.get("episode_return_mean", np.nan)
+            score = "no return yet" if np.isnan(mean) else f"return {mean:.1f} of 10"
             print(
-                f"{iteration:3}: return {result['episode_return_mean']:.1f} of 10; {health['episodes_ended']:.0f} "
+                f"{iteration:3}: {score}; {health['episodes_ended']:.0f} "
                 f"ended, {health['episodes_reaped']:.0f} reaped, {health['starts_rejected']:.0f} turned away"
             )
     finally:
         finished.set()
         algorithm.stop()
+
+
+def main():
+    options = parse_options()
+    ray.init(include_dashboard=False)
+    train(options)
 
 
 if __name__ == "__main__":

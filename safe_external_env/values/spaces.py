@@ -72,7 +72,8 @@ def zero_based(space: Any) -> Any:
     """
     name = kind(space)
     if name in ("Discrete", "MultiDiscrete") and np.any(getattr(space, "start", 0)):
-        return _with(space, start=space.start * 0)
+        # A checkpoint holds only the spaces that RLlib saw, and an export must still find the start.
+        return _with(space, start=space.start * 0, env_start=space.start)
     if name in ("Dict", "Tuple"):
         parts = zero_based(space.spaces)
         return space if parts is space.spaces else _with(space, spaces=parts)

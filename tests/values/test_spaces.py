@@ -1,4 +1,5 @@
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -43,3 +44,7 @@ def test_a_space_with_no_start_is_the_same_object(space):
 
 def test_a_batch_is_shifted_too():
     assert from_zero(np.array([0, 2, 1]), GEARS).tolist() == [-1, 1, 0]
+
+
+def test_a_shifted_space_remembers_its_start_through_a_pickle():
+    assert pickle.loads(pickle.dumps(zero_based(GEARS))).env_start == -1

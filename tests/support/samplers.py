@@ -1,20 +1,27 @@
 """Configs that mean the same on every supported Ray, and RLlib's three real samplers behind one interface."""
 
 import contextlib
+import importlib.util
 from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-import tree
-from ray.rllib.algorithms.ppo import PPOConfig
 
-from safe_external_env import ExternalEnvRunner, ExternalMultiAgentEnvRunner
-from safe_external_env.rllib.versions import HAS_NEW_STACK_BY_DEFAULT, HAS_RUNNER, RAY
+import safe_external_env
 
+HAS_RAY = importlib.util.find_spec("ray") is not None
+if HAS_RAY:
+    import tree
+
+    from safe_external_env.rllib.versions import HAS_NEW_STACK_BY_DEFAULT, HAS_RUNNER, RAY
+else:  # Then there is no sampler to list, and the module still imports.
+    HAS_NEW_STACK_BY_DEFAULT, HAS_RUNNER, RAY = False, False, ()
+
+needs_ray = pytest.mark.skipif(not HAS_RAY, reason="Ray is not installed")
 needs_face = pytest.mark.skipif(not HAS_NEW_STACK_BY_DEFAULT, reason="RLlib's stock runner is not the default")
 needs_runner = pytest.mark.skipif(not HAS_RUNNER, reason="this Ray is too old for ExternalEnvRunner")
 
-BASE_ENVS = ["base_env", *(["base_env without connectors"] if (2, 3) <= RAY < (2, 39) else [])]
+BASE_ENVS = ["base_env", *(["base_env without connectors"] if (2, 3) <= RAY < (2, 39) else [])] if HAS_RAY else []
 CONCURRENT = [*BASE_ENVS, *(["runner"] if HAS_RUNNER else [])]
 ALL = [*(["face"] if HAS_NEW_STACK_BY_DEFAULT else []), *CONCURRENT]
 
@@ -25,8 +32,11 @@ _NAMES = {
 }
 
 
-def configure(sampler, env=None, algorithm=PPOConfig, policies=None, mapping=None, hidden=(16,), **settings):
+def configure(sampler, env=None, algorithm=None, policies=None, mapping=None, hidden=(16,), **settings):
     """A small config. ``env`` is the env's class, or a function that builds one."""
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    algorithm = algorithm or PPOConfig
     config = algorithm().framework("torch")
     if sampler.startswith("base_env"):
         if RAY >= (2, 38):
@@ -41,7 +51,8 @@ def configure(sampler, env=None, algorithm=PPOConfig, policies=None, mapping=Non
     elif hidden:
         config.rl_module(model_config={"fcnet_hiddens": list(hidden)})
     if sampler == "runner":
-        config.env_runners(env_runner_cls=ExternalMultiAgentEnvRunner if policies else ExternalEnvRunner)
+        name = "ExternalMultiAgentEnvRunner" if policies else "ExternalEnvRunner"
+        config.env_runners(env_runner_cls=getattr(safe_external_env, name))
     if policies:
         first = next(iter(policies))
         config.multi_agent(policies=policies, policy_mapping_fn=lambda a, *_, **__: mapping(a) if mapping else first)

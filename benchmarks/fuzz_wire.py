@@ -1,0 +1,69 @@
+"""Feeds the decoder damaged frames: it may only refuse them, and must be quick about it.
+
+python -m benchmarks.fuzz_wire --seconds 600
+"""
+
+import argparse
+import pickle
+import random
+import resource
+import time
+
+import numpy as np
+
+from safe_external_env.remote import wire
+
+_SPLINTERS = [
+    *(b"[", b"{", b'"', b"\\ud800", b"1e999", b"NaN", b"-", b"9" * 5000, b'{"$array":', b'"shape":[-1,0]', b"null"),
+    *(b"\x91", b"\x81", b"\xdd\x00\x03\x00\x00", b"\xdf\xff\xff\xff\xff", b"\xc7\x03\x01f4\x09", b"\xd6\xff", b"\xc1"),
+]
+
+
+def seeds():
+    arrays = [np.zeros(shape, dtype) for shape in [(), (0,), (2, 3), (40, 40)] for dtype in ("?", "u1", "f4", "i8")]
+    messages = [
+        {"type": "get_action", "episode": "e", "observation": {"a": [array, 1.5], 3: None}, "info": {"x": "y"}}
+        for array in arrays
+    ]
+    frames = [(b'{"type":"end","observation":{"$array":"int16","shape":[1,3],"base64":"AAABAAIA"}}', False)]
+    for encoder in map(wire.Encoder, (True, False)):
+        encoded = [encoder.encode(message) for message in messages]
+        frames += [(data, encoder.binary) for data in [*encoded, encoder.join(encoded[:5])]]
+    return [*frames, (pickle.dumps(messages[0]), True)]
+
+
+def damaged(data, chance):
+    data = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 8])):
+        at = chance.randrange(min(len(data), chance.choice([100, 10**9])) + 1)
+        splinter = chance.choice([b"", chance.randbytes(1), data[at : at + 20], chance.choice(_SPLINTERS)])
+        data[at : at + chance.choice([0, 1, 1, 4, len(data)])] = splinter * chance.choice([1] * 20 + [40, 2000])
+    return bytes(data[: wire.MAX_MESSAGE_BYTES])
+
+
+def fuzz(seed, frames=None, seconds=None):
+    """Returns the frames read, those refused, and the most processor time that one took."""
+    chance, originals, began = random.Random(seed), seeds(), time.monotonic()
+    read = refused = slowest = 0
+    while read + refused != frames and (seconds is None or time.monotonic() - began < seconds):
+        data, binary = chance.choice(originals)
+        data, before = damaged(data, chance), time.thread_time()
+        try:
+            for message in wire.decode(data, binary):
+                wire.weigh(message, len(data))
+            read += 1
+        except wire.WireError as error:
+            assert str(error).isprintable() and len(str(error)) < 1200, error
+            refused += 1
+        slowest = max(slowest, time.thread_time() - before)
+    return read, refused, slowest
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    read, refused, slowest = fuzz(options.seed, seconds=options.seconds)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"{read:,} frames read, {refused:,} refused; slowest {1e3 * slowest:.0f} ms; peak memory {peak:.0f} MB")

@@ -1,0 +1,207 @@
+"""Messages as bytes: JSON for any language, MessagePack for arrays. Decoding yields plain data only."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import msgpack  # type: ignore[import-untyped]
+import numpy as np
+
+VERSION = 1
+
+MAX_MESSAGE_BYTES = 32 * 2**20
+MAX_VALUES = 250_000
+MAX_DEPTH = 32
+MAX_DIMENSIONS = 6
+MAX_NAME = 200  # Characters in the id of an episode or an agent.
+
+Message = dict[str, Any]
+
+_ARRAY = 1  # MessagePack's extension type for an array.
+_CODES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_BY_CODE = {code.encode(): np.dtype(f"<{code}") for code in _CODES}
+_DTYPES = {dtype.name: dtype for dtype in _BY_CODE.values()}
+_ARRAY_HEADERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_MAP_HEADERS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_HARMLESS_BYTES = 4096  # Whatever so short a frame declares, building it takes little memory.
+_BYTES_PER_VALUE = 64  # About what Python needs for one.
+
+_TOO_DEEP = f"The message is nested more than {MAX_DEPTH} deep. Flatten it."
+_TOO_MANY = f"The message holds more than {MAX_VALUES:,} values. Send large data as arrays, which count as one."
+
+
+class WireError(ValueError):
+    """The other end broke the protocol, and the connection cannot go on."""
+
+
+def decode(data: bytes, binary: bool) -> list[Message]:
+    """The messages of one frame, which holds one or a list of them."""
+    try:
+        value = _from_msgpack(data) if binary else _from_json(data)
+    except WireError:
+        raise
+    except (RecursionError, msgpack.StackError):
+        raise WireError(_TOO_DEEP) from None
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        if binary and data[:1] == b"\x80" and len(data) > 2 and data[-1:] == b".":
+            raise WireError("The message is a pickle, which is never read. Send JSON or MessagePack.") from None
+        detail = ascii(str(error)[:100] or type(error).__name__)
+        raise WireError(f"The message is not valid {'MessagePack' if binary else 'JSON'}: {detail}.") from None
+    messages = value if type(value) is list else [value]
+    for message in messages:
+        if type(message) is not dict or type(message.get("type")) is not str:
+            raise WireError('A message must be an object with a "type", such as {"type": "beat"}.')
+    return messages
+
+
+def weigh(message: Message, size: int) -> int:
+    """The memory that a message of ``size`` bytes takes. Raises if it is too deep, or holds too much."""
+    count = 0
+    level: list[Any] = [message]
+    for _ in range(MAX_DEPTH):
+        values = [value for part in level for value in (part.values() if type(part) is dict else part)]
+        count += len(values)
+        if count > MAX_VALUES:
+            raise WireError(_TOO_MANY)
+        level = [value for value in values if isinstance(value, (dict, list, tuple))]
+        if not level:
+            return size + _BYTES_PER_VALUE * count
+    raise WireError(_TOO_DEEP)
+
+
+class Encoder:
+    """Not thread-safe."""
+
+    def __init__(self, binary: bool) -> None:
+        self.binary = binary
+        self._packer = msgpack.Packer(default=_for_msgpack, unicode_errors="backslashreplace")
+        self._json = json.JSONEncoder(default=_for_json, allow_nan=False, separators=(",", ":"))
+
+    def encode(self, message: Message) -> bytes:
+        return self._packer.pack(message) if self.binary else self._json.encode(message).encode()
+
+    def join(self, encoded: list[bytes]) -> bytes:
+        """One frame for several messages."""
+        if len(encoded) == 1:
+            return encoded[0]
+        if self.binary:
+            return b"".join([self._packer.pack_array_header(len(encoded)), *encoded])
+        return b"[" + b",".join(encoded) + b"]"
+
+
+def is_name(value: object) -> bool:
+    """Whether text from the other end can stand in a log line or a metric's key as it is."""
+    return type(value) is str and 0 < len(value) <= MAX_NAME and value.isprintable()
+
+
+def plain(value: Any, depth: int = MAX_DEPTH - 4) -> Any:
+    """``value`` as data that the wire carries. What has no such form goes as its ``repr``."""
+    if isinstance(value, np.generic) and value.dtype.name in _DTYPES:
+        return value.item()
+    if value is None or isinstance(value, (str, bytes, float)):
+        return value
+    if isinstance(value, int):
+        return value if -(2**63) <= value < 2**64 else str(value)
+    if isinstance(value, np.ndarray) and value.dtype.name in _DTYPES and value.ndim <= MAX_DIMENSIONS:
+        return value
+    if depth and isinstance(value, Mapping):
+        return {plain(key, 0): plain(part, depth - 1) for key, part in value.items()}
+    if depth and isinstance(value, (list, tuple, set, frozenset)):
+        return [plain(part, depth - 1) for part in value]
+    return repr(value)
+
+
+def _from_json(data: bytes) -> Any:
+    # Counted first, since the parser has no limit: each "[]," costs it twenty times its size.
+    if len(data) > MAX_VALUES and data.count(b",") + data.count(b"[") + data.count(b"{") > MAX_VALUES:
+        raise WireError(_TOO_MANY)
+    return _JSON.decode(data.decode())
+
+
+def _json_object(value: dict[str, Any]) -> Any:
+    if "$array" not in value:
+        return value
+    name, shape, text = value["$array"], value.get("shape"), value.get("base64")
+    if type(shape) is not list or type(text) is not str or any(type(n) is not int for n in shape):
+        raise WireError('An array must be {"$array": "uint8", "shape": [2, 3], "base64": "..."}.')
+    return _array(_DTYPES.get(name), tuple(shape), base64.b64decode(text, validate=True), 0)
+
+
+_JSON = json.JSONDecoder(object_hook=_json_object)
+
+
+def _from_msgpack(data: bytes) -> Any:
+    if len(data) > _HARMLESS_BYTES:
+        _count_values(data)
+    return msgpack.unpackb(data, ext_hook=_extension, strict_map_key=False, timestamp=1)
+
+
+def _count_values(data: bytes) -> None:
+    """Walk the frame without building it: the decoder would make room for whatever its headers declare."""
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+    unpacker.feed(data)
+    declared, read, values = 1, 0, 0
+    while read < declared:
+        read += 1
+        position = unpacker.tell()
+        first = data[position] if position < len(data) else None
+        if first in _ARRAY_HEADERS:
+            length = unpacker.read_array_header()
+            declared, values = declared + length, values + length
+        elif first in _MAP_HEADERS:
+            length = unpacker.read_map_header()
+            declared, values = declared + 2 * length, values + length
+        else:
+            unpacker.skip()
+        if values > MAX_VALUES:
+            raise WireError(_TOO_MANY)
+
+
+def _extension(code: int, data: bytes) -> Any:
+    if code != _ARRAY or len(data) < 3 or len(data) < 3 + 4 * data[2]:
+        raise WireError("The only extension type is 1, an array: its type's code, its shape, then its data.")
+    return _array(_BY_CODE.get(data[:2]), struct.unpack_from(f"<{data[2]}I", data, 3), data, 3 + 4 * data[2])
+
+
+def _array(dtype: np.dtype[Any] | None, shape: tuple[int, ...], data: bytes, offset: int) -> Any:
+    if dtype is None:
+        raise WireError(f"An array's type must be one of {', '.join(_DTYPES)}.")
+    if len(shape) > MAX_DIMENSIONS:
+        raise WireError(f"An array may have {MAX_DIMENSIONS} dimensions at most.")
+    if not all(0 <= n <= MAX_MESSAGE_BYTES for n in shape) or math.prod(shape) * dtype.itemsize != len(data) - offset:
+        raise WireError(f"An array's shape does not fit its {len(data) - offset} bytes of {dtype.name}.")
+    if dtype.kind == "b":  # NumPy assumes that each is 0 or 1.
+        return np.ndarray(shape, np.uint8, data, offset).astype(bool)
+    return np.ndarray(shape, dtype, data, offset)
+
+
+@functools.lru_cache(maxsize=256)
+def _array_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, np.dtype[Any]]:
+    if dtype.name not in _DTYPES or len(shape) > MAX_DIMENSIONS:
+        raise TypeError(f"an array of {dtype} with {len(shape)} dimensions cannot be sent")
+    header = f"{dtype.kind}{dtype.itemsize}".encode() + struct.pack(f"<B{len(shape)}I", len(shape), *shape)
+    return header, _DTYPES[dtype.name]
+
+
+def _for_msgpack(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        header, dtype = _array_header(value.dtype, value.shape)
+        return msgpack.ExtType(_ARRAY, header + value.astype(dtype, copy=False).tobytes())
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, (np.ndarray, np.generic)):
+        finite = np.isfinite(value)
+        return value.tolist() if finite.all() else np.where(finite, np.asarray(value, object), np.array(None)).tolist()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    raise TypeError(f"a {type(value).__name__} cannot be sent")

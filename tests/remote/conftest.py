@@ -1,0 +1,13 @@
+import ssl
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def certificates():
+    authority = pytest.importorskip("trustme").CA()
+    server, client = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.issue_cert("127.0.0.1").configure_cert(server)
+    authority.configure_trust(client)
+    return SimpleNamespace(server=server, client=client)

@@ -18,7 +18,7 @@ class Env(SafeExternalEnv):
         super().__init__(ACTIONS, OBSERVATIONS, **options)
 
     def run(self):
-        self._safe_external_env.halted.wait()
+        self._safe_external_env.supervisor.stopped.wait()
 
 
 def open_and_close(size):

@@ -14,7 +14,7 @@ from ray.rllib.algorithms.dqn import DQNConfig
 
 from examples import self_play
 from safe_external_env import ExternalEnvRunner, SafeExternalEnv
-from safe_external_env.core.lifecycle import MAX_REMEMBERED_IDS
+from safe_external_env.core.history import MAX_REMEMBERED_IDS
 
 CAPACITY = 3_000
 MEASURES = ("Resident MB with a batch in hand", "Resident MB between batches", "MB of malloc in use", "Python blocks")

@@ -1,23 +1,33 @@
 """A drop-in ``ExternalEnv`` for Ray RLlib that cannot leak an episode."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .compat import old_paths as _old_paths  # noqa: F401
+from .compat.subclassing import _EnvType, _Guard
 from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .env import SafeExternalEnv
-from .episode import Episode
+from .episode import AsyncEpisode, Episode
 from .errors import (
     ActionTimeoutError,
     DeviceClaimedError,
     DriverStoppedError,
     EnvClosedError,
     EpisodeClosedError,
+    InvalidPolicyError,
     InvalidStepError,
+    LinkError,
     SafeExternalEnvError,
     TooManyEpisodesError,
     UnsupportedError,
 )
 from .multi_agent_env import SafeExternalMultiAgentEnv
-from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
+from .samplers.play import play
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
+
+__version__ = "0.2.0"
 
 # Upstream's names, so that changing the import also redirects ``ExternalEnv.__init__(self, ...)``.
 ExternalEnv = SafeExternalEnv
@@ -25,6 +35,7 @@ ExternalMultiAgentEnv = SafeExternalMultiAgentEnv
 
 __all__ = [
     "ActionTimeoutError",
+    "AsyncEpisode",
     "DeviceClaimedError",
     "DriverStoppedError",
     "EnvClosedError",
@@ -36,7 +47,9 @@ __all__ = [
     "ExternalEnvRunner",
     "ExternalMultiAgentEnv",
     "ExternalMultiAgentEnvRunner",
+    "InvalidPolicyError",
     "InvalidStepError",
+    "LinkError",
     "OpenEpisode",
     "Outcome",
     "SafeExternalEnv",
@@ -44,4 +57,34 @@ __all__ = [
     "SafeExternalMultiAgentEnv",
     "TooManyEpisodesError",
     "UnsupportedError",
+    "play",
 ]
+
+# Imported when they are first used, so that whoever only swaps the import pays for none of them.
+_ON_DEMAND = {
+    "ExternalEnvRunner": ".rllib.runner",
+    "ExternalMultiAgentEnvRunner": ".rllib.runner",
+    "MultiAgentPolicyServer": ".remote.server",
+    "PolicyClient": ".remote.client",
+    "PolicyServer": ".remote.server",
+    "connect": ".remote.client",
+    "export_policy": ".rllib.export",
+    "load_policy": ".policies",
+}
+
+
+def _at_top_level(value: Any) -> Any:
+    """Checkpoints pickle a class or function by its module's path. This one will never move."""
+    value.__module__ = __name__
+    return value
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = _at_top_level(getattr(importlib.import_module(_ON_DEMAND[name], __name__), name))
+    return value
+
+
+for _value in (_EnvType, _Guard, *(globals()[_name] for _name in __all__ if _name not in _ON_DEMAND)):
+    _at_top_level(_value)

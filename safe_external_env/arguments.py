@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,10 +32,10 @@ def same_agents(action_space: Any, observation_space: Any) -> None:
         )
 
 
-def limit(value: Any) -> int | None:
+def limit(value: Any, name: str = "max_concurrent") -> int | None:
     if value is None or (isinstance(value, float) and value == math.inf):
         return None
-    remedy = f"max_concurrent must be a whole number from 1 up, or None for no limit, but it is {value!r}."
+    remedy = f"{name} must be a whole number from 1 up, or None for no limit, but it is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(remedy)
     if not value >= 1 or value % 1:  # type: ignore[operator]
@@ -55,7 +56,7 @@ def seconds(value: Any, name: str, *, may_be_zero: bool = False) -> float | None
     remedy = f"{name} must be {lowest} seconds, or None for no limit, but it is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(remedy)
-    number = float(value)
+    number = math.inf if value > sys.float_info.max else float(max(value, -1))  # type: ignore[operator,call-overload]
     if not (number > 0 or (may_be_zero and number == 0)):
         raise ValueError(remedy)
     return None if number == math.inf else number

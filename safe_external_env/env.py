@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 import uuid
-from collections.abc import Collection, Mapping
-from types import FrameType
+from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
 from . import arguments
+from .compat import channel
+from .compat.private_parts import PrivateParts
+from .compat.subclassing import CloseMethod, EnvType, MissingParts, not_picklable
+from .core import starting
+from .core.asking import Ask
 from .core.clock import Clock
-from .core.lifecycle import Actions, Lifecycle
+from .core.hooks import Hook
+from .core.lifecycle import Lifecycle
 from .core.records import Record
 from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode
-from .episode import Episode
+from .episode import Episode, users_line
 from .errors import InvalidStepError
-from .process.driver import Driver
-from .rllib import job_exit, versions
-from .rllib.base_env import ExternalBaseEnv
+from .parts import PRIVATE_NAME, Parts
+from .rllib import versions
 from .samplers.face import GymnasiumFace
-from .subclassing import PRIVATE_NAME, CloseMethod, EnvType, MissingDriver, not_initialised, not_picklable
 from .values import spaces
 from .values.converters import refusal
 from .values.schema import MultiAgentSchema, Schema, flag
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+if versions.RAY:
+    from .rllib import job_exit
 
 
-class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
+class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metaclass=EnvType):
     """An env that runs its own loop, in ``run()``, and asks the policy for actions.
 
     Every method may be called from any thread. A call that raises ``InvalidStepError`` has no effect.
@@ -44,7 +46,7 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
         exclusive: The name of a device that only one driver on this machine may use at a time.
     """
 
-    _safe_external_env = MissingDriver()
+    _safe_external_env = MissingParts()
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
             on_limit=arguments.policy(on_limit),
             idle_timeout=arguments.seconds(idle_timeout, "idle_timeout"),
             action_timeout=arguments.seconds(action_timeout, "action_timeout"),
-            hook=lambda report: self.on_episode_closed(report),
+            find_hook=lambda: _own_hook(self),
             clock=_clock,
         )
         # Upstream's constructor is passed over: all else that it makes is replaced here.
@@ -77,7 +79,7 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
         self.observation_space = spaces.translate(observation_space, versions.SPACES)
         if self.metadata is GymnasiumFace.metadata:  # Vector envs write to it.
             self.metadata = dict(self.metadata)
-        self.__dict__[PRIVATE_NAME] = Driver(
+        self.__dict__[PRIVATE_NAME] = Parts(
             self,
             lifecycle,
             MultiAgentSchema if multi_agent else Schema,
@@ -85,24 +87,35 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
             exclusive=arguments.device_name(exclusive),
         )
 
-    def run(self) -> None:
-        """Override this with the loop that drives the episodes. It runs in a thread of its own."""
+    def run(self) -> Any:
+        """Override this with the loop that drives the episodes. It has a thread of its own, and may be ``async``."""
         raise NotImplementedError(f"{type(self).__name__} must define run(), the loop that drives its episodes.")
 
-    def on_episode_closed(self, report: EpisodeReport) -> None:
+    def on_episode_closed(self, report: EpisodeReport) -> Any:
         """Override this to make the device safe. It runs exactly once for each episode, on any thread.
 
-        The episode's slot is freed when it returns. An exception is logged, and goes no further.
+        The episode's slot is freed when it returns. An exception is logged, and goes no further. If it is
+        ``async``, it runs on the loop that started the episode.
         """
 
     def episode(
-        self, episode_id: str | None = None, training_enabled: bool = True, *, timeout: float | None = None
+        self,
+        episode_id: str | None = None,
+        training_enabled: bool = True,
+        *,
+        timeout: float | None = None,
+        explore: bool = True,
     ) -> Episode:
-        """An episode for a ``with`` block, which starts it and cannot leave it open."""
-        return Episode(self._safe_external_env, episode_id, training_enabled, timeout)
+        """An episode for a ``with`` or ``async with`` block, which starts it and cannot leave it open."""
+        return Episode(self._safe_external_env, episode_id, training_enabled, timeout, explore)
 
     def start_episode(
-        self, episode_id: str | None = None, training_enabled: bool = True, *, timeout: float | None = None
+        self,
+        episode_id: str | None = None,
+        training_enabled: bool = True,
+        *,
+        timeout: float | None = None,
+        explore: bool = True,
     ) -> str:
         """Open an episode, and return its id.
 
@@ -110,47 +123,64 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
             episode_id: An id that has not been used; None for a fresh one.
             training_enabled: False to have the episode served but not trained on.
             timeout: The longest wait for a slot, in seconds.
+            explore: False for the policy's best actions. With ``training_enabled=False``, an evaluation.
 
         Raises:
             TooManyEpisodesError: No slot is free, or none became free in time.
         """
-        driver = self._safe_external_env
-        channel = vars(driver.side_channel)
-        timeout = arguments.seconds(channel.get("timeout", timeout), "timeout", may_be_zero=True)
+        parts, carried = self._safe_external_env, channel.carried(self, "start_episode")
+        timeout = arguments.seconds(carried.get("timeout", timeout), "timeout", may_be_zero=True)
         if episode_id is None:
             episode_id = uuid.uuid4().hex
         elif not _hashable(episode_id):
             raise refusal("episode_id", "a string", episode_id, "Pass one, or None for a fresh id.")
-        record = Record(episode_id, flag(training_enabled, "training_enabled"), _users_line())
-        if channel.get("records") is not None:
-            channel["records"].append(record)
-        driver.watch()
-        driver.lifecycle.start(record, timeout)
+        record = Record(
+            episode_id,
+            flag(training_enabled, "training_enabled"),
+            carried.get("_line") or users_line(),
+            flag(carried.get("explore", explore), "explore"),
+        )
+        carried.get("_records", []).append(record)
+        parts.supervisor.watch()
+        starting.start(parts.lifecycle, record, timeout)
         return episode_id
 
-    def get_action(self, episode_id: str, observation: Any) -> Any:
+    def get_action(
+        self, episode_id: str, observation: Any, *, timeout: float | None = None, fallback: Any = None
+    ) -> Any:
         """Record an observation, and wait for the policy's action.
+
+        Args:
+            timeout: The longest wait, in seconds.
+            fallback: The action to return, and to store, when that has passed. Without one, the episode is aborted.
 
         Raises:
             EpisodeClosedError: The episode is closed, or closed during the wait.
-            ActionTimeoutError: ``action_timeout`` passed, and the episode is aborted.
+            ActionTimeoutError: No action came in time, and the episode is aborted.
         """
-        driver = self._safe_external_env
-        schema = driver.schema
+        parts, carried = self._safe_external_env, channel.carried(self, "get_action")
+        schema = parts.schema
+        if carried:
+            timeout, fallback = carried.get("timeout", timeout), carried.get("fallback", fallback)
         try:
             observations = {episode_id: schema.observations(observation)}
-        except (InvalidStepError, TypeError):
-            driver.lifecycle.keep_alive(episode_id)
+            if fallback is not None:
+                fallback = _fallback(schema, fallback, timeout)
+            if timeout is not None:
+                timeout = arguments.seconds(timeout, "timeout", may_be_zero=True)
+        except (ValueError, TypeError):
+            parts.lifecycle.keep_alive(episode_id)
             raise
-        return schema.for_driver(driver.lifecycle.ask(observations)[episode_id])
+        actions = Ask(parts.lifecycle, observations, timeout=timeout, fallback=fallback).wait()
+        return schema.for_driver(actions[episode_id])
 
     def get_actions(self, observations: Mapping[str, Any]) -> dict[str, Any]:
         """As ``get_action`` for many episodes, which share one forward pass. Takes all or none.
 
         An episode that closes during the wait is left out, and looking it up raises ``EpisodeClosedError``.
         """
-        driver = self._safe_external_env
-        schema = driver.schema
+        parts = self._safe_external_env
+        schema = parts.schema
         if not isinstance(observations, Mapping):
             raise refusal("observations", "a dict by episode id", observations, "Pass {episode_id: observation}.")
         converted = {}
@@ -159,30 +189,36 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
                 converted[episode_id] = schema.observations(observation)
             except InvalidStepError as error:
                 for each in observations:
-                    driver.lifecycle.keep_alive(each)
+                    parts.lifecycle.keep_alive(each)
                 raise InvalidStepError(f"Episode {episode_id!r}: {error}") from None
-        actions: Actions = driver.lifecycle.ask(converted)
+        actions = Ask(parts.lifecycle, converted).wait()
         for episode_id, by_agent in actions.items():
             actions[episode_id] = schema.for_driver(by_agent)
         return actions
 
     def log_action(self, episode_id: str, observation: Any, action: Any) -> None:
         """Record an observation and the action that the driver chose itself, on the env's scale."""
-        driver = self._safe_external_env
-        schema = driver.schema
-        driver.lifecycle.keep_alive(episode_id)
-        driver.lifecycle.ask({episode_id: schema.observations(observation)}, schema.actions(action))
+        parts = self._safe_external_env
+        schema = parts.schema
+        parts.lifecycle.keep_alive(episode_id)
+        Ask(parts.lifecycle, {episode_id: schema.observations(observation)}, actions=schema.actions(action)).wait()
+
+    def log_applied(self, episode_id: str, action: Any) -> None:
+        """Replace the last action with the one that the device really got, as after a clamp or a takeover."""
+        parts = self._safe_external_env
+        parts.lifecycle.keep_alive(episode_id)
+        parts.lifecycle.replace_actions(episode_id, parts.schema.actions(action))
 
     def log_returns(self, episode_id: str, reward: float, info: Any = None) -> None:
         """Credit the last action. Until the next observation, rewards add up and infos are merged."""
-        driver = self._safe_external_env
-        schema = driver.schema
+        parts = self._safe_external_env
+        schema = parts.schema
         try:
             rewards, infos = schema.rewards(reward), schema.infos(info)
         except InvalidStepError:
-            driver.lifecycle.keep_alive(episode_id)
+            parts.lifecycle.keep_alive(episode_id)
             raise
-        driver.lifecycle.credit(episode_id, rewards, infos)
+        parts.lifecycle.credit(episode_id, rewards, infos)
 
     def end_episode(self, episode_id: str, observation: Any, *, truncated: bool = False) -> None:
         """Close the episode and run ``on_episode_closed``.
@@ -191,10 +227,10 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
             observation: The last one; None repeats the one before.
             truncated: True if the task could have gone on, as at a time limit.
         """
-        driver = self._safe_external_env
-        driver.lifecycle.keep_alive(episode_id)
-        truncated = flag(vars(driver.side_channel).pop("truncated", truncated), "truncated")
-        driver.lifecycle.end(episode_id, driver.schema.last_observations(observation), truncated)
+        parts = self._safe_external_env
+        parts.lifecycle.keep_alive(episode_id)
+        truncated = flag(channel.carried(self, "end_episode").pop("truncated", truncated), "truncated")
+        parts.lifecycle.end(episode_id, parts.schema.last_observations(observation), truncated)
 
     def episode_stats(self) -> EpisodeStats:
         return self._safe_external_env.lifecycle.stats()
@@ -209,8 +245,9 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
         Raises:
             DeviceClaimedError: Another driver holds the ``exclusive`` name.
         """
-        if self._safe_external_env.start():
-            job_exit.follow(self._safe_external_env)
+        supervisor = self._safe_external_env.supervisor
+        if supervisor.start() and versions.RAY:
+            job_exit.follow(supervisor)
 
     @CloseMethod
     def close(self) -> None:
@@ -219,41 +256,45 @@ class SafeExternalEnv(GymnasiumFace, versions.UpstreamEnv, metaclass=EnvType):
 
     def to_base_env(self, make_env: Any = None, num_envs: int = 1, *args: Any, **kwargs: Any) -> Any:
         """The env as RLlib's old API stack samples it."""
+        from .rllib.base_env import ExternalBaseEnv
+
         if num_envs != 1:
             raise ValueError(
                 f"An external env runs concurrent episodes itself, so RLlib cannot make {num_envs} copies of it "
                 "in one worker. Set num_envs_per_worker (num_envs_per_env_runner on later Ray) to 1."
             )
-        return ExternalBaseEnv(self._safe_external_env)
-
-    @property
-    def _episodes(self) -> Mapping[str, object]:
-        """Upstream's private table, which its users test ids against."""
-        return self._safe_external_env.lifecycle.open_ids
-
-    @_episodes.setter
-    def _episodes(self, value: object) -> None:
-        if sys._getframe(1).f_globals.get("__name__") == versions.UpstreamEnv.__module__:
-            raise not_initialised(self)
-        raise AttributeError("`_episodes` is read-only. Close episodes with end_episode() or idle_timeout.")
-
-    @property
-    def _finished(self) -> Collection[str]:
-        return self._safe_external_env.lifecycle.closed_ids
+        return ExternalBaseEnv(self._safe_external_env.port)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise not_picklable(self)
 
     def __repr__(self) -> str:
-        driver = vars(self).get(PRIVATE_NAME)
-        if driver is None:
+        parts = vars(self).get(PRIVATE_NAME)
+        if parts is None:
             return f"<{type(self).__name__} not initialised>"
-        lifecycle = driver.lifecycle
-        limit = "" if lifecycle.max_concurrent is None else f"/{lifecycle.max_concurrent}"
-        state = "closed" if lifecycle.closed else f"{len(lifecycle.open_ids)}{limit} episodes open"
+        lifecycle = parts.lifecycle
+        limit = "" if lifecycle.slots.limit is None else f"/{lifecycle.slots.limit}"
+        state = "closed" if lifecycle.closed else f"{len(lifecycle.open)}{limit} episodes open"
         return f"<{type(self).__name__} {state}>"
 
     __str__ = __repr__
+
+
+def _own_hook(env: SafeExternalEnv) -> Hook | None:
+    hook = env.on_episode_closed
+    return None if getattr(hook, "__func__", None) is _NO_HOOK else hook
+
+
+_NO_HOOK = SafeExternalEnv.on_episode_closed
+
+
+def _fallback(schema: Schema, fallback: Any, timeout: float | None) -> Any:
+    if timeout is None:
+        raise InvalidStepError("A fallback is used when `timeout` has passed, but there is none. Pass timeout too.")
+    try:
+        return schema.actions(fallback)
+    except InvalidStepError as error:
+        raise InvalidStepError(f"The fallback: {error}") from None
 
 
 def _hashable(value: object) -> bool:
@@ -262,15 +303,3 @@ def _hashable(value: object) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _users_line() -> str:
-    """The ``file:line`` that is starting an episode, past this package and any override."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and (
-        frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_code.co_name == "start_episode"
-        or frame.f_globals.get("__name__") == "contextlib"
-    ):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

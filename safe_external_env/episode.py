@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-from collections.abc import Iterator
-from types import TracebackType
-from typing import Any, Callable
+import os
+import sys
+from types import FrameType, TracebackType
+from typing import Any
 
+from .compat import channel
 from .core.records import Record
-from .process.driver import Driver
+from .parts import Parts
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Episode:
     """One episode, which is closed when its ``with`` block is left by any route.
 
     Made by ``SafeExternalEnv.episode()``. Each method calls the env's method of the same purpose, so a
-    subclass's overrides apply.
+    subclass's overrides apply. ``async with`` gives an ``AsyncEpisode``.
     """
 
-    def __init__(self, driver: Driver, episode_id: str | None, training_enabled: bool, timeout: float | None):
-        self._driver = driver
-        self._env = driver.env
-        self._arguments = (episode_id, training_enabled, timeout)
+    def __init__(
+        self, parts: Parts, episode_id: str | None, training_enabled: bool, timeout: float | None, explore: bool = True
+    ):
+        self._lifecycle = parts.lifecycle
+        self._env = parts.env
+        self._arguments = (episode_id, training_enabled)
+        self._options = {**_given(timeout=timeout), **({} if explore is True else {"explore": explore})}
         self._record: Record | None = None
         self._id: str | None = None
 
@@ -32,11 +37,16 @@ class Episode:
             raise TypeError("An episode starts in its `with` block: write `with env.episode() as episode:`.")
         return self._id
 
-    def get_action(self, observation: Any) -> Any:
-        return self._env.get_action(self.id, observation)
+    def get_action(self, observation: Any, *, timeout: float | None = None, fallback: Any = None) -> Any:
+        if timeout is None and fallback is None:
+            return self._env.get_action(self.id, observation)
+        return channel.call(self._env, "get_action", self.id, observation, **_given(timeout=timeout, fallback=fallback))
 
     def log_action(self, observation: Any, action: Any) -> None:
         self._env.log_action(self.id, observation, action)
+
+    def log_applied(self, action: Any) -> None:
+        self._env.log_applied(self.id, action)
 
     def log_returns(self, reward: Any, info: Any = None, *done: Any, **flags: Any) -> None:
         """A multi-agent env also takes the done, terminated and truncated dicts of its ``log_returns``."""
@@ -44,24 +54,19 @@ class Episode:
         self._env.log_returns(self.id, reward, *optional, **flags)
 
     def end(self, observation: Any, *, truncated: bool = False) -> None:
-        with self._option(self._env.end_episode, "truncated", truncated, False) as option:
-            self._env.end_episode(self.id, observation, **option)
+        option = {} if truncated is False else {"truncated": truncated}
+        channel.call(self._env, "end_episode", self.id, observation, **option)
 
     def keep_alive(self) -> None:
         """Renew the lease without a step, as during a long homing move."""
-        self._driver.lifecycle.keep_alive(self._record.episode_id if self._record else self.id)
+        self._lifecycle.keep_alive(self._record.episode_id if self._record else self.id)
 
     def __enter__(self) -> Episode:
         if self._record is not None:
             raise TypeError("An Episode serves one `with` block. Call env.episode() again for the next.")
-        episode_id, training_enabled, timeout = self._arguments
-        channel = self._driver.side_channel
-        # The record is learnt before it opens, so that no exception can come between the two.
-        outer, channel.records = getattr(channel, "records", None), []
-        records = channel.records
+        records: list[Record] = []  # Each is learnt before it opens, so that no exception can come between the two.
         try:
-            with self._option(self._env.start_episode, "timeout", timeout, None) as option:
-                started = self._env.start_episode(episode_id, training_enabled, **option)
+            started = channel.call(self._env, "start_episode", *self._arguments, _records=records, **self._options)
             if not records:
                 raise TypeError(f"{type(self._env).__name__}.start_episode must call super().start_episode.")
             self._record = next((r for r in records if r.episode_id == started), records[-1])
@@ -69,44 +74,88 @@ class Episode:
             return self
         except BaseException as error:
             for record in records:
-                self._driver.lifecycle.leave(record, error)
+                self._lifecycle.leave(record, error)
             raise
-        finally:
-            channel.records = outer
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        record, lifecycle = self._record, self._driver.lifecycle
+        record = self._record
         assert record is not None
-        if lifecycle.leave(record, error) and error is None:
-            lifecycle.notices.once(
+        if self._lifecycle.leave(record, error) and error is None:
+            self._lifecycle.notices.once(
                 "no end",
                 f"The `with` block at {record.started_at} was left without episode.end(), so the episode "
                 "counts as aborted and is truncated. An agent that never sees a terminal step learns the "
                 "wrong thing: call episode.end(observation), with truncated=True for a time limit.",
             )
 
+    async def __aenter__(self) -> AsyncEpisode:
+        self._options["_line"] = users_line()  # A greenlet cannot see the frames that await it.
+        episode = AsyncEpisode(self)
+        await episode._call(self.__enter__)
+        return episode
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, GeneratorExit) and self._record:  # A coroutine that is being destroyed may not await.
+            self._lifecycle.abort_soon(self._record, error)
+        else:
+            await AsyncEpisode(self)._call(self.__exit__, kind, error, traceback)
+
     def __repr__(self) -> str:
         record = self._record
         state = "not started" if record is None else record.report.outcome if record.report else "open"
         return f"<Episode {self._id!r} {state}>"
 
-    @contextlib.contextmanager
-    def _option(self, method: Callable[..., Any], name: str, value: Any, default: Any) -> Iterator[dict[str, Any]]:
-        """The keyword for ``method``. An override written for upstream lacks it, so it goes around."""
-        if value is default:
-            yield {}
-        elif _accepts(method, name):
-            yield {name: value}
-        else:
-            setattr(self._driver.side_channel, name, value)
-            try:
-                yield {}
-            finally:
-                vars(self._driver.side_channel).pop(name, None)
+
+class AsyncEpisode:
+    """What ``async with env.episode()`` gives. No method blocks the loop, and cancelling the task aborts it."""
+
+    def __init__(self, episode: Episode) -> None:
+        from .core import aio
+
+        self._episode = episode
+        self._call = aio.call
+
+    @property
+    def id(self) -> str:
+        return self._episode.id
+
+    async def get_action(self, observation: Any, *, timeout: float | None = None, fallback: Any = None) -> Any:
+        return await self._call(self._episode.get_action, observation, timeout=timeout, fallback=fallback)
+
+    async def log_action(self, observation: Any, action: Any) -> None:
+        await self._call(self._episode.log_action, observation, action)
+
+    async def log_applied(self, action: Any) -> None:
+        await self._call(self._episode.log_applied, action)
+
+    async def log_returns(self, reward: Any, info: Any = None, *done: Any, **flags: Any) -> None:
+        await self._call(self._episode.log_returns, reward, info, *done, **flags)
+
+    async def end(self, observation: Any, *, truncated: bool = False) -> None:
+        await self._call(self._episode.end, observation, truncated=truncated)
+
+    def keep_alive(self) -> None:
+        self._episode.keep_alive()
+
+    def __repr__(self) -> str:
+        return repr(self._episode)
 
 
-def _accepts(method: Callable[..., Any], name: str) -> bool:
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    return code is not None and name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+def users_line() -> str:
+    """The ``file:line`` that is starting an episode, past this package and any override."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and (
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or frame.f_code.co_name == "start_episode"
+        or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}

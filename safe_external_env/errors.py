@@ -37,3 +37,11 @@ class UnsupportedError(SafeExternalEnvError, RuntimeError):
 
 class DeviceClaimedError(SafeExternalEnvError, RuntimeError):
     """Another live driver on this machine holds the same ``exclusive`` name."""
+
+
+class InvalidPolicyError(SafeExternalEnvError, ValueError):
+    """The policy file cannot be used, or was made for other spaces than the env's."""
+
+
+class LinkError(SafeExternalEnvError, ConnectionError):
+    """The other machine refused the connection, or cannot be reached."""

@@ -19,9 +19,20 @@ class SafeExternalMultiAgentEnv(SafeExternalEnv, versions.UpstreamMultiAgentEnv)
     dict with one for each agent.
     """
 
-    def get_action(self, episode_id: str, observation_dict: ByAgent) -> dict[Any, Any]:
-        """Wait for an action for each agent that is given an observation and is not done."""
-        return SafeExternalEnv.get_action(self, episode_id, observation_dict)  # type: ignore[no-any-return]
+    def get_action(
+        self,
+        episode_id: str,
+        observation_dict: ByAgent,
+        *,
+        timeout: float | None = None,
+        fallback: ByAgent | None = None,
+    ) -> dict[Any, Any]:
+        """Wait for an action for each agent that is given an observation and is not done.
+
+        ``fallback`` has an action for each of those, and may have more.
+        """
+        actions = SafeExternalEnv.get_action(self, episode_id, observation_dict, timeout=timeout, fallback=fallback)
+        return actions  # type: ignore[no-any-return]
 
     def log_action(self, episode_id: str, observation_dict: ByAgent, action_dict: ByAgent) -> None:
         """Record observations, and the action that the driver chose for each agent that is not done."""
@@ -41,11 +52,11 @@ class SafeExternalMultiAgentEnv(SafeExternalEnv, versions.UpstreamMultiAgentEnv)
         A flagged agent finishes with the next step, which may hold its last observation. Done means
         terminated, and the key ``"__all__"`` flags every agent. Only ``end_episode`` closes the episode.
         """
-        driver = self._safe_external_env
-        schema = driver.schema
-        driver.lifecycle.keep_alive(episode_id)
+        parts = self._safe_external_env
+        schema = parts.schema
+        parts.lifecycle.keep_alive(episode_id)
         flags = endings(multiagent_done_dict, multiagent_terminated_dict, multiagent_truncated_dict)
-        driver.lifecycle.credit(episode_id, schema.rewards(reward_dict), schema.infos(info_dict), flags)
+        parts.lifecycle.credit(episode_id, schema.rewards(reward_dict), schema.infos(info_dict), flags)
 
     def end_episode(self, episode_id: str, observation_dict: ByAgent | None, *, truncated: bool = False) -> None:
         """Close the episode. An agent that is given no observation repeats its last, and keeps its reward."""

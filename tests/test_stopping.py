@@ -7,7 +7,7 @@ import pytest
 import safe_external_env as library
 from safe_external_env import DriverStoppedError, EnvClosedError, SafeExternalEnv
 from safe_external_env.core import hooks
-from safe_external_env.process import driver
+from safe_external_env.process import supervisor
 
 from .support.clock import Call, Latch
 from .support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, lifecycle, obs
@@ -74,7 +74,7 @@ def test_close_unwinds_run_quietly_and_leaves_no_thread(caplog):
 
 
 def test_close_waits_a_bounded_time_for_a_run_that_is_stuck(monkeypatch, caplog):
-    monkeypatch.setattr(driver, "UNWIND_WAIT", 0.01)
+    monkeypatch.setattr(supervisor, "UNWIND_WAIT", 0.01)
     release = threading.Event()
     env = Rig(lambda env: release.wait())
     env.start()
@@ -175,7 +175,7 @@ def test_a_second_closer_waits_for_the_subclasses_own_close():
     first = Call(env.close)
     entered.wait(20)
     second = Call(env.close)
-    eventually(lambda: env._safe_external_env._own_close_finished._waiters)
+    eventually(lambda: env._safe_external_env.supervisor._own_close_finished._waiters)
     finish.set()
     assert first.result() is second.result() is None
 
@@ -187,6 +187,6 @@ def test_ctrl_c_in_close_does_not_skip_the_subclasses_own(monkeypatch):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(env._safe_external_env, "_wait_for_run", interrupted)
+    monkeypatch.setattr(env._safe_external_env.supervisor, "_wait_for_run", interrupted)
     pytest.raises(KeyboardInterrupt, env.close)
     assert env.closing.is_set()

@@ -1,1 +1,1 @@
-"""Episodes from start to close: slots, leases, steps and statistics. Nothing here imports Ray."""
+"""The life of episodes, under one lock. It knows no Ray and no spaces, and only ``waiting`` and ``aio`` block."""

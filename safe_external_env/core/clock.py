@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import queue
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Callable
 
 # A wake-up call. One that is sent before the wait is not lost, and a stale one is harmless, because
 # every waiter checks its condition again under the lock.
@@ -31,3 +31,7 @@ class Clock:
             signal.get(timeout=min(max(deadline - self.now(), 0.0), _LONGEST_WAIT))
         except queue.Empty:
             pass
+
+    def alarm(self, loop: Any, deadline: float, callback: Callable[[], object]) -> Any:
+        """Have this thread's asyncio loop call back at ``deadline``. The result has a ``cancel()``."""
+        return loop.call_later(deadline - self.now(), callback)

@@ -1,140 +1,214 @@
-"""The sampler's side of the lifecycle: steps in the order of the calls, and their answers."""
+"""The queue between drivers and the one sampler: steps in the order of the calls, and their answers."""
 
 from __future__ import annotations
 
+import heapq
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from typing import Any, Callable, Protocol
+from typing import Callable, Protocol
 
-from ..errors import SafeExternalEnvError
-from .clock import Clock, Signal
-from .ledger import AgentId
-from .records import Record, Request, Step
+from .clock import Clock
+from .records import ByAgent, Record, Step
+from .waiting import Waker, wait
 
 MAX_UNREAD_STEPS = 1_000
+MAX_UNREAD_BYTES = 128_000_000
 MAX_LATENCIES = 100_000
 _LONGEST_GATHERING = 0.002
 
-Refusal = Callable[[], SafeExternalEnvError]
+ErrorMaker = Callable[[], BaseException]  # Each thread that raises an error needs one of its own.
 
 
-class Gate(Protocol):
-    """A sampler's refusals. Called under the lock, before anything changes."""
+class Decider(Protocol):
+    """Chooses actions in the caller's thread. Several threads may be in it, each with episodes of its own."""
 
-    def check_start(self, episode: Record) -> None: ...
+    @property
+    def batch(self) -> int:
+        """The sampler is not woken for decided or last steps until so many are unread."""
 
-    def check_step(self, episodes: Sequence[Record], logged: bool) -> None: ...
+    def __call__(self, steps: Sequence[Step], timeout: float | None) -> Sequence[tuple[ByAgent, ByAgent]] | None:
+        """Each step's actions and decisions; or None, having changed nothing, to leave them to the sampler."""
 
 
 class Handoff:
-    """Shares the lifecycle's lock. The first three methods take it; the others' callers hold it."""
+    """Shares the lifecycle's lock. The sampler's methods take it; the callers of the others hold it."""
 
     def __init__(self, lock: threading.RLock, clock: Clock) -> None:
         self._lock = lock
         self._clock = clock
-        self._signal = Signal()
-        self._asleep = False
-        self._waking: set[Request] = set()  # Answered, but their threads have not run yet.
-        self._end: Refusal | None = None
+        self._sleeper: Waker | None = None
+        self._waking: set[object] = set()  # Requests that are answered, but whose callers have not run yet.
+        self._end: ErrorMaker | None = None
+        self._failure: BaseException | None = None
+        self._bytes = 0
+        self._indices_made = 0
+        self._free_indices: list[int] = []
+        self._spent_indices: list[int] = []  # Free from the next take on, so that none appears twice in one.
         self._latencies: deque[float] | None = None
         self._worst_latency = 0.0
-        self.unread: OrderedDict[Step, None] = OrderedDict()
+        self.decider: Decider | None = None
+        self.unread: OrderedDict[Step, int] = OrderedDict()  # With its bytes, unless a caller waits for it.
+        self.unanswered: dict[Step, None] = {}  # Taken.
 
-    def take(self, deadline: float | None = None, limit: int | None = None) -> list[Step]:
-        """Wait for steps, and return the oldest, at most one for each episode.
+    # The sampler's side
 
-        Returns nothing once ``deadline`` has passed. After a stop, it delivers what is queued, then raises.
-        """
-        gathered = False
-        while True:
-            with self._lock:
-                if self.unread:
-                    return self._pop(limit)
-                if self._end:
-                    raise self._end()
-                if deadline is not None and self._clock.now() >= deadline:
-                    return []
-                self._asleep, until = True, deadline
-                if gathered:  # A thread that takes longer to wake, or never will, is not waited for.
-                    self._waking.clear()
-                elif self._waking:
-                    gathered, until = True, self._clock.now() + _LONGEST_GATHERING
-            self._clock.wait(self._signal, until)
+    def take(self, deadline: float | None = None, limit: int | None = None, bulk: bool = False) -> list[Step]:
+        operation = _Take(self, deadline, limit, bulk)
+        wait(operation, self._clock)
+        return operation.steps
 
-    def answer(self, steps: Sequence[Step], actions: Sequence[dict[AgentId, Any]]) -> None:
-        """Hand each step its actions. An action for an episode that has closed goes nowhere."""
+    def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
+        """An action that nobody waits for any more goes nowhere."""
         with self._lock:
             self._waking.clear()
             for step, by_agent in zip(steps, actions):
-                step.actions = by_agent
-                woken = _release(step)
-                if woken and len(steps) > len(woken.steps):
-                    self._waking.add(woken)
+                record, request = step.episode, step.episode.request
+                record.answered = max(record.answered, step.number + 1)
+                awaited = record.pending is step and step.actions is None
+                if awaited and request and request.deliver(record, by_agent) and len(steps) > len(request.records):
+                    self._waking.add(request)
+                self.unanswered.pop(step, None)  # Last, so that Ctrl-C above leaves it owed.
+
+    def fail(self, error: BaseException) -> None:
+        """Have the next ``take`` raise ``error``."""
+        with self._lock:
+            self._failure = self._failure or error
+            self.wake()
+
+    def renumber(self, record: Record) -> None:
+        with self._lock:
+            if record.index >= 0:
+                self._spent_indices.append(record.index)
+            if not self._free_indices:
+                self._free_indices.append(self._indices_made)
+                self._indices_made += 1
+            record.index = heapq.heappop(self._free_indices)
 
     def drain_latencies(self) -> tuple[Sequence[float], float]:
-        """The latest waits for an action since the previous call, and the worst. Starts the recording."""
         with self._lock:
             drained = (self._latencies or (), self._worst_latency)
             self._latencies, self._worst_latency = deque(maxlen=MAX_LATENCIES), 0.0
         return drained
 
+    # The drivers' side
+
+    @property
+    def heavy(self) -> bool:
+        return self._bytes >= MAX_UNREAD_BYTES
+
     @property
     def full(self) -> bool:
-        return len(self.unread) >= MAX_UNREAD_STEPS
+        return len(self.unread) >= MAX_UNREAD_STEPS or self._bytes >= MAX_UNREAD_BYTES
 
     def put(self, step: Step) -> None:
-        self.unread[step] = None
-        # Threads that are waking may be about to ask again. The last of them wakes the sampler, which
+        size = self.unread[step] = 0 if step.actions is None and not step.last else step.nbytes
+        self._bytes += size
+        if step.decisions is not None and step.episode.answered == step.number:
+            step.episode.answered += 1
+        batch = self.decider.batch if self.decider and not step.needs_answer else 1
+        # Callers that are waking may be about to ask again. The last of them wakes the sampler, which
         # then finds one large batch, not many small ones.
-        if self._asleep and not self._waking:
-            self._wake()
+        if self._sleeper and not self._waking and (len(self.unread) >= batch or self.full):
+            self.wake()
 
-    def resumed(self, request: Request) -> None:
-        """The request's thread runs again."""
+    def resumed(self, request: object) -> None:
+        """The request's caller runs again."""
         self._waking.discard(request)
         if self.unread and not self._waking:
-            self._wake()
+            self.wake()
+
+    def leave_behind(self, step: Step) -> None:
+        """The step's caller goes on without its answer."""
+        if self.unread.get(step) == 0:
+            size = self.unread[step] = step.nbytes
+            self._bytes += size
 
     def withdraw(self, step: Step) -> bool:
-        """Stop waiting for the step's answer. True if the sampler had not read it, and now never will."""
-        _release(step)
-        unread = step in self.unread
-        self.unread.pop(step, None)
-        return unread
+        """True if the sampler has not read the step, and now never will."""
+        if step.number < step.episode.read:
+            return False
+        self._bytes -= self.unread.pop(step, 0)
+        return True
 
-    def end(self, refusal: Refusal) -> None:
-        self._end = refusal
-        self._wake()
+    def end(self, make_error: ErrorMaker) -> None:
+        self._end = make_error
+        self.wake()
 
     def record_latency(self, seconds: float) -> None:
         if self._latencies is not None:
             self._latencies.append(seconds)
-            self._worst_latency = max(self._worst_latency, seconds)
+            if seconds > self._worst_latency:
+                self._worst_latency = seconds
 
-    def _pop(self, limit: int | None) -> list[Step]:
-        steps: dict[Record, Step] = {}
+    def _pop(self, limit: int | None, bulk: bool) -> list[Step]:
+        while self._spent_indices:
+            heapq.heappush(self._free_indices, self._spent_indices.pop())
+        steps: list[Step] = []
+        seen = set()
         for step in self.unread:
-            if step.episode in steps or len(steps) == limit:
+            if len(steps) == limit or (step.episode in seen and not bulk):
                 break
-            steps[step.episode] = step
-        for step in steps.values():
+            steps.append(step)
+            seen.add(step.episode)
+        for step in steps:
+            record = step.episode
+            if record.index < 0:
+                self.renumber(record)
+            if record.pending is step and step.actions is not None and record.request:
+                record.request.deliver(record, step.actions)  # It only waited for room.
+            owed = step.needs_answer
+            # No call from here to the del, so that Ctrl-C cannot leave a step both taken and unread.
+            if owed:
+                self.unanswered[step] = None
+            record.read = step.number + 1
+            self._bytes -= self.unread[step]
             del self.unread[step]
-        return list(steps.values())
+            if step.last:
+                self._spent_indices.append(record.index)
+        return steps
 
-    def _wake(self) -> None:
-        if self._asleep:
-            self._asleep = False
-            self._signal.put(None)
+    def wake(self) -> None:
+        if self._sleeper:
+            self._sleeper()
+            self._sleeper = None
 
 
-def _release(step: Step) -> Request | None:
-    """Returns the step's request if it has nothing more to wait for."""
-    request, step.request = step.request, None
-    if request is None:
-        return None
-    request.unanswered -= 1
-    if request.unanswered:
-        return None
-    request.signal.put(None)
-    return request
+class _Take:
+    """The operation of waiting for steps."""
+
+    __slots__ = ("_bulk", "_gathered", "_give_up", "_handoff", "_limit", "_waker", "deadline", "steps")
+
+    def __init__(self, handoff: Handoff, deadline: float | None, limit: int | None, bulk: bool) -> None:
+        self._handoff, self._limit, self._bulk = handoff, limit, bulk
+        self.deadline = self._give_up = deadline
+        self._gathered = False
+        self.steps: list[Step] = []
+
+    def submit(self, waker: Waker) -> bool:
+        self._waker = waker
+        return self.poll()
+
+    def poll(self) -> bool:
+        handoff = self._handoff
+        with handoff._lock:
+            failure, handoff._failure = handoff._failure, None
+            if failure is not None:
+                raise failure
+            if handoff.unread:
+                self.steps = handoff._pop(self._limit, self._bulk)
+                return True
+            if handoff._end:
+                raise handoff._end()
+            if self._give_up is not None and handoff._clock.now() >= self._give_up:
+                return True
+            handoff._sleeper, self.deadline = self._waker, self._give_up
+            if self._gathered:  # A caller that takes longer to wake, or never will, is not waited for.
+                handoff._waking.clear()
+                self._gathered = False
+            elif handoff._waking:
+                self._gathered, self.deadline = True, handoff._clock.now() + _LONGEST_GATHERING
+            return False
+
+    def cancel(self, error: BaseException) -> None:
+        """Steps that it took stay among the unanswered."""

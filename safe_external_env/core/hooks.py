@@ -2,96 +2,179 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 import threading
+import traceback
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from contextvars import ContextVar
 from functools import partial
-from typing import Callable
+from typing import Any, Callable
 
 from . import messages
-from .clock import Clock, Signal
+from .clock import Clock
+from .loop_hooks import LoopHooks, running_loop
 from .notices import Notices
 from .records import Record
 from .reports import TAKEN_AWAY, EpisodeReport
+from .waiting import Waker, here, wait
 from .workers import Workers
 
-HOOK_WAIT = 10.0  # How long the main thread, or close(), waits for a hook.
+HOOK_WAIT = 10.0  # How long a caller waits for the hook of an episode that it closed, and close() for all.
+HOOK_GRACE = 2.0  # How long a caller waits for the hook of an episode that something else closed.
+
+Hook = Callable[[EpisodeReport], object]
+
+_running: ContextVar[Record | None] = ContextVar("the episode whose hook this is", default=None)
 
 
 class Hooks:
-    """Shares the lifecycle's lock, which guards ``closing``. No method is called with it held."""
+    """Shares the lifecycle's lock, which guards ``closing``. No method is called with it held.
+
+    Args:
+        find_hook: Gives the user's hook as it is now, or None if there is none.
+    """
 
     def __init__(
         self,
-        hook: Callable[[EpisodeReport], object],
+        find_hook: Callable[[], Hook | None],
         on_slot_freed: Callable[[], None],
         lock: threading.RLock,
         clock: Clock,
         notices: Notices,
         workers: Workers,
     ) -> None:
-        self._hook = hook
+        self._find_hook = find_hook
         self._on_slot_freed = on_slot_freed
         self._lock = lock
         self._clock = clock
         self._notices = notices
         self._workers = workers
-        self._watchers: dict[Record | None, set[Signal]] = {}  # By what they wait for; None is all.
-        self._local = threading.local()
-        self.closing: OrderedDict[Record, None] = OrderedDict()
+        self._on_loops = LoopHooks(clock, notices, workers)
+        self._watchers: dict[Record | None, set[Waker]] = {}  # By what they wait for; None is all.
+        self._reported: Record | None = None
+        self.closing: OrderedDict[Record, Any] = OrderedDict()  # With the thread's id or the coroutine, once begun.
 
     @property
     def running_here(self) -> Record | None:
-        """The episode whose hook this thread is in."""
-        return getattr(self._local, "record", None)
+        """The episode whose hook this thread or task is in."""
+        record = _running.get()
+        return record if record in self.closing else None
+
+    @property
+    def is_async(self) -> bool:
+        hook = self._find_hook()
+        return hook is not None and inspect.iscoroutinefunction(inspect.unwrap(hook))
 
     def run_elsewhere(self, records: Sequence[Record]) -> None:
         self._workers.submit([partial(self._run, record) for record in records if not record.hook_started])
 
     def run(self, record: Record) -> None:
-        """Run the hook before returning. Not on the main thread, where a signal could cut it short."""
-        if threading.current_thread() is threading.main_thread():
-            self.run_elsewhere([record])
-            self.wait(record, HOOK_WAIT)
+        """Run the hook, and wait for it. A signal could cut it short on the main thread, and it could block a loop."""
+        if here.loop is None:
+            safe_here = threading.current_thread() is not threading.main_thread()
         else:
-            self._run(record)
+            safe_here = self._find_hook() is None or self.is_async
+        self._run(record) if safe_here else self.run_elsewhere([record])
+        self.wait(record, HOOK_WAIT)
 
     def wait(self, record: Record | None, timeout: float) -> bool:
         """Wait for one episode's hook to return, or for all. False if the time ran out."""
-        watcher, deadline = Signal(), self._clock.now() + timeout
-        try:
-            while True:
-                with self._lock:
-                    done = record not in self.closing if record else not self.closing
-                    if done or self._clock.now() >= deadline:
-                        return done
-                    self._watchers.setdefault(record, set()).add(watcher)
-                self._clock.wait(watcher, deadline)
-        finally:
-            with self._lock:
-                self._watchers.get(record, set()).discard(watcher)
+        if record is not None:
+            if record not in self.closing:
+                return True
+            if record.loop is not None and here.loop is None and record.loop is running_loop():
+                return False  # To block here would keep it from running.
+        operation = _HookWait(self, record, self._clock.now() + timeout)
+        wait(operation, self._clock)
+        return operation.returned
+
+    def report_stuck(self) -> None:
+        """Warn of the oldest hook, if it has taken too long."""
+        with self._lock:
+            record, runner = next(iter(self.closing.items()), (None, None))
+            seconds = self._clock.now() - record.touched if record else 0.0
+            if record is None or record is self._reported or seconds < HOOK_WAIT:
+                return
+            self._reported = record
+        self._notices.rationed("stuck hook", messages.stuck_hook(record, seconds, _whereabouts(runner)))
 
     def _run(self, record: Record) -> None:
-        report, outer = record.report, self.running_here
+        report, outer, thread = record.report, _running.get(), threading.get_ident()
         assert report is not None
         with self._lock:
-            if record.hook_started:
+            if record.hook_started or record not in self.closing:
                 return
-            record.hook_started = True
+            record.hook_started, self.closing[record] = True, thread
+        failure, handed_on = None, False
         try:
-            self._local.record = record
-            try:
-                self._hook(report)
-            except BaseException as error:
-                self._notices.rationed("hook", f"on_episode_closed raised for {record.episode_id!r}.", error)
-            # After the hook: a blocked terminal may be what froze the driver, and must not delay the stop.
-            if report.outcome in TAKEN_AWAY:
-                self._notices.rationed(report.outcome.value, messages.taken_away(record, report.outcome))
+            _running.set(record)
+            hook = self._find_hook()
+            result = hook(report) if hook else None
+            if inspect.isawaitable(result):
+                self.closing[record] = result
+                self._on_loops.run(record, partial(_await, record, result), partial(self._finish, record))
+                handed_on = True
+        except BaseException as error:
+            failure = error
         finally:
-            self._local.record = outer
+            _running.set(outer)
+            if not handed_on:
+                self._finish(record, failure)
+
+    def _finish(self, record: Record, failure: BaseException | None) -> None:
+        try:
+            if failure is not None:
+                self._notices.rationed("hook", f"on_episode_closed raised for {record.episode_id!r}.", failure)
+            # After the hook: a blocked terminal may be what froze the driver, and must not delay the stop.
+            if record.report and record.report.outcome in TAKEN_AWAY:
+                self._notices.rationed(record.report.outcome.value, messages.taken_away(record, record.report.outcome))
+        finally:
             with self._lock:
-                del self.closing[record]
+                self.closing.pop(record, None)
                 self._on_slot_freed()
                 for awaited in [record] if self.closing else [record, None]:
-                    for watcher in self._watchers.pop(awaited, ()):
-                        watcher.put(None)
+                    for waker in self._watchers.pop(awaited, ()):
+                        waker()
+
+
+class _HookWait:
+    """The operation of waiting for hooks. It ends at its deadline too."""
+
+    def __init__(self, hooks: Hooks, record: Record | None, deadline: float) -> None:
+        self._hooks = hooks
+        self._record = record
+        self._waker: Waker = lambda: None
+        self.deadline: float | None = deadline
+        self.returned = False
+
+    def submit(self, waker: Waker) -> bool:
+        self._waker = waker
+        return self.poll()
+
+    def poll(self) -> bool:
+        hooks, record = self._hooks, self._record
+        with hooks._lock:
+            self.returned = record not in hooks.closing if record else not hooks.closing
+            if self.returned or hooks._clock.now() >= (self.deadline or 0):
+                self.cancel(None)
+                return True
+            hooks._watchers.setdefault(record, set()).add(self._waker)
+            return False
+
+    def cancel(self, error: BaseException | None) -> None:
+        with self._hooks._lock:
+            self._hooks._watchers.get(self._record, set()).discard(self._waker)
+
+
+async def _await(record: Record, hook: Awaitable[object]) -> None:
+    _running.set(record)  # In the task's own context.
+    await hook
+
+
+def _whereabouts(runner: Any) -> str:
+    frame = sys._current_frames().get(runner) if isinstance(runner, int) else getattr(runner, "cr_frame", None)
+    calls = traceback.extract_stack(frame) if frame else []
+    hooks = [call for call in calls if call.name == "on_episode_closed"] or calls
+    return f"at {hooks[-1].filename}:{hooks[-1].lineno}" if hooks else "and has not begun"

@@ -5,8 +5,9 @@ A single-agent episode is an episode with the one agent ``SOLO``.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InvalidStepError
 
@@ -14,22 +15,19 @@ AgentId = Hashable
 SOLO: AgentId = "agent0"  # The name that RLlib's old API stack gives to a lone agent.
 EVERYONE = "__all__"
 REPEATED = "observation_repeated"
+MAX_FINISHED_AGENTS = 10_000
 
 
-class Turn:
-    """An agent's observation, with the reward and info that its previous action earned."""
+class Turn(NamedTuple):
+    """An agent's observation, with the reward and info that its previous action earned. Copy the info to edit it."""
 
-    __slots__ = ("done", "first", "info", "observation", "padding", "reward", "terminated")
-
-    def __init__(self, observation: Any, reward: float, info: dict[Any, Any], first: bool) -> None:
-        self.observation = observation
-        self.reward = reward
-        self.info = info
-        self.first = first
-        self.done = False
-        self.terminated = False
-        # True if the turn says nothing about the previous action, and only serves to close it.
-        self.padding = False
+    observation: Any
+    reward: float
+    info: dict[Any, Any]
+    first: bool
+    done: bool = False
+    terminated: bool = False
+    padding: bool = False  # The turn says nothing about the previous action, and only serves to close it.
 
     @property
     def truncated(self) -> bool:
@@ -58,7 +56,7 @@ class Ledger:
         self.total_reward = 0.0
         self._agents: dict[AgentId, _Agent] = {}
         self._leaving: dict[AgentId, _Agent] = {}  # Flagged as done; the next step says so.
-        self._finished: set[AgentId] = set()
+        self._finished: OrderedDict[AgentId, None] = OrderedDict()
 
     def credit(self, rewards: Mapping[AgentId, float], infos: Mapping[AgentId, dict[Any, Any]]) -> bool:
         """Hold rewards and infos for each agent's next turn. False if a reward has no turn left."""
@@ -87,7 +85,16 @@ class Ledger:
                 agent = self._leaving[agent_id] = self._agents.get(agent_id) or self._join(agent_id)
                 agent.terminated = terminated
 
-    def check(self, observations: Mapping[AgentId, Any], logged: Mapping[AgentId, Any] | None) -> None:
+    def held(self) -> dict[AgentId, Turn]:
+        """What each agent's next turn holds so far, beside its latest observation."""
+        return {key: Turn(a.observation, a.reward, a.info, not a.acted) for key, a in self._agents.items()}
+
+    def check(
+        self,
+        observations: Mapping[AgentId, Any],
+        logged: Mapping[AgentId, Any] | None,
+        fallback: Mapping[AgentId, Any] | None,
+    ) -> None:
         """Raise if ``observe`` could not take these."""
         if self._finished:
             for agent_id in observations:
@@ -103,6 +110,10 @@ class Ledger:
                     f"log_action got actions for agents {list(logged)}, but the agents that observe and are "
                     f"not done are {list(acting)}. Pass one action for each of those."
                 )
+        if fallback is not None:
+            missing = observations.keys() - self._leaving.keys() - fallback.keys()
+            if missing:
+                raise InvalidStepError(f"The fallback lacks the agents {list(missing)}. Give one to each that acts.")
 
     def observe(self, observations: Mapping[AgentId, Any]) -> dict[AgentId, Turn]:
         """The turns of the next step. Empty if no agent acts; then all is held for a later step."""
@@ -120,7 +131,9 @@ class Ledger:
                 if agent.acted:
                     turns[agent_id] = _last_turn(agent, terminated=False, expendable=False)
                 del self._agents[agent_id]
-                self._finished.add(agent_id)
+                self._finished[agent_id] = None
+                if len(self._finished) > MAX_FINISHED_AGENTS:
+                    self._finished.popitem(last=False)
             self._leaving.clear()
         return turns
 
@@ -166,10 +179,7 @@ class Ledger:
 
 
 def _last_turn(agent: _Agent, terminated: bool, expendable: bool) -> Turn:
-    turn = Turn(agent.observation, agent.reward, agent.info, first=False)
-    turn.done = True
-    turn.terminated = terminated if agent.terminated is None else agent.terminated
-    if not agent.fresh:
-        turn.info[REPEATED] = True
-        turn.padding = expendable and not agent.rewarded and agent.terminated is None
-    return turn
+    padding = expendable and not agent.fresh and not agent.rewarded and agent.terminated is None
+    info = agent.info if agent.fresh else {**agent.info, REPEATED: True}
+    terminated = terminated if agent.terminated is None else agent.terminated
+    return Turn(agent.observation, agent.reward, info, False, True, terminated, padding)

@@ -1,50 +1,38 @@
 """The state machine: open -> closing (the hook runs) -> closed, under one lock.
 
-Every method decides under the lock and acts outside it: hooks, logging and waits never hold it.
+Everything is decided under the lock and done outside it: hooks, logging and waits never hold it. Starting an
+episode and asking for an action may take time, so they are operations, in ``starting`` and ``asking``.
 """
 
 from __future__ import annotations
 
+import math
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from types import MappingProxyType
-from typing import Any, Callable
+from typing import Callable
 
-from ..errors import (
-    ActionTimeoutError,
-    EpisodeClosedError,
-    InvalidStepError,
-    TooManyEpisodesError,
-)
+from ..errors import InvalidStepError
 from . import messages
 from .clock import Clock, Signal
-from .handoff import Gate, Handoff, Refusal
-from .hooks import HOOK_WAIT, Hooks
+from .handoff import ErrorMaker, Handoff
+from .history import History
+from .hooks import HOOK_GRACE, HOOK_WAIT, Hook, Hooks
+from .leases import Leases
 from .ledger import AgentId
+from .loop_hooks import running_loop
 from .notices import Notices
-from .records import Record, Request, Step
-from .reports import TAKEN_AWAY, EpisodeReport, EpisodeStats, OpenEpisode, Outcome
+from .records import ByAgent, Record, Step
+from .reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
+from .slots import Slots
+from .terms import Terms
 from .workers import Workers
 
-MAX_REMEMBERED_IDS = 10_000
-MAX_WAITERS = 10_000
-MAX_LEAK_SITES = 100
-HOOK_GRACE = 2.0  # How long a caller waits for a hook that another thread is running.
+PROPOSED, APPLIED, FALLBACK = "proposed_action", "applied_action", "fallback"  # Keys of infos.
 _REAP_AT_ONCE = 100  # So that a mass expiry does not keep live episodes from the lock.
-
-ByAgent = Mapping[AgentId, Any]
-
-
-class Actions(dict[str, Any]):
-    """Actions by episode id. Looking up an episode that closed during the wait says what closed it."""
-
-    closed: Mapping[str, BaseException] = MappingProxyType({})
-
-    def __missing__(self, episode_id: str) -> Any:
-        raise self.closed.get(episode_id) or KeyError(episode_id)
 
 
 class Lifecycle:
@@ -57,68 +45,33 @@ class Lifecycle:
         on_limit: str = "raise",
         idle_timeout: float | None = None,
         action_timeout: float | None = None,
-        hook: Callable[[EpisodeReport], object] = lambda report: None,
+        find_hook: Callable[[], Hook | None] = lambda: None,
         clock: Clock | None = None,
     ) -> None:
-        self.max_concurrent = max_concurrent
-        self._on_limit = on_limit
-        self._idle_timeout = idle_timeout
-        self._action_timeout = action_timeout
+        self.action_timeout = action_timeout
         self.clock = clock or Clock()
         self.notices = Notices(self.clock)
         self.workers = Workers()
-
-        # Re-entrant only so that ``interrupted`` can tell who holds it.
-        self._lock = threading.RLock()
-        self._open: OrderedDict[str, Record] = OrderedDict()
-        self._idle: OrderedDict[Record, None] = OrderedDict()  # Open, with no blocked call; oldest first.
-        self._closed: OrderedDict[str, tuple[Outcome, str, float]] = OrderedDict()
-        self._counts = dict.fromkeys(["started", "rejected", *map(str, Outcome)], 0)
-        self._lost: Counter[str] = Counter()  # Reaped and evicted episodes, by the line that started them.
-        self._waiters: OrderedDict[Signal, None] = OrderedDict()  # Starts that want a slot, in order.
-        self._reaper: Signal | None = None
-        self._stopped: Refusal | None = None
+        self.lock = threading.RLock()  # Re-entrant so that ``interrupted`` can tell who holds it.
+        self.open: OrderedDict[str, Record] = OrderedDict()
+        self.hooks = Hooks(find_hook, lambda: self.slots.wake(), self.lock, self.clock, self.notices, self.workers)
+        self.slots: Slots = Slots(max_concurrent, on_limit, self.open, self.hooks.closing)
+        self.leases = Leases(idle_timeout)
+        self.history = History()
+        self.handoff = Handoff(self.lock, self.clock)
+        self.terms = Terms()
+        self.counts = dict.fromkeys(["started", "late_actions", "lost_steps", *map(str, Outcome)], 0)
+        self.stopped: ErrorMaker | None = None  # What every call raises from now on.
         self.closed = False
+        self.listeners: list[Callable[[Record], object]] = []  # Told of each close, under the lock.
+        self._reaper: Signal | None = None
+        self._expired: list[Record] = []  # Closed; the reaper is to start their hooks.
 
-        self._gate: Gate | None = None
-        self.handoff = Handoff(self._lock, self.clock)
-        self._hooks = Hooks(hook, self._wake_waiters, self._lock, self.clock, self.notices, self.workers)
-        self._closing = self._hooks.closing
+    # The driver's calls that never wait for the sampler
 
-        self.open_ids: Mapping[str, object] = MappingProxyType(self._open)
-        self.closed_ids = self._closed.keys()
-
-    # The driver's side
-
-    def start(self, record: Record, timeout: float | None = None) -> None:
-        """Open ``record``, once it has a slot."""
-        self._take_slot(record, timeout)
-        reaper_needed = self._idle_timeout is not None and self._reaper is None
-        if reaper_needed and not self.workers.spawn(self._reap, "reaper"):
-            error = RuntimeError("Cannot start the thread that reaps episodes: the system has none left.")
-            self._abort([record], error)
-            raise error
-
-    def ask(self, observations: Mapping[str, ByAgent], logged: ByAgent | None = None) -> Actions:
-        """Queue one step for each episode, all or none, and wait for the actions.
-
-        A step with ``logged`` actions needs no answer, and waits only when the sampler is far behind.
-        """
-        began = self.clock.now()
-        request, actions = Request(), Actions()
-        try:
-            with self._lock:
-                self._queue_steps(request, observations, logged, actions)
-            if request.steps:
-                self._wait_for_actions(request, began, actions)
-        except BaseException as error:
-            # Whatever ended the wait, Ctrl-C included: an episode that went on from here would be
-            # handed an action that was meant for this observation.
-            self._abort([step.episode for step in request.steps], error)
-            raise
-        finally:
-            request.steps.clear()
-        return actions
+    def keep_alive(self, episode_id: str) -> None:
+        with self.lock:
+            self.renew(episode_id)
 
     def credit(
         self,
@@ -127,8 +80,8 @@ class Lifecycle:
         infos: ByAgent,
         endings: Mapping[AgentId, bool] | None = None,
     ) -> None:
-        with self._lock:
-            ledger = self._renew(episode_id).ledger
+        with self.lock:
+            ledger = self.renew(episode_id).ledger
             kept = ledger.credit(rewards, infos)
             if endings:
                 ledger.flag_done(endings)
@@ -139,304 +92,162 @@ class Lifecycle:
                 "it is not trained on. Log an agent's last reward with its done flag, or flag it later.",
             )
 
-    def keep_alive(self, episode_id: str) -> None:
-        with self._lock:
-            self._renew(episode_id)
+    def replace_actions(self, episode_id: str, actions: ByAgent) -> None:
+        with self.lock:
+            record = self.renew(episode_id)
+            given = record.given
+            if given is None or not actions.keys() <= given.keys():
+                last = "there is none" if given is None else f"it had only the agents {list(given)}"
+                raise InvalidStepError(
+                    f"log_applied replaces the last action of episode {episode_id!r}, but {last}. Call it after "
+                    "get_action, and before the next observation."
+                )
+            record.applied = {**(record.applied or {}), **actions}
+            record.ledger.credit({}, {key: {PROPOSED: given[key], APPLIED: actions[key]} for key in actions})
 
     def end(self, episode_id: str, observations: ByAgent, truncated: bool) -> None:
-        with self._lock:
-            record = self._renew(episode_id)
-            self._close(record, Outcome.ENDED, "by end_episode()", None, observations, not truncated)
-        self._hooks.run(record)
+        with self.lock:
+            record = self.renew(episode_id)
+            self.close_episode(record, Outcome.ENDED, "by end_episode()", None, observations, not truncated)
+        self.hooks.run(record)
 
     def leave(self, record: Record, error: BaseException | None) -> bool:
-        """See to it that ``record`` is closed and its hook has returned. True if this call closed it."""
+        """See to it that ``record`` is closed and its hook has returned. True if this call aborted it."""
         if self.interrupted():
-            self.workers.submit([partial(self._abort, [record], error)])
+            self.abort_soon(record, error)
             return False
-        aborted = self._abort([record], error, "because its `with` block was left without end()")
-        self._hooks.run_elsewhere([record] if record.report else [])  # If Ctrl-C came between the two.
-        if self._hooks.running_here is not record:
-            self._hooks.wait(record, HOOK_GRACE)
+        aborted = self.abort_own([record], error, "because its `with` block was left without end()")
+        self.hooks.run_elsewhere([record] if record.report else [])  # If Ctrl-C came between the two.
+        if self.hooks.running_here is not record:
+            self.hooks.wait(record, HOOK_GRACE)
         return aborted
 
-    # The sampler's side
+    def abort_soon(self, record: Record, error: BaseException | None) -> None:
+        """For a caller that may neither wait nor take the lock."""
+        self.workers.submit([partial(self.abort_own, [record], error)])
 
-    def restrict(self, gate: Gate) -> None:
+    def abort_own(self, records: Sequence[Record], error: BaseException | None, reason: str = "") -> bool:
+        """Abort those of the caller's episodes that are open, and wait for the first one's hook."""
+        with self.lock:
+            records = self._close_as_aborted(records, error, reason)
+        if records:
+            self.hooks.run_elsewhere(records[1:])
+            self.hooks.run(records[0])
+        return bool(records)
+
+    # The sampler's and the owner's calls
+
+    def impose(self, terms: Terms) -> None:
         """Apply a sampler's refusals from now on, and to what the driver has done already."""
-        with self._lock:
-            for record in self._open.values():
-                gate.check_start(record)
+        with self.lock:
+            for record in self.open.values():
+                terms.check_start(record)
             for step in self.handoff.unread:
-                gate.check_start(step.episode)
-                gate.check_step([step.episode], step.logged is not None)
-            self._gate = gate
+                record = step.episode
+                fallback = step.late or record.late_run > 0 or bool(record.request and record.request.has_fallback)
+                terms.check_start(record)
+                terms.check_step([record], step.actions is not None, fallback)
+            self.terms = terms
+            self._stop_if_enough()
 
     def abort(self, records: Sequence[Record] | None, error: BaseException | None, reason: str = "") -> None:
         """Abort these episodes, or all that are open. The hooks run on other threads."""
-        with self._lock:
-            records = [r for r in (self._open.values() if records is None else records) if not r.report]
-            self._close_as_aborted(records, error, reason)
-        self._hooks.run_elsewhere(records)
+        with self.lock:
+            self._close_as_aborted(list(self.open.values()) if records is None else records, error, reason)
+            # Ctrl-C can land between a close and its hook, so every closing episode is offered again.
+            records = list(self.hooks.closing) if records is None else [r for r in records if r.report]
+        self.hooks.run_elsewhere(records)
 
-    # The owner's side
-
-    def close(self) -> None:
+    def close(self, cause: BaseException | None = None) -> None:
         """Abort every episode, and answer all blocked and later calls with ``EnvClosedError``."""
-        with self._lock:
+        with self.lock:
             self.closed = True
-            records = self._stop(messages.env_closed, None, "because the env was closed")
-        self._hooks.run_elsewhere(records)
+            self._stop(messages.env_closed)
+            self._close_as_aborted(list(self.open.values()), cause, "because the env was closed")
+        self.abort(None, None)
 
     def driver_stopped(self, cause: BaseException | None) -> None:
         """As ``close``, with ``DriverStoppedError``. ``cause`` is what ``run()`` raised."""
-        refusal = messages.driver_stopped(cause)
-        with self._lock:
-            records = [] if self.closed else self._stop(refusal, cause, "because run() returned")
-        self._hooks.run_elsewhere(records)
+        make_error = messages.driver_stopped(cause)
+        with self.lock:
+            if not self.closed:
+                self._stop(make_error)
+            self._close_as_aborted(list(self.open.values()), cause, "because run() returned")
+        self.abort(None, None)
 
-    def settle(self) -> bool:
+    def wait_for_hooks(self) -> bool:
         """After a stop: wait for the hooks, then let the sampler hear of it. False if a hook is stuck."""
         # Called from a hook, this must wait for no other: that one may be in here too.
-        settled = bool(self._hooks.running_here) or self._hooks.wait(None, HOOK_WAIT)
-        with self._lock:
-            assert self._stopped is not None
-            self.handoff.end(self._stopped)
-        return settled
+        returned = bool(self.hooks.running_here) or self.hooks.wait(None, HOOK_WAIT)
+        with self.lock:
+            assert self.stopped is not None
+            self.handoff.end(self.stopped)
+        if not returned:
+            self.hooks.report_stuck()
+        return returned
 
-    def join_threads(self) -> None:
-        if not self._hooks.running_here:
-            self.workers.join(HOOK_WAIT)
+    def disown(self) -> None:
+        """In a forked child: the episodes and their hooks are the parent's, and every call raises."""
+        self.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self.closed, self.stopped = True, messages.forked
+        for table in (self.open, self.hooks.closing, self.slots.line, self.handoff.unread, self.handoff.unanswered):
+            table.clear()
+        self.handoff.end(messages.forked)
 
     def interrupted(self) -> bool:
         """Whether this thread is in a signal handler or finalizer that broke into what a hook needs."""
-        locked: bool = self._lock._is_owned()  # type: ignore[attr-defined]
+        locked: bool = self.lock._is_owned()  # type: ignore[attr-defined]
         return locked or self.workers.needs_this_thread() or self.notices.locked_here()
 
-    def stats(self) -> EpisodeStats:
-        with self._lock:
-            unread = len(self.handoff.unread)
-            return EpisodeStats(open=len(self._open), waiting=len(self._waiters), unread_steps=unread, **self._counts)
+    def hooks_need_this_loop(self) -> bool:
+        loop = running_loop()
+        if loop is None or not self.hooks.is_async:
+            return False
+        with self.lock:
+            return any(record.loop is loop for record in chain(self.open.values(), self.hooks.closing))
 
-    def leaks(self) -> tuple[dict[str, int], OpenEpisode | None]:
-        """Episodes that were reaped or evicted, by the line that started them; and the idlest open one."""
-        with self._lock:
-            idlest = next(iter(self._idle), None)
-            return dict(self._lost), idlest.describe(self.clock.now()) if idlest else None
+    def stats(self) -> EpisodeStats:
+        with self.lock:
+            queues = {"waiting": len(self.slots.line), "unread_steps": len(self.handoff.unread)}
+            return EpisodeStats(open=len(self.open), rejected=self.slots.rejected, **queues, **self.counts)
 
     def open_episodes(self) -> list[OpenEpisode]:
         """Oldest first."""
-        with self._lock:
-            records = list(self._open.values())
+        with self.lock:
+            records = list(self.open.values())
         now = self.clock.now()
         return [record.describe(now) for record in records]
 
-    # Slots
+    # Transitions. The caller holds the lock.
 
-    def _take_slot(self, record: Record, timeout: float | None) -> None:
-        with self._lock:
-            self._check_start(record)
-            if self.max_concurrent is None or self._free_slots() > len(self._waiters):
-                self._admit(record)
-                return
-            if self._on_limit == "raise":
-                # A slot that only waits for its hook is as good as free. Refusing it would fail a driver
-                # that starts again straight after being reaped.
-                if self._free_slots() + len(self._closing) <= len(self._waiters):
-                    raise self._reject()
-                timeout = HOOK_GRACE if timeout is None else timeout
-            # A hook that waited could be waiting for its own slot.
-            if self._hooks.running_here or len(self._waiters) >= MAX_WAITERS:
-                raise self._reject()
-            deadline = None if timeout is None else self.clock.now() + timeout
-            turn = Signal()
-            self._waiters[turn] = None
-        try:
-            self._wait_for_slot(record, turn, deadline)
-        finally:
-            with self._lock:
-                if turn in self._waiters:
-                    del self._waiters[turn]
-                    self._wake_waiters()
-
-    def _check_start(self, record: Record) -> None:
-        if self._stopped:
-            raise self._stopped()
-        if record.episode_id in self._open:
-            raise InvalidStepError(
-                f"Episode {record.episode_id!r} is already started, at "
-                f"{self._open[record.episode_id].started_at}. Pass another id, or None for a fresh one."
-            )
-        if record.episode_id in self._closed:
-            raise self._closed_error(record.episode_id)
-        if self._gate:
-            self._gate.check_start(record)
-
-    def _free_slots(self) -> int:
-        return (self.max_concurrent or 0) - len(self._open) - len(self._closing)
-
-    def _admit(self, record: Record) -> None:
+    def admit(self, record: Record) -> None:
         record.began = record.touched = self.clock.now()
-        self._open[record.episode_id] = record
-        self._idle[record] = None
-        self._counts["started"] += 1
+        self.open[record.episode_id] = record
+        self.counts["started"] += 1
+        self.leases.renew(record, record.began)
 
-    def _wait_for_slot(self, record: Record, turn: Signal, deadline: float | None) -> None:
-        while True:
-            with self._lock:
-                self._check_start(record)
-                # The slot is looked at before the deadline, so one that frees at the deadline is taken.
-                if turn in islice(self._waiters, self._free_slots()):
-                    self._admit(record)
-                    del self._waiters[turn]
-                    self._wake_waiters()
-                    return
-                victim = self._evict(record) if self._on_limit == "evict" else None
-                if victim is None and deadline is not None and self.clock.now() >= deadline:
-                    del self._waiters[turn]
-                    self._wake_waiters()
-                    raise self._reject()
-            if victim is None:
-                self.clock.wait(turn, deadline)
-                continue
-            self._hooks.run_elsewhere([victim])
-            if deadline is not None:  # An episode was closed for this start; give its hook time.
-                deadline = max(deadline, self.clock.now() + HOOK_GRACE)
-
-    def _evict(self, newcomer: Record) -> Record | None:
-        if not self._open or self._free_slots() + len(self._closing) >= len(self._waiters):
-            return None
-        victim = next(iter(self._idle or self._open.values()))
-        self._close(victim, Outcome.EVICTED, f"to make room for episode {newcomer.episode_id!r}")
-        return victim
-
-    def _wake_waiters(self) -> None:
-        # With no slot free, the first waiter may still have something new to evict.
-        for turn in islice(self._waiters, max(self._free_slots(), 1)):
-            turn.put(None)
-
-    def _reject(self) -> TooManyEpisodesError:
-        self._counts["rejected"] += 1
-        holders = list(islice(chain(self._open.values(), self._closing), 10))
-        held = len(self._open) + len(self._closing)
-        return TooManyEpisodesError(
-            messages.limit_reached(self.max_concurrent or 0, holders, held, len(self._waiters), self.clock.now())
-        )
-
-    # Leases
-
-    def _renew(self, episode_id: str) -> Record:
-        if self._stopped:
-            raise self._stopped()
+    def renew(self, episode_id: str) -> Record:
+        """The open episode of that id, with a fresh lease."""
+        if self.stopped:
+            raise self.stopped()
+        now = self.clock.now()
         try:
-            record = self._open[episode_id]
+            record = self.open[episode_id]
         except (KeyError, TypeError):
-            raise self._closed_error(episode_id) from None
+            raise self.history.error(episode_id, now) from None
         if record.pending is None:
-            record.touched = self.clock.now()
-            self._idle.move_to_end(record)
+            if self._expire(record, now):
+                raise self.history.error(episode_id, now)
+            self.leases.renew(record, now)
         return record
 
-    def _reap(self) -> None:
-        signal, idle_timeout = Signal(), self._idle_timeout
-        with self._lock:
-            if self._reaper or idle_timeout is None:
-                return  # Two starts came at once.
-            self._reaper = signal
-        # A lease that begins during the sleep ends after it, so no call ever needs to wake this thread.
-        while True:
-            expired: list[Record] = []
-            with self._lock:
-                if not self._open:
-                    self._reaper = None
-                    return
-                now = self.clock.now()
-                while True:
-                    oldest = next(iter(self._idle), None)
-                    deadline = (oldest.touched if oldest else now) + idle_timeout
-                    if oldest is None or deadline > now or len(expired) == _REAP_AT_ONCE:
-                        break
-                    self._close(oldest, Outcome.REAPED, f"after idle_timeout={idle_timeout:g} s with no call")
-                    expired.append(oldest)
-            self._hooks.run_elsewhere(expired)
-            self.clock.wait(signal, deadline)
+    def mark_late(self, record: Record, fallback: ByAgent) -> None:
+        record.applied = fallback
+        record.ledger.credit({}, {agent_id: {FALLBACK: True} for agent_id in fallback})
+        record.late_run += 1
+        self.counts["late_actions"] += 1
 
-    # Steps
-
-    def _queue_steps(
-        self, request: Request, observations: Mapping[str, ByAgent], logged: ByAgent | None, actions: Actions
-    ) -> None:
-        records = []
-        for episode_id, by_agent in observations.items():
-            record = self._renew(episode_id)
-            if record.pending:
-                raise InvalidStepError(
-                    f"Episode {episode_id!r} is already waiting for an action in another thread. An episode "
-                    "takes one step at a time; give each thread its own."
-                )
-            record.ledger.check(by_agent, logged)
-            records.append(record)
-        if self._gate:
-            self._gate.check_step(records, logged is not None)
-        blocks = logged is None or self.handoff.full
-        for record, by_agent in zip(records, observations.values()):
-            actions[record.episode_id] = {}
-            turns = record.ledger.observe(by_agent)
-            if not turns:
-                continue
-            step = Step(record, turns, logged)
-            record.steps += 1
-            if blocks:
-                request.steps.append(step)
-                request.unanswered += 1
-                step.request, record.pending = request, step
-                del self._idle[record]
-            self.handoff.put(step)
-
-    def _wait_for_actions(self, request: Request, began: float, actions: Actions) -> None:
-        deadline = None if self._action_timeout is None else began + self._action_timeout
-        while True:
-            self.clock.wait(request.signal, deadline)
-            with self._lock:
-                now = self.clock.now()
-                if not request.unanswered:
-                    self.handoff.resumed(request)
-                    self._collect(request, now, actions)
-                    if request.steps[0].logged is None:
-                        self.handoff.record_latency(now - began)
-                    return
-            if deadline is not None and now >= deadline:
-                raise ActionTimeoutError(
-                    f"No action came within action_timeout={self._action_timeout:g} s, so the episode was "
-                    "aborted. The learner may be updating, or nothing may be sampling. Raise action_timeout, "
-                    "or use realtime=True with ExternalEnvRunner."
-                )
-
-    def _collect(self, request: Request, now: float, actions: Actions) -> None:
-        for step in request.steps:
-            record = step.episode
-            if record.report is None:
-                actions[record.episode_id] = step.actions
-                record.pending, record.touched = None, now
-                self._idle[record] = None
-                continue
-            # Even if its action came first: the hook may have stopped the motor since.
-            if self._stopped:
-                raise self._stopped()
-            error = EpisodeClosedError(
-                messages.already_closed(record.episode_id, record.report.outcome, record.reason, now - record.touched)
-            )
-            error.__cause__ = record.report.error
-            del actions[record.episode_id]
-            if not actions:
-                raise error
-            if not actions.closed:
-                actions.closed = {}
-            actions.closed[record.episode_id] = error  # type: ignore[index]
-
-    # Closing
-
-    def _close(
+    def close_episode(
         self,
         record: Record,
         outcome: Outcome,
@@ -445,20 +256,24 @@ class Lifecycle:
         observations: ByAgent = MappingProxyType({}),
         terminated: bool = False,
     ) -> None:
+        """Move it from open to closing. The caller sees to its hook, once the lock is released."""
         unanswered: ByAgent = {}
-        pending, record.pending = record.pending, None
-        if pending:
+        pending, request = record.pending, record.request
+        if pending and request:
+            request.deliver(record, {})
             if self.handoff.withdraw(pending):
                 record.ledger.retract(pending.turns)
+                record.applied = pending.applied
             else:
                 unanswered = pending.turns
+        record.pending = record.request = None
         turns = record.ledger.finish(
             observations, terminated=terminated, abandoned=outcome is not Outcome.ENDED, unanswered=unanswered
         )
         if turns:
-            step = Step(record, turns)
-            step.last = True
-            self.handoff.put(step)
+            late = record.late_run > 0 and record.applied is not None
+            self.handoff.put(Step(record, turns, record.steps, True, applied=record.applied, late=late))
+        self.leases.drop(record)
 
         now = record.touched = self.clock.now()
         record.steps -= pending is not None
@@ -467,44 +282,74 @@ class Lifecycle:
         report = EpisodeReport(episode_id, outcome, record.steps, earned, now - record.began, error, record.started_at)
         # No call from here to the count, so that Ctrl-C cannot come between these lines.
         record.report = report
-        self._closing[record] = None
-        del self._open[episode_id]
-        if record in self._idle:
-            del self._idle[record]
-        self._counts[counter] += 1
-        if outcome in TAKEN_AWAY and (record.started_at in self._lost or len(self._lost) < MAX_LEAK_SITES):
-            self._lost[record.started_at] += 1
-        self._closed[record.episode_id] = (outcome, reason, now)
-        if len(self._closed) > MAX_REMEMBERED_IDS:
-            self._closed.popitem(last=False)
+        self.hooks.closing[record] = None
+        del self.open[episode_id]
+        self.counts[counter] += 1
+        self.history.add(record, outcome, now)
+        for listener in self.listeners:
+            listener(record)
+        if self.terms.closed:
+            self.terms.closed(record)
+        self._stop_if_enough()
 
-    def _stop(self, refusal: Refusal, error: BaseException | None, reason: str) -> list[Record]:
-        self._stopped = refusal
-        self._close_as_aborted(list(self._open.values()), error, reason)
-        for signal in chain(self._waiters, [self._reaper] if self._reaper else []):
-            signal.put(None)
-        # Ctrl-C can land between a close and its hook, so every closing episode is offered again.
-        return list(self._closing)
-
-    def _close_as_aborted(self, records: Sequence[Record], error: BaseException | None, reason: str) -> None:
+    def _close_as_aborted(self, records: Sequence[Record], error: BaseException | None, reason: str) -> list[Record]:
+        now, aborted = self.clock.now(), []
         if error is not None and records:
             reason = f"by {messages.brief(error)}"
         for record in records:
-            self._close(record, Outcome.ABORTED, reason, error)
+            if self.open.get(record.episode_id) is record and not self._expire(record, now):
+                self.close_episode(record, Outcome.ABORTED, reason, error)
+                aborted.append(record)
+        return aborted
 
-    def _abort(self, records: Sequence[Record], error: BaseException | None, reason: str = "") -> bool:
-        """Abort those of the caller's own episodes that are open, and run the first hook in its thread."""
-        with self._lock:
-            records = [record for record in records if self._open.get(record.episode_id) is record]
-            self._close_as_aborted(records, error, reason)
-        if records:
-            self._hooks.run_elsewhere(records[1:])
-            self._hooks.run(records[0])
-        return bool(records)
+    def _stop(self, make_error: ErrorMaker) -> None:
+        self.stopped = make_error
+        for waker in self.slots.line.values():
+            waker()
+        if self._reaper:
+            self._reaper.put(None)
 
-    def _closed_error(self, episode_id: str) -> EpisodeClosedError:
-        try:
-            outcome, reason, when = self._closed[episode_id]
-        except (KeyError, TypeError):
-            return EpisodeClosedError(messages.not_found(episode_id, MAX_REMEMBERED_IDS))
-        return EpisodeClosedError(messages.already_closed(episode_id, outcome, reason, self.clock.now() - when))
+    def _stop_if_enough(self) -> None:
+        enough = self.terms.episodes
+        if enough is not None and not self.stopped and self.counts["started"] - len(self.open) >= enough:
+            self.closed = True
+            self._stop(messages.env_closed)
+            self.handoff.end(messages.env_closed)
+
+    # Reaping
+
+    def ensure_reaper(self) -> None:
+        if self.leases.length < math.inf and self._reaper is None and not self.workers.spawn(self._reap, "reaper"):
+            raise RuntimeError("Cannot start the thread that reaps episodes: the system has none left.")
+
+    def _expire(self, record: Record, now: float) -> bool:
+        """Expiry is final, whoever notices first. The reaper is due as well, so nothing needs to wake it."""
+        if not self.leases.expired(record, now):
+            return False
+        self._expired.append(record)
+        self.close_episode(record, Outcome.REAPED, f"after idle_timeout={self.leases.length:g} s with no call")
+        return True
+
+    def _reap(self) -> None:
+        signal = Signal()
+        with self.lock:
+            if self._reaper:
+                return  # Two starts came at once.
+            self._reaper = signal
+        while True:
+            with self.lock:
+                now = self.clock.now()
+                for _ in range(_REAP_AT_ONCE):
+                    idlest = self.leases.idlest
+                    if idlest is None or not self._expire(idlest, now):
+                        break
+                expired, self._expired = self._expired, []
+                # After a stop no episode opens, and whoever stopped the env closes the rest.
+                finished = not self.open or self.stopped is not None
+                if finished:
+                    self._reaper = None
+                deadline = self.leases.next_expiry(now)
+            self.hooks.run_elsewhere([record for record in expired if record.report])
+            if finished:
+                return
+            self.clock.wait(signal, deadline)

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Callable
 
-from ..errors import DriverStoppedError, EnvClosedError
+from ..errors import ActionTimeoutError, DriverStoppedError, EnvClosedError, UnsupportedError
 from .records import Record
 from .reports import Outcome
 
@@ -34,10 +34,32 @@ def already_closed(episode_id: str, outcome: Outcome, reason: str, ago: float) -
     )
 
 
-def not_found(episode_id: object, remembered: int) -> str:
+def not_found(episode_id: object) -> str:
     return (
-        f"Episode {episode_id!r} not found: it was never started, or {remembered:,} others have closed "
-        "since it did. Pass an id that start_episode() returned."
+        f"Episode {episode_id!r} not found: it was never started, or so many others have closed since it did "
+        "that it is forgotten. Pass an id that start_episode() returned."
+    )
+
+
+def no_action(bound: str, remedy: str) -> ActionTimeoutError:
+    return ActionTimeoutError(
+        f"No action came within {bound}, so the episode was aborted. The learner may be updating, or nothing "
+        f"may be sampling. {remedy}, or use realtime=True with ExternalEnvRunner."
+    )
+
+
+def stuck_hook(record: Record, seconds: float, line: str) -> str:
+    return (
+        f"on_episode_closed is still running for episode {record.episode_id!r}, {seconds:.0f} s after it closed, "
+        f"{line}. The episode holds its slot until the hook returns, and the device may not be safe. Give "
+        "whatever the hook waits for a timeout."
+    )
+
+
+def forked() -> UnsupportedError:
+    return UnsupportedError(
+        "This env belongs to the parent process: a forked child has a copy, which no sampler serves. Build an env "
+        "in the child, call the parent's from a thread, or reach it with PolicyServer and PolicyClient."
     )
 
 

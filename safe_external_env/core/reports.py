@@ -50,6 +50,8 @@ class EpisodeStats:
         rejected: Starts that were refused with ``TooManyEpisodesError``.
         waiting: Starts that are waiting for a slot.
         unread_steps: Steps that the sampler has not read yet.
+        late_actions: Calls that returned their fallback.
+        lost_steps: Steps that a broken link did not carry.
     """
 
     started: int
@@ -61,6 +63,8 @@ class EpisodeStats:
     rejected: int
     waiting: int
     unread_steps: int
+    late_actions: int = 0
+    lost_steps: int = 0
 
 
 @dataclass(frozen=True)

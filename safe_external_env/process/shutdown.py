@@ -13,9 +13,9 @@ from typing import Protocol
 class Closable(Protocol):
     keeper: threading.Thread
 
-    def halt(self) -> None: ...
+    def stop_episodes(self) -> None: ...
 
-    def shut(self) -> None: ...
+    def close_env(self) -> None: ...
 
 
 _lock = threading.RLock()
@@ -58,9 +58,9 @@ def _install() -> None:
 def _close(*, everything: bool) -> None:
     envs = [env for env in list(_live) if everything or not _left_to_its_keeper(env)]
     for env in envs:  # Every motor first; the waiting comes after.
-        env.halt()
+        env.stop_episodes()
     for env in envs:
-        env.shut()
+        env.close_env()
 
 
 def _left_to_its_keeper(env: Closable) -> bool:
@@ -71,7 +71,7 @@ def _left_to_its_keeper(env: Closable) -> bool:
 
     def close_afterwards() -> None:
         keeper.join()
-        env.shut()
+        env.close_env()
 
     with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread by now; atexit remains.
         threading.Thread(target=close_afterwards, name="safe_external_env-exit", daemon=True).start()

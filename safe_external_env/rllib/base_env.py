@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,8 @@ from ray.rllib.env.base_env import BaseEnv
 
 from ..core.ledger import EVERYONE, SOLO, AgentId, Turn
 from ..core.records import Record, Step
-from ..process.driver import Driver
+from ..core.terms import Feature, Terms
+from ..port import Port
 from . import versions
 
 # RLlib keeps every step of an open episode, trained on or not. So it is shown an untrained episode as a
@@ -35,18 +35,14 @@ class _Slot:
 class ExternalBaseEnv(BaseEnv):
     """Each poll holds whatever steps are waiting, and never waits for more."""
 
-    def __init__(self, driver: Driver) -> None:
-        if driver.realtime:
-            problem = "RLlib's old API stack makes the driver wait for the learner. Drop realtime=True"
-            raise versions.needs_runner(problem, driver.schema.multi_agent)
-        self.external_env = driver.env
-        self._driver = driver
+    def __init__(self, port: Port) -> None:
+        lacking = (Feature.REALTIME, Feature.FALLBACKS, Feature.BEST_ACTIONS)
+        lacks = dict.fromkeys(lacking, lambda problem: versions.needs_runner(problem, port.schema.multi_agent))
+        port.attach(Terms("RLlib's old API stack", lacks))
+        self.external_env = port.env
+        self._port = port
         self._slots: dict[Record, _Slot] = {}
         self._unanswered: dict[int, Step] = {}
-        # RLlib never drops an env id, and fills a fragment for each one by itself. Reusing the lowest
-        # keeps its memory flat and its fragments filling.
-        self._free_ids: list[int] = []
-        self._ids_made = 0
         self._sampling = False
 
     @property
@@ -59,14 +55,12 @@ class ExternalBaseEnv(BaseEnv):
 
     def poll(self) -> tuple[ByEnv, ...]:
         if not self._sampling:
-            self._driver.begin_sampling()
+            self._port.begin()
             self._sampling = True
-        poll = _Poll(self._driver)
+        poll = _Poll(self._port)
         while not poll.observations:
-            for step in self._driver.lifecycle.handoff.take():
+            for step in self._port.take():
                 self._add(step, poll)
-        for env_id in poll.finished:  # Only now, or two episodes would share an id in one poll.
-            heapq.heappush(self._free_ids, env_id)
         return poll.result()
 
     def send_actions(self, action_dict: Mapping[int, Mapping[AgentId, Any]]) -> None:
@@ -76,7 +70,7 @@ class ExternalBaseEnv(BaseEnv):
             if step is not None:
                 steps.append(step)
                 actions.append(by_agent)
-        self._driver.answer(steps, actions)
+        self._port.answer(steps, actions)
 
     def try_reset(self, env_id: int | None = None, **_: Any) -> Any:
         """Only the driver starts episodes."""
@@ -86,19 +80,19 @@ class ExternalBaseEnv(BaseEnv):
         return {0: self.external_env} if as_dict else [self.external_env]
 
     def get_agent_ids(self) -> set[AgentId]:
-        schema = self._driver.schema
+        schema = self._port.schema
         return set(schema.observation.table or ()) if schema.multi_agent else {SOLO}
 
     def stop(self) -> None:
-        self._driver.shut()
+        self._port.close()
 
     def _add(self, step: Step, poll: _Poll) -> None:
         episode, turns = step.episode, step.turns
         slot = self._slots.get(episode)
         if slot is None:
-            if episode.report is not None and episode.report.steps == 0:
-                return  # Closed, with no action, since the step was queued.
-            slot = self._slots[episode] = self._new_slot()
+            # RLlib never drops an env id, and fills a fragment for each one by itself. Small, reused
+            # ones keep its memory flat and its fragments filling.
+            slot = self._slots[episode] = _Slot(episode.index)
         if not episode.training_enabled:
             slot, turns = self._stretch(step, slot, poll)
         elif slot.endings or len(turns) > 1:
@@ -107,33 +101,26 @@ class ExternalBaseEnv(BaseEnv):
             del self._slots[episode]
         else:
             self._unanswered[slot.env_id] = step
-            if step.logged is not None:
-                poll.logged[slot.env_id] = dict(step.logged)
+            if step.actions is not None:
+                poll.logged[slot.env_id] = dict(step.actions)
         poll.add(slot.env_id, turns, step.last)
-
-    def _new_slot(self) -> _Slot:
-        if self._free_ids:
-            return _Slot(heapq.heappop(self._free_ids))
-        self._ids_made += 1
-        return _Slot(self._ids_made - 1)
 
     def _stretch(self, step: Step, slot: _Slot, poll: _Poll) -> tuple[_Slot, dict[AgentId, Turn]]:
         """Mark an untrained step, and move its episode to a new slot when the present one is full."""
-        for turn in step.turns.values():
-            turn.info["training_enabled"] = False
         slot.length += 1
         if slot.length > UNTRAINED_STRETCH and not step.last:
             poll.add(slot.env_id, _closing_turns(slot, step), last=True)
-            slot = self._slots[step.episode] = self._new_slot()
+            self._port.renumber(step.episode)
+            slot = self._slots[step.episode] = _Slot(step.episode.index)
         # An agent that has not acted in this stretch has nothing to finish in it.
         turns = {a: turn for a, turn in step.turns.items() if not turn.done or a in slot.latest}
         for agent_id, turn in turns.items():
+            reward = turn.reward if agent_id in slot.latest else 0.0
+            turns[agent_id] = turn._replace(reward=reward, info={**turn.info, "training_enabled": False})
             if turn.done:
                 del slot.latest[agent_id]
-                continue
-            if agent_id not in slot.latest:
-                turn.reward = 0.0
-            slot.latest[agent_id] = turn.observation
+            else:
+                slot.latest[agent_id] = turn.observation
         return slot, turns
 
 
@@ -153,15 +140,13 @@ def _closing_turns(slot: _Slot, step: Step) -> dict[AgentId, Turn]:
     turns = {}
     for agent_id, observation in slot.latest.items():
         reward = step.turns[agent_id].reward if agent_id in step.turns else 0.0
-        turn = turns[agent_id] = Turn(observation, reward, {"training_enabled": False}, first=False)
-        turn.done = True
+        turns[agent_id] = Turn(observation, reward, {"training_enabled": False}, first=False, done=True)
     return turns
 
 
 class _Poll:
     __slots__ = (
         "_schema",
-        "finished",
         "infos",
         "logged",
         "observations",
@@ -170,15 +155,14 @@ class _Poll:
         "truncated",
     )
 
-    def __init__(self, driver: Driver) -> None:
-        self._schema = driver.schema
+    def __init__(self, port: Port) -> None:
+        self._schema = port.schema
         self.observations: ByEnv = {}
         self.rewards: ByEnv = {}
         self.terminated: ByEnv = {}
         self.truncated: ByEnv = {}
         self.infos: ByEnv = {}
         self.logged: ByEnv = {}
-        self.finished: list[int] = []
 
     def add(self, env_id: int, turns: Mapping[AgentId, Turn], last: bool) -> None:
         if len(turns) == 1 and not last and not self._schema.overshot:  # Nearly every step; the same, faster.
@@ -203,8 +187,6 @@ class _Poll:
             infos[agent_id] = turn.info
             terminateds[agent_id] = turn.terminated
             truncateds[agent_id] = turn.done and not turn.terminated
-        if last:
-            self.finished.append(env_id)
 
     def result(self) -> tuple[ByEnv, ...]:
         if versions.HAS_TRUNCATION:
@@ -215,5 +197,6 @@ class _Poll:
                 if truncated:
                     self.terminated[env_id][agent_id] = True
                     if agent_id != EVERYONE:
-                        self.infos[env_id][agent_id]["TimeLimit.truncated"] = True
+                        infos = self.infos[env_id]
+                        infos[agent_id] = {**infos[agent_id], "TimeLimit.truncated": True}
         return self.observations, self.rewards, self.terminated, self.infos, self.logged

@@ -18,7 +18,7 @@ import uuid
 import ray
 from ray.experimental import internal_kv as store
 
-from ..process.driver import Driver
+from ..process.supervisor import Supervisor
 
 _POLL = 0.25
 _PATIENCE = 5.0
@@ -26,22 +26,22 @@ _NAMESPACE = b"safe_external_env"
 _IMPORTED_IN = os.getpid()
 
 
-def follow(driver: Driver) -> None:
-    """In a Ray worker, have ``driver`` closed when the job's script exits."""
+def follow(supervisor: Supervisor) -> None:
+    """In a Ray worker, have the env closed when the job's script exits."""
     if _mode() != ray.WORKER_MODE:
         return
     name, flag = _key(f"live/{uuid.uuid4().hex}"), _key("exiting")
 
     def watch() -> None:
         with contextlib.suppress(Exception):  # The cluster is gone, and the process will follow.
-            while not driver.halted.wait(_POLL):
+            while not supervisor.stopped.wait(_POLL):
                 if store._internal_kv_get(flag, namespace=_NAMESPACE):
-                    driver.shut()
-            driver.lifecycle.settle()
+                    supervisor.close_env()
+            supervisor.lifecycle.wait_for_hooks()
             store._internal_kv_del(name, namespace=_NAMESPACE)
 
     store._internal_kv_put(name, b"1", namespace=_NAMESPACE)
-    driver.lifecycle.workers.spawn(watch, "job")
+    supervisor.lifecycle.workers.spawn(watch, "job")
 
 
 @atexit.register  # After Ray's own handler, so it runs before that one.

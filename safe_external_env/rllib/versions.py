@@ -1,19 +1,31 @@
-"""What the installed Ray can do, and the config lines that errors recommend on it."""
+"""What the installed Ray, if any, can do, and the config lines that errors recommend on it."""
 
 from __future__ import annotations
 
 import importlib
 import re
-
-import ray
-from ray.rllib.env.external_env import ExternalEnv as UpstreamEnv
-from ray.rllib.env.external_multi_agent_env import ExternalMultiAgentEnv as UpstreamMultiAgentEnv
+import threading
 
 from ..errors import UnsupportedError
 
 __all__ = ["UpstreamEnv", "UpstreamMultiAgentEnv"]
 
-RAY = tuple(int(part) for part in re.findall(r"\d+", ray.__version__)[:2])
+try:
+    import ray
+    from ray.rllib.env.external_env import ExternalEnv as UpstreamEnv
+    from ray.rllib.env.external_multi_agent_env import ExternalMultiAgentEnv as UpstreamMultiAgentEnv
+except ImportError as error:
+    RAY: tuple[int, ...] = ()
+    WHY_NO_RAY = str(error)
+
+    class UpstreamEnv(threading.Thread):  # type: ignore[no-redef]
+        """All that is needed of RLlib's class where there is no RLlib."""
+
+    class UpstreamMultiAgentEnv(UpstreamEnv):  # type: ignore[no-redef]
+        pass
+else:
+    RAY = tuple(int(part) for part in re.findall(r"\d+", ray.__version__)[:2])
+
 OLDEST_FOR_RUNNER = (2, 53)
 
 HAS_TRUNCATION = RAY >= (2, 3)
@@ -21,7 +33,7 @@ HAS_NEW_STACK_BY_DEFAULT = RAY >= (2, 39)
 HAS_CHOICE_OF_STACK = RAY >= (2, 38)  # Where DQN and SAC already default to the new one.
 RUNNER_CHECKS_BOUNDS = (2, 38) <= RAY < (2, 48)  # It raises on a first observation that is outside its Box.
 HAS_RUNNER = RAY >= OLDEST_FOR_RUNNER
-SPACES = importlib.import_module("gymnasium.spaces" if RAY >= (2, 3) else "gym.spaces")
+SPACES = importlib.import_module("gym.spaces" if RAY and RAY < (2, 3) else "gymnasium.spaces")
 
 # Modules of the old API stack that call ``reset()`` while they build a worker, with no intent to step:
 # the first to tell gym's API from Gymnasium's (Ray 2.3 to 2.9 or so), the second to pass the seed.

@@ -115,7 +115,7 @@ class Model(RuleBasedStateMachine):
         for step in waiting_steps(self.env):
             name = step.episode.episode_id
             self.read[name].append(step)
-            if not step.last and step.logged is None:
+            if not step.last and step.actions is None:
                 answer(self.env, step, self.acted[name] % 10)
                 assert self.asking.pop(name)[0].result() == self.acted[name] % 10
                 self.acted[name] += 1

@@ -101,7 +101,7 @@ def test_a_signal_handler_that_closes_the_env_waits_for_no_lock_of_its_own_threa
     lifecycle = env._safe_external_env.lifecycle
 
     def interrupted_code():
-        with getattr(lifecycle, part, lifecycle)._lock:
+        with lifecycle.lock if part == "lifecycle" else getattr(lifecycle, part)._lock:
             env.close()
 
     clock.call(interrupted_code).result()

@@ -6,8 +6,7 @@ import threading
 import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, TooManyEpisodesError
-from safe_external_env.core import handoff
-from safe_external_env.core import lifecycle as machine
+from safe_external_env.core import handoff, starting
 
 from ..support.clock import Latch
 from ..support.envs import Rig, act, answer, lifecycle, obs, waiting_steps
@@ -18,16 +17,23 @@ def reaper():
     return thread
 
 
-def test_end_beats_a_reaper_that_is_due(clock):
+@pytest.mark.parametrize("call", ["end", "get_action", "log_action", "log_returns", "keep_alive", "leaving", "close"])
+def test_expiry_is_final_though_the_driver_wakes_before_the_reaper(clock, call):
     with Rig(idle_timeout=1, clock=clock) as env:
-        act(env, clock, env.start_episode("a"), obs(0))
-        thread = reaper()
-        clock.hold(thread)
-        clock.advance(5)
-        env.end_episode("a", obs(1))
+        with env.episode("a") as episode:
+            act(env, clock, "a", obs(0))
+            thread = reaper()
+            clock.hold(thread)
+            clock.advance(5)
+            arguments = {"log_action": (obs(1), 1), "log_returns": (1,), "keep_alive": ()}.get(call, (obs(1),))
+            if call == "close":
+                clock.call(env.close)
+            elif call != "leaving":
+                with pytest.raises(EpisodeClosedError, match="reaped"):
+                    getattr(episode, call)(*arguments)
         clock.release(thread)
-        assert [report.outcome for report in env.reports] == ["ended"]
-        assert [step.terminated for step in waiting_steps(env)] == [True]
+        assert [report.outcome for report in env.reports] == ["reaped"]
+        assert [step.terminated for step in waiting_steps(env)] == [False]
 
 
 def test_the_reaper_beats_an_end_that_comes_during_its_hook(clock):
@@ -151,7 +157,7 @@ def test_a_start_straight_after_a_reap_waits_for_the_hook_but_not_for_ever(clock
         env.start_episode()
         clock.advance(100)
         refused = clock.call(env.start_episode)
-        clock.advance(machine.HOOK_GRACE)
+        clock.advance(starting.HOOK_GRACE)
         with pytest.raises(TooManyEpisodesError, match="on_episode_closed is still running"):
             refused.result()
         admitted = clock.call(env.start_episode, "next")
@@ -175,7 +181,7 @@ def test_a_finalizer_or_signal_that_breaks_into_the_lock_does_not_deadlock(clock
     env = Rig(clock=clock)
     episode = env.episode("a").__enter__()
     env.start_episode("b")
-    with lifecycle(env)._lock:
+    with lifecycle(env).lock:
         episode.__exit__(GeneratorExit, GeneratorExit(), None)
         env.close()
         assert env.episode_stats().open == 2  # Nothing changed under the interrupted code.

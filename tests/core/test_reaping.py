@@ -3,8 +3,7 @@ import inspect
 import pytest
 
 from safe_external_env import EpisodeClosedError
-from safe_external_env.core import lifecycle as machine
-from safe_external_env.core import notices
+from safe_external_env.core import history, notices
 
 from ..support.envs import Rig, act, answer, obs, waiting_steps
 
@@ -107,7 +106,7 @@ def test_a_renewed_episode_does_not_shield_a_younger_idle_one(clock):
 
 
 def test_closed_ids_are_remembered_up_to_a_bound(monkeypatch):
-    monkeypatch.setattr(machine, "MAX_REMEMBERED_IDS", 2)
+    monkeypatch.setattr(history, "MAX_REMEMBERED_IDS", 2)
     with Rig() as env:
         for name in "abc":
             env.end_episode(env.start_episode(name), None)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from safe_external_env import DriverStoppedError, UnsupportedError
-from safe_external_env.core import lifecycle as machine
+from safe_external_env.core import history
 from safe_external_env.rllib import base_env
 from safe_external_env.rllib.versions import HAS_TRUNCATION
 
@@ -74,7 +74,7 @@ def test_idle_episodes_add_no_work_to_a_step():
 
 @each_sampler
 def test_finished_episodes_leave_nothing_in_the_worker(sampler, monkeypatch):
-    monkeypatch.setattr(machine, "MAX_REMEMBERED_IDS", 10)
+    monkeypatch.setattr(history, "MAX_REMEMBERED_IDS", 10)
     env = Rig(lambda env: endless(env, 1))
     env.on_episode_closed = lambda report: None
 

@@ -8,11 +8,11 @@ _OTHERS = ("ray", "tensorboardX", "tqdm", "torch", "grpc", "concurrent", "pytest
 def find_leaks(threads_before, patience=5.0):
     """Close what was left, and describe what should not have been."""
     leaks = []
-    for driver in list(shutdown._live):
-        leaks += [f"open episode {episode}" for episode in driver.lifecycle.open_episodes()]
-        if threading.Thread.is_alive(driver.env) and driver.lifecycle._stopped is None:
-            leaks.append(f"running driver {driver.env}")
-        driver.shut()
+    for supervisor in list(shutdown._live):
+        leaks += [f"open episode {episode}" for episode in supervisor.lifecycle.open_episodes()]
+        if threading.Thread.is_alive(supervisor.env) and supervisor.lifecycle.stopped is None:
+            leaks.append(f"running driver {supervisor.env}")
+        supervisor.close_env()
     for thread in set(threading.enumerate()) - threads_before:
         if not isinstance(thread, threading._DummyThread) and not _belongs_to_a_dependency(thread):
             thread.join(patience)

@@ -109,7 +109,7 @@ def sampling(sampler, env, config=None, **settings):
         finally:
             worker.stop()
     finally:
-        env._safe_external_env.shut()
+        env._safe_external_env.port.close()
 
 
 class Row(NamedTuple):

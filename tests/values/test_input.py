@@ -247,7 +247,7 @@ def test_an_overshoot_passes_unchanged_and_warns_once(caplog):
         for _ in range(3):
             env.log_action("a", [1.5, 0], [-2])
         step = waiting_steps(env)[-1]
-    assert (step.turns["agent0"].observation[0], step.logged["agent0"][0]) == (1.5, -2)
+    assert (step.turns["agent0"].observation[0], step.actions["agent0"][0]) == (1.5, -2)
     assert [record.message.split(" [")[0] for record in caplog.records] == ["The observation", "The action"]
 
 

@@ -21,7 +21,9 @@ def _stand_in(name: str, problem: str) -> type:
 
 
 def _runners() -> tuple[type, ...]:
-    if not versions.HAS_RUNNER:
+    if not versions.RAY:
+        problem = f"needs RLlib, which cannot be imported ({versions.WHY_NO_RAY}). Install ray[rllib]"
+    elif not versions.HAS_RUNNER:
         problem = "needs Ray {}.{} or later, and this is Ray {}.{}. Upgrade Ray"
         problem = problem.format(*versions.OLDEST_FOR_RUNNER, *versions.RAY)
     else:

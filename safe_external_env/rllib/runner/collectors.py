@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...core.clock import Signal
 from ...errors import DriverStoppedError, EnvClosedError
-from ...process.driver import Driver
+from ...port import Port
 from .server import Server, Waiting
 
 _STOPS = (DriverStoppedError, EnvClosedError)
@@ -30,10 +30,9 @@ class Order(NamedTuple):
 class Collector:
     """Serves in the thread that calls ``sample()``, so the driver waits while the learner updates."""
 
-    def __init__(self, server: Server, driver: Driver) -> None:
+    def __init__(self, server: Server, port: Port) -> None:
         self.server = server
-        self._driver = driver
-        self._lifecycle = driver.lifecycle
+        self._port = port
         self._lock = threading.RLock()
         self._deferred: Waiting | None = None
 
@@ -74,18 +73,18 @@ class Collector:
         return chunks
 
     def _fill(self, order: Order) -> None:
-        self._driver.begin_sampling()
-        lifecycle, server = self._lifecycle, self.server
+        self._port.begin()
+        port, server = self._port, self.server
         waiting, self._deferred = self._deferred, None
         while not self._filled(order):
             with self._lock:
                 if waiting:
                     server.answer(waiting)
             waiting = None
-            steps = lifecycle.handoff.take(order.deadline)
+            steps = port.take(order.deadline)
             with self._lock:
                 waiting = server.absorb(steps)
-            if order.deadline is not None and lifecycle.clock.now() >= order.deadline:
+            if order.deadline is not None and port.clock.now() >= order.deadline:
                 break
         # The next batch's first actions are for the next weights to choose.
         self._deferred = waiting
@@ -98,8 +97,8 @@ class Collector:
 class RealtimeCollector(Collector):
     """Serves without a pause from the first ``sample()`` on, into a backlog of at most ``limit`` steps."""
 
-    def __init__(self, server: Server, driver: Driver, limit: int) -> None:
-        super().__init__(server, driver)
+    def __init__(self, server: Server, port: Port, limit: int) -> None:
+        super().__init__(server, port)
         self._limit = limit
         self._order: Order | None = None
         self._wanted = False  # ``sample()`` is collecting ``_order``, so nothing may be dropped.
@@ -144,7 +143,7 @@ class RealtimeCollector(Collector):
             self._order, self._wanted = order, True
             # Overflow is dropped by the chunk, so no chunk may be a large part of the backlog.
             self.server.longest_chunk = None if order.steps is None else max(self._room(order) // 4, 1)
-        clock = self._lifecycle.clock
+        clock = self._port.clock
         while True:
             with self.between_steps():
                 failure, self._failure = self._failure, None
@@ -162,11 +161,13 @@ class RealtimeCollector(Collector):
             gc.collect()
             gc.freeze()
             self._froze = True
-        self._driver.begin_sampling()
+        self._port.begin()
         self._order = order
-        if not self._lifecycle.workers.spawn(self._serve, "server"):
+        try:
+            self._port.spawn(self._serve, "server")
+        except RuntimeError:
             self._order = None
-            raise RuntimeError("Cannot start the thread that serves actions: the system has none left.")
+            raise
 
     def _room(self, order: Order) -> int:
         return max(self._limit, order.steps or 0)
@@ -174,7 +175,7 @@ class RealtimeCollector(Collector):
     def _serve(self) -> None:
         while True:
             try:
-                steps = self._lifecycle.handoff.take()
+                steps = self._port.take()
             except _STOPS as stop:
                 self._stop = stop
                 self._news.put(None)

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from ...core.lifecycle import Lifecycle
+from ...port import Port
 
 KEY = "external_env"
 _RECENT = 1_000  # Percentiles are taken over at least this many actions, where there have been as many.
 
 
 class Reporter:
-    def __init__(self, lifecycle: Lifecycle, runners: int) -> None:
-        self._lifecycle = lifecycle
+    def __init__(self, port: Port, runners: int) -> None:
+        self._port = port
         self._runners = runners
         self._reported: Counter[tuple[str, ...]] = Counter()
         self._recent: deque[float] = deque(maxlen=_RECENT)
-        lifecycle.handoff.drain_latencies()
+        port.drain_latencies()
 
     def log(self, logger: Any, dropped_steps: int) -> None:
-        stats = self._lifecycle.stats()
-        lost, idlest = self._lifecycle.leaks()
+        stats = self._port.stats()
+        lost, idlest = self._port.leaks()
         totals: Counter[tuple[str, ...]] = Counter()
         for name in ("started", "ended", "aborted", "reaped", "evicted"):
             totals[f"episodes_{name}",] = getattr(stats, name)
@@ -41,7 +41,7 @@ class Reporter:
         if idlest is not None:
             logger.log_value((KEY, "longest_idle_s", _short(idlest.started_at)), idlest.idle, reduce="max")
 
-        latencies, worst = self._lifecycle.handoff.drain_latencies()
+        latencies, worst = self._port.drain_latencies()
         if latencies:
             self._recent.extend(latencies)
             ordered = np.sort(np.array(latencies if len(latencies) > _RECENT else self._recent))

@@ -26,7 +26,7 @@ class Policy:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self.module = runner.module
-        self._multi_agent = runner.env.driver.schema.multi_agent
+        self._multi_agent = runner.env.port.schema.multi_agent
         self._inward = list(runner._env_to_module.connectors)
         self._outward = list(runner._module_to_env.connectors)
         self._scaler = next((c for c in self._outward if isinstance(c, NormalizeAndClipActions)), None)

@@ -72,7 +72,7 @@ class _ExternalRunner:
         self.env = ServedEnv(self.config, context, self._multi_agent)
         self.num_envs = 1
         self._collector = None
-        self._reporter = Reporter(self.env.driver.lifecycle, self.config.num_env_runners or 1)
+        self._reporter = Reporter(self.env.port, self.config.num_env_runners or 1)
         gymnasium.Env.reset(self.env.envs[0], seed=self._seed)  # Only seeds ``np_random``.
         make_callback(
             "on_environment_created",
@@ -160,14 +160,14 @@ class _ExternalRunner:
         for module in self.module.values() if self._multi_agent else [self.module]:
             if hasattr(module, "eval"):  # Or each forward pass would switch to it and back.
                 module.eval()
-        driver = self.env.driver
-        if not driver.realtime:
-            return Collector(Server(self), driver)
+        port = self.env.port
+        if not port.realtime:
+            return Collector(Server(self), port)
         limit = self.max_backlog_steps
         if limit is None:
             share = self.config.total_train_batch_size // (self.config.num_env_runners or 1)
             limit = REPLAY_BACKLOG if getattr(self.config, "replay_buffer_config", None) else share
-        return RealtimeCollector(Server(self), driver, limit)
+        return RealtimeCollector(Server(self), port, limit)
 
     def _deadline(self) -> float | None:
         """When to return what there is, since RLlib throws away a batch that comes after its timeout."""
@@ -175,7 +175,7 @@ class _ExternalRunner:
         if config.in_evaluation and not self.worker_index:
             return None  # Local evaluation calls sample() only once, and has no timeout.
         timeout = config.evaluation_sample_timeout_s if config.in_evaluation else config.sample_timeout_s
-        return self.env.driver.lifecycle.clock.now() + _SHARE_OF_TIMEOUT * timeout if timeout else None
+        return self.env.port.clock.now() + _SHARE_OF_TIMEOUT * timeout if timeout else None
 
 
 class ExternalEnvRunner(_ExternalRunner, SingleAgentEnvRunner):

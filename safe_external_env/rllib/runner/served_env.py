@@ -9,8 +9,8 @@ from gymnasium.envs.registration import load_env_creator
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from ...errors import UnsupportedError
-from ...process.driver import Driver
-from ...subclassing import PRIVATE_NAME
+from ...parts import PRIVATE_NAME, port_of
+from ...port import Port
 from ...values import spaces
 from ...values.schema import Field
 from .. import versions
@@ -34,7 +34,7 @@ class ServedEnv:
                 "return a subclass of it, with no wrapper around it; or drop env_runner_cls."
             )
         self.envs = [env]
-        self.driver: Driver = vars(env)[PRIVATE_NAME]
+        self.port: Port = port_of(env)
         try:
             self._set_spaces(config, multi_agent)
         except BaseException:
@@ -46,7 +46,7 @@ class ServedEnv:
         return self
 
     def close(self) -> None:
-        self.driver.shut()
+        self.port.close()
 
     def __getattr__(self, name: str) -> Any:
         if name == "envs":
@@ -54,8 +54,8 @@ class ServedEnv:
         return getattr(self.envs[0], name)
 
     def _set_spaces(self, config: Any, multi_agent: bool) -> None:
-        env = self.driver.env
-        if self.driver.schema.multi_agent != multi_agent:
+        env = self.port.env
+        if self.port.schema.multi_agent != multi_agent:
             kind = "single-agent" if multi_agent else "multi-agent"
             raise versions.needs_runner(
                 f"{type(env).__name__} is {kind}, and this runner is not. Change the env", not multi_agent
@@ -66,7 +66,7 @@ class ServedEnv:
             if space is None:
                 raise ValueError(f"The env's {name} is None. Pass one, or set config.environment({name}=...).")
             setattr(env, name, spaces.translate(space, versions.SPACES))
-        schema = self.driver.schema
+        schema = self.port.schema
         observation_space, action_space = env.observation_space, env.action_space
         if multi_agent:
             # RLlib wants a space for each agent up front. Agents that share one need not be declared,

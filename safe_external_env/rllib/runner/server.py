@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import heapq
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
 from ...core.ledger import AgentId
 from ...core.records import Record, Step
-from ...process.driver import Driver
+from ...port import Port
 from .backlog import Backlog
 from .callbacks import EpisodeCallback
 from .direct_policy import DirectPolicy
@@ -42,8 +41,8 @@ class Server:
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        self._driver: Driver = runner.env.driver
-        multi_agent = self._driver.schema.multi_agent
+        self._port: Port = runner.env.port
+        multi_agent = self._port.schema.multi_agent
         self._track_class = MultiAgentTrack if multi_agent else SingleAgentTrack
         self._count_agent_steps = runner.config.count_steps_by == "agent_steps"
         self._random = np.random.default_rng(runner._seed)
@@ -52,7 +51,6 @@ class Server:
             EpisodeCallback(runner, f"on_episode_{event}") for event in ("created", "start", "step", "end")
         )
         self._tracks: dict[Record, Track] = {}
-        self._free_indices: list[int] = []
         self._lifetime_seen, self._steps_since = 0, 0
         self.backlog = Backlog(runner.config.episode_lookback_horizon, remember_chunks=bool(self._on_end))
         self.scores: deque[tuple[Any, ...]] = deque(maxlen=MAX_SCORES)
@@ -68,7 +66,7 @@ class Server:
         try:
             return self._absorb(steps)
         except BaseException as error:
-            self._driver.lifecycle.abort(None, error)
+            self._port.abort(None, error)
             for step in steps:  # Their chunks may be half written, or half preprocessed.
                 track = self._tracks.get(step.episode)
                 if track:
@@ -80,7 +78,7 @@ class Server:
         try:
             self._answer(waiting)
         except BaseException as error:
-            self._driver.lifecycle.abort(None, error)
+            self._port.abort(None, error)
             raise
 
     def disregard_past(self) -> None:
@@ -130,24 +128,21 @@ class Server:
             for agent_id, decision in decisions.items():
                 decision.extras[WEIGHTS_SEQ_NO] = runner._weights_seq_no
                 # The module runs even so, to carry its recurrent state and to fill the same columns.
-                if step.logged is not None:
-                    decision = policy.overrule(decision, track, agent_id, step.logged[agent_id])
+                if step.actions is not None:
+                    decision = policy.overrule(decision, track, agent_id, step.actions[agent_id])
                 elif self._random_actions:
                     decision = policy.overrule(decision, track, agent_id, self._random_action(agent_id))
                 track.decisions[agent_id] = decision
                 for_env[agent_id] = decision.for_env
             actions.append(for_env)
-        self._driver.answer(waiting.steps, actions)
+        self._port.answer(waiting.steps, actions)
         for track in waiting.tracks:
             longest = self.longest_chunk if track.kept else _UNKEPT_CHUNK
             if longest is not None and track.has_rows and len(track.episode) >= longest:
                 self.backlog.seal(track)
 
-    def _open(self, record: Record) -> Track | None:
-        if record.report is not None and record.report.steps == 0:
-            return None  # Closed, with no action, since the step was queued.
-        index = heapq.heappop(self._free_indices) if self._free_indices else len(self._tracks)
-        track = self._tracks[record] = self._track_class(record, index, self._runner.env, self._runner.config)
+    def _open(self, record: Record) -> Track:
+        track = self._tracks[record] = self._track_class(record, record.index, self._runner.env, self._runner.config)
         self._on_created(track)
         return track
 
@@ -161,7 +156,6 @@ class Server:
     def _retire(self, track: Track) -> None:
         del self._tracks[track.record]
         track.earlier_chunks = []
-        heapq.heappush(self._free_indices, track.index)
 
     def _timestep(self) -> int:
         """All runners' steps so far, for exploration schedules: the last count that was synced, and ours since."""
@@ -171,7 +165,7 @@ class Server:
         return int(self._lifetime_seen + self._steps_since * (runner.config.num_env_runners or 1))
 
     def _random_action(self, agent_id: AgentId) -> Any:
-        space = self._driver.schema.action.space_of(agent_id)
+        space = self._port.schema.action.space_of(agent_id)
         seeded = self._random_spaces.get(id(space))
         if seeded is None:
             seeded = self._random_spaces[id(space)] = copy.deepcopy(space)

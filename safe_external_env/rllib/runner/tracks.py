@@ -100,7 +100,7 @@ class MultiAgentTrack(Track):
     def __init__(self, record: Record, index: int, env: Any, config: Any) -> None:
         episode = MultiAgentEpisode(agent_to_module_mapping_fn=config.policy_mapping_fn)
         super().__init__(record, episode, index)
-        self._schema = env.driver.schema
+        self._schema = env.port.schema
         self._agent_returns: dict[str, float] = defaultdict(float)
         self._module_returns: dict[str, float] = defaultdict(float)
         self._agent_steps: dict[str, int] = defaultdict(int)

@@ -1,22 +1,21 @@
-"""All that the library keeps for one env, and the start and end of its ``run()``."""
+"""The start and the end of an env: its ``run()``, its claim on a device, and the order in which it closes."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable
 from typing import Any, Callable
 
 from ..core import messages
 from ..core.hooks import HOOK_WAIT
-from ..core.ledger import AgentId
 from ..core.lifecycle import Lifecycle
 from ..core.notices import logger
-from ..core.records import Step
-from ..errors import EnvClosedError, InvalidStepError
-from ..values.schema import Schema
+from ..errors import EnvClosedError
 from . import shutdown
 from .claim import Claim
 
@@ -24,43 +23,25 @@ UNWIND_WAIT = 3.0
 _UNWIND_BEFORE_OWN_CLOSE = 0.5
 
 
-class Driver:
-    """Lives on the env under one private name, so that a subclass may use every other."""
+class Supervisor:
+    """``stop_episodes`` makes the device safe at once; ``close`` does that and then waits for everything."""
 
-    def __init__(
-        self,
-        env: Any,
-        lifecycle: Lifecycle,
-        schema_class: type[Schema],
-        *,
-        realtime: bool,
-        exclusive: str | None,
-    ) -> None:
+    def __init__(self, env: Any, lifecycle: Lifecycle, exclusive: str | None) -> None:
         self.env = env
         self.lifecycle = lifecycle
-        self.realtime = realtime
         self.keeper = threading.current_thread()  # The thread that built the env, or that samples it.
-        self.halted = threading.Event()
-        self.face: Any = None
-        self.side_channel = threading.local()  # Carries what a subclass's override does not pass on.
+        self.stopped = threading.Event()
+        self.failure: BaseException | None = None  # What run() raised, unless only because the env was closed.
         self._exclusive = exclusive
         self._claim: Claim | None = None
-        self._schema = schema_class(env.observation_space, env.action_space, lifecycle.notices)
         self._lock = threading.RLock()
-        self._started = False
+        self._this_thread = threading.local()
+        self._started = self._ended = False
         self._watched = False
         self._run_finished = threading.Event()
         self._waited_for_run = False
         self._own_closes: dict[object, bool] = {}  # Each that has begun, and whether it has finished.
         self._own_close_finished = threading.Condition(self._lock)
-
-    @property
-    def schema(self) -> Schema:
-        """The converters for the env's spaces, which a subclass may have replaced since ``__init__``."""
-        schema, env = self._schema, self.env
-        if env.observation_space is not schema.observation.space or env.action_space is not schema.action.space:
-            schema = self._schema = type(schema)(env.observation_space, env.action_space, self.lifecycle.notices)
-        return schema
 
     def watch(self) -> None:
         """Have the env closed when the process ends."""
@@ -91,77 +72,75 @@ class Driver:
         if self.env.ident is None:
             self.env.start()  # Through a subclass's override, as upstream.
 
-    def answer(self, steps: Sequence[Step], actions: Sequence[Mapping[AgentId, Any]]) -> None:
-        """Hand out the policy's actions. A bad one, such as NaN, aborts its episode and reaches no motor."""
-        converter = self.schema.policy_action.converter
-        good, converted, failure = [], [], None
-        for step, by_agent in zip(steps, actions):
-            checked = {}
-            try:
-                if step.logged is None:
-                    for agent_id, action in by_agent.items():
-                        checked[agent_id] = converter(agent_id)(action)
-            except InvalidStepError as error:
-                failure = error
-                self.lifecycle.abort([step.episode], error)
-            else:
-                good.append(step)
-                converted.append(checked)
-        self.lifecycle.handoff.answer(good, converted)
-        if failure:
-            raise failure
+    def stop_episodes(self, cause: BaseException | None = None) -> None:
+        """Abort the open episodes, start their hooks, and refuse further calls. Waits for nothing."""
+        self.lifecycle.close(cause)
+        self.stopped.set()
 
-    def close(self, own_close: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Close the episodes, then run a subclass's ``close`` if it has not run, then wait for ``run()``."""
-        if self.interrupted():
+    def close(self, own_close: Callable[..., Any] | None = None, /, *args: Any, **kwargs: Any) -> Any:
+        """Stop the episodes, wait for the hooks, run a subclass's ``close`` if it has not run, wait for ``run()``."""
+        if self.lifecycle.stopped is messages.forked:
+            return None  # The device is the parent's.
+        if self.lifecycle.interrupted() or self.lifecycle.hooks_need_this_loop():
             threading.Thread(target=self.close, args=(own_close, *args), kwargs=kwargs, daemon=True).start()
             return None
-        self.halt()
-        if self.lifecycle.settle():
-            self.lifecycle.join_threads()
-        else:
-            self.lifecycle.notices.once("stuck hook", f"on_episode_closed is still running after {HOOK_WAIT:g} s.")
-        outermost = not getattr(self.side_channel, "closing", False)
-        self.side_channel.closing = True
+        self.stop_episodes()
+        if self.lifecycle.wait_for_hooks() and not self.lifecycle.hooks.running_here:
+            self.lifecycle.workers.join(HOOK_WAIT)
+        outermost = not getattr(self._this_thread, "closing", False)
+        self._this_thread.closing = True
         try:
             return self._run_once(own_close, args, kwargs) if own_close else None
         finally:
             if outermost:
-                self.side_channel.closing = False
-                self._let_go()
+                self._this_thread.closing = False
+                self._release_device()
 
-    def halt(self) -> None:
-        self.lifecycle.close()
-        self.halted.set()
-
-    def shut(self) -> None:
-        """Close by way of the class, since an instance may use the name ``close`` for something else."""
+    def close_env(self) -> None:
+        """Call the ``close`` of the env's class, and log what it raises. An instance may use that name otherwise."""
         close = type(self.env).close
         try:
             close(self.env) if callable(close) else self.close()
         except Exception:
             logger.exception("%s.close() raised.", type(self.env).__name__)
 
-    def interrupted(self) -> bool:
-        return self.lifecycle.interrupted()
-
     def _supervise(self, run: Callable[[], object], own: object) -> None:
         if own is None:
             del self.env.run
         else:
             self.env.run = own
-        cause = None
         try:
-            run()
+            result = run()
+            if inspect.isawaitable(result):
+                asyncio.run(self._supervise_on_loop(result))
         except BaseException as error:
-            cause = error
-        expected = self.lifecycle.closed and isinstance(cause, EnvClosedError)
-        self.lifecycle.driver_stopped(cause)
-        if cause is not None and not expected:
-            logger.error("%s.run() raised, so its episodes are aborted.", type(self.env).__name__, exc_info=cause)
+            self._run_ended(error)
+        else:
+            self._run_ended(None)
         if not self.lifecycle.closed:
-            self.lifecycle.settle()
+            self.lifecycle.wait_for_hooks()
         self._run_finished.set()
+
+    async def _supervise_on_loop(self, run: Awaitable[object]) -> None:
+        from ..core import aio
+
+        try:
+            await run
+        except BaseException as error:
+            self._run_ended(error)
+        else:
+            self._run_ended(None)
+        await aio.call(self.lifecycle.hooks.wait, None, HOOK_WAIT)  # They may need this loop.
+
+    def _run_ended(self, cause: BaseException | None) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        if not (self.lifecycle.closed and _only_says_closed(cause)):
+            self.failure = cause
+        self.lifecycle.driver_stopped(cause)
+        if self.failure is not None:
+            logger.error("%s.run() raised, so its episodes are aborted.", type(self.env).__name__, exc_info=cause)
 
     def _run_once(self, own_close: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._lock:
@@ -190,7 +169,7 @@ class Driver:
             threading.Thread.join(self.env, timeout)
         return True
 
-    def _let_go(self) -> None:
+    def _release_device(self) -> None:
         # Another thread may be in the subclass's close(), still using the device; it lets go when done.
         with self._lock:
             patience = 0 if self.env is threading.current_thread() else HOOK_WAIT
@@ -213,3 +192,8 @@ class Driver:
             if claim:
                 claim.release()
             shutdown.forget(self)
+
+
+def _only_says_closed(error: BaseException | None) -> bool:
+    grouped = getattr(error, "exceptions", None)  # A task group gathers one from each task.
+    return all(map(_only_says_closed, grouped)) if isinstance(grouped, tuple) else isinstance(error, EnvClosedError)

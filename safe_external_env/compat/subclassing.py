@@ -11,33 +11,30 @@ import functools
 import inspect
 import sys
 import traceback
-from typing import TYPE_CHECKING, Any, Callable
+from types import MethodType
+from typing import Any, Callable
 
 import gymnasium
 
-from .errors import UnsupportedError
-from .rllib import versions
+from ..errors import UnsupportedError
+from ..parts import PRIVATE_NAME, Parts
+from ..rllib import versions
 
-if TYPE_CHECKING:
-    from .process.driver import Driver
-
-PRIVATE_NAME = "_safe_external_env"
 _LIBRARIES = ("safe_external_env", "gymnasium", "gym", "ray", "threading", "typing", "builtins")
 
 
-class EnvType(abc.ABCMeta):
+class _EnvType(abc.ABCMeta):
     """Derives from ``ABCMeta`` so that subclasses may mix in ``abc.ABC``."""
 
-    def __new__(mcls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kwargs: Any) -> EnvType:
-        if any(isinstance(base, EnvType) for base in bases):
+    def __new__(mcls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kwargs: Any) -> _EnvType:
+        if any(isinstance(base, _EnvType) for base in bases):
             # Ours inherits it already, and Python refuses a base that is listed before its subclass.
             bases = tuple(base for base in bases if base is not gymnasium.Env)
         cls = super().__new__(mcls, name, bases, namespace, **kwargs)
-        for method, guard in (("close", _guard_close), ("reset", _guard_reset), ("step", None)):
+        for method in ("close", "reset", "step"):
             own = own_attribute(cls, method)
-            if inspect.isfunction(own) and guard and not hasattr(own, PRIVATE_NAME):
-                own = functools.wraps(own)(guard(own))
-                setattr(own, PRIVATE_NAME, True)
+            if inspect.isfunction(own) and method != "step" and not hasattr(own, PRIVATE_NAME):
+                own = _Guard(own, method)
             if own is not None and own is not inspect.getattr_static(cls, method):
                 setattr(cls, method, own)
         return cls
@@ -49,10 +46,37 @@ class EnvType(abc.ABCMeta):
         return env
 
 
-class MissingDriver:
+EnvType = _EnvType  # Its name in checkpoints of release 0.1.0.
+
+
+class _Guard:
+    """A subclass's own ``close``, which runs after the hooks; or ``reset``, which no trainer may call."""
+
+    def __init__(self, own: Callable[..., Any], name: str) -> None:
+        functools.update_wrapper(self, own)
+        self._own, self._name = own, name
+
+    def __get__(self, env: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if env is None else MethodType(self, env)
+
+    def __call__(self, env: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._name == "close" and PRIVATE_NAME in vars(env):
+            return vars(env)[PRIVATE_NAME].close(self._own, *args, **kwargs)
+        caller = caller_module() if self._name == "reset" else ""
+        if caller == versions.API_PROBE:
+            return None, {}
+        if caller.startswith("gymnasium."):
+            raise own_method_refusal(env, "reset")
+        return self._own(env, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Guard, (self._own, self._name)
+
+
+class MissingParts:
     """Stands in for the private attribute until ``__init__`` has set it."""
 
-    def __get__(self, env: object, owner: type) -> Driver:
+    def __get__(self, env: object, owner: type) -> Parts:
         if env is None:
             return self  # type: ignore[return-value]
         raise not_initialised(env)
@@ -117,23 +141,3 @@ def own_method_refusal(env: object, name: str) -> UnsupportedError:
     return versions.needs_another_sampler(
         f"{type(env).__name__} has a `{name}` of its own, which a Gymnasium trainer would call. Rename it"
     )
-
-
-def _guard_close(own: Callable[..., Any]) -> Callable[..., Any]:
-    def close(self: Any, *args: Any, **kwargs: Any) -> Any:
-        driver = vars(self).get(PRIVATE_NAME)
-        return driver.close(own, *args, **kwargs) if driver else own(self, *args, **kwargs)
-
-    return close
-
-
-def _guard_reset(own: Callable[..., Any]) -> Callable[..., Any]:
-    def reset(self: Any, *args: Any, **kwargs: Any) -> Any:
-        caller = caller_module()
-        if caller == versions.API_PROBE:
-            return None, {}
-        if caller.startswith("gymnasium."):
-            raise own_method_refusal(self, "reset")
-        return own(self, *args, **kwargs)
-
-    return reset

@@ -1,0 +1,73 @@
+"""Read-only answers for subclasses that look into upstream's private tables, as public ones do."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NoReturn
+
+from ..core.ledger import SOLO
+from ..core.records import Record
+from ..rllib import versions
+from .subclassing import not_initialised
+
+_HELD = {"cur_reward": "reward", "cur_info": "info", "new_observation": "observation"}
+
+
+class PrivateParts:
+    _safe_external_env: Any
+
+    @property
+    def _episodes(self) -> Mapping[str, object]:
+        return _OpenEpisodes(self._safe_external_env)
+
+    @_episodes.setter
+    def _episodes(self, value: object) -> None:
+        if sys._getframe(1).f_globals.get("__name__") == versions.UpstreamEnv.__module__:
+            raise not_initialised(self)
+        raise AttributeError("`_episodes` is read-only. Close episodes with end_episode() or idle_timeout.")
+
+    @property
+    def _finished(self) -> Collection[str]:
+        return self._safe_external_env.lifecycle.history.closed.keys()  # type: ignore[no-any-return]
+
+    def _get(self, episode_id: str) -> object:
+        parts = self._safe_external_env
+        with parts.lifecycle.lock:
+            return _EpisodeView(parts, parts.lifecycle.renew(episode_id))
+
+
+class _OpenEpisodes(Mapping[str, object]):
+    def __init__(self, parts: Any) -> None:
+        self._parts = parts
+
+    def __getitem__(self, episode_id: str) -> object:
+        return _EpisodeView(self._parts, self._parts.lifecycle.open[episode_id])
+
+    def __iter__(self) -> Iterator[str]:
+        with self._parts.lifecycle.lock:
+            return iter(list(self._parts.lifecycle.open))
+
+    def __len__(self) -> int:
+        return len(self._parts.lifecycle.open)
+
+
+class _EpisodeView:
+    def __init__(self, parts: Any, record: Record) -> None:
+        vars(self).update(_parts=parts, _record=record, multiagent=parts.schema.multi_agent)
+        vars(self).update(episode_id=record.episode_id, training_enabled=record.training_enabled)
+
+    def __getattr__(self, name: str) -> Any:
+        field = _HELD.get(name.removesuffix("_dict"))
+        if field is None or name.endswith("_dict") != self.multiagent:
+            raise AttributeError(
+                f"An episode has no `{name}`. It answers {', '.join(_HELD)}, each with _dict for several agents. "
+                "For the rest, use open_episodes() and the report of on_episode_closed()."
+            )
+        with self._parts.lifecycle.lock:
+            held = {agent_id: getattr(turn, field) for agent_id, turn in self._record.ledger.held().items()}
+        return copy.deepcopy(held if self.multiagent else held.get(SOLO, {"reward": 0.0, "info": {}}.get(field)))
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"An episode's `{name}` is read-only. Use log_returns(), get_action() or end_episode().")

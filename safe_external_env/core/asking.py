@@ -1,0 +1,264 @@
+"""The operation that queues a step for each of some episodes, all or none, and gets their actions."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from ..errors import ActionTimeoutError, EpisodeClosedError, InvalidStepError
+from . import messages
+from .handoff import Decider
+from .lifecycle import Lifecycle
+from .records import ByAgent, Chooser, Record, Step
+from .waiting import Waker, here, wait
+
+MAX_LATE_RUN = 10_000  # Each leaves a step for the sampler to read.
+
+
+class Actions(dict[str, Any]):
+    """Actions by episode id. Looking up an episode that closed during the wait says what closed it."""
+
+    closed: Mapping[str, BaseException] = MappingProxyType({})
+
+    def __missing__(self, episode_id: str) -> Any:
+        raise self.closed.get(episode_id) or KeyError(episode_id)
+
+
+class Ask:
+    """With ``actions``, the step needs none from the policy, and waits only when the sampler is far behind.
+
+    Args:
+        actions, chooser, decisions: As on a ``Step``, for one episode.
+        in_step: Wait until the sampler has read those actions.
+        timeout, fallback: After so many seconds, the result is ``fallback``; with none, the episode is aborted.
+    """
+
+    __slots__ = (
+        "_actions",
+        "_answers",
+        "_began",
+        "_chooser",
+        "_decisions",
+        "_fallback",
+        "_in_step",
+        "_lifecycle",
+        "_observations",
+        "_timeout",
+        "_waker",
+        "deadline",
+        "records",
+        "result",
+        "unanswered",
+    )
+
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        observations: Mapping[str, ByAgent],
+        *,
+        actions: ByAgent | None = None,
+        chooser: Chooser = "driver",
+        decisions: ByAgent | None = None,
+        in_step: bool = False,
+        timeout: float | None = None,
+        fallback: ByAgent | None = None,
+    ) -> None:
+        self._lifecycle = lifecycle
+        self._observations = observations
+        self._actions, self._decisions = actions, decisions
+        self._chooser = None if actions is None else chooser
+        self._in_step, self._timeout, self._fallback = in_step, timeout, fallback
+        self._answers: dict[Record, ByAgent] = {}
+        self.records: list[Record] = []  # Those for which it waits.
+        self.unanswered = 0
+        self.result = Actions()
+        self._began = lifecycle.clock.now()
+        bound = lifecycle.action_timeout
+        if timeout is not None and (bound is None or timeout < bound):
+            bound = timeout
+        self.deadline = None if bound is None else self._began + bound
+
+    @property
+    def has_fallback(self) -> bool:
+        return self._fallback is not None
+
+    def wait(self) -> Actions:
+        wait(self, self._lifecycle.clock)
+        return self.result
+
+    def submit(self, waker: Waker) -> bool:
+        lifecycle, handoff = self._lifecycle, self._lifecycle.handoff
+        self._waker = waker
+        with lifecycle.lock:
+            steps = self._make_steps()
+            decider = handoff.decider
+            if decider is None or not steps or not self._may_decide_here(steps):
+                return self._queue(steps, blocks=self._actions is None or self._in_step or handoff.full)
+            self._hold(steps)
+        return self._decide_here(decider, steps)
+
+    def poll(self) -> bool:
+        lifecycle = self._lifecycle
+        with lifecycle.lock:
+            now = lifecycle.clock.now()
+            # The answer is looked at before the deadline, and under the lock: it is used or replaced, never both.
+            if not self.unanswered:
+                lifecycle.handoff.resumed(self)
+            elif self.deadline is None or now < self.deadline:
+                return False
+            else:
+                self._fall_back(now)
+            self._collect(now)
+        return True
+
+    def cancel(self, error: BaseException) -> None:
+        # An episode that went on from here would be handed an action that was meant for this observation.
+        self._lifecycle.abort_own(self.records, error)
+
+    def deliver(self, record: Record, actions: ByAgent) -> bool:
+        """Under the lock: stop waiting for ``record``. True if that wakes the caller."""
+        if record in self._answers:
+            return False
+        self._answers[record] = actions
+        self.unanswered -= 1
+        if not self.unanswered:
+            self._waker()
+        return not self.unanswered
+
+    def _make_steps(self) -> list[Step]:
+        lifecycle, records = self._lifecycle, []
+        for episode_id, by_agent in self._observations.items():
+            record = lifecycle.renew(episode_id)
+            if record.pending:
+                raise InvalidStepError(
+                    f"Episode {episode_id!r} is already waiting for an action in another thread or task. An episode "
+                    "takes one step at a time; give each its own."
+                )
+            record.ledger.check(by_agent, self._actions, self._fallback)
+            records.append(record)
+        if lifecycle.terms.lacks:
+            lifecycle.terms.check_step(records, self._actions is not None, self._fallback is not None)
+        steps = []
+        for record, by_agent in zip(records, self._observations.values()):
+            self.result[record.episode_id] = {}
+            turns = record.ledger.observe(by_agent)
+            if turns:
+                chosen = (self._actions, self._chooser, self._decisions)
+                steps.append(Step(record, turns, record.steps, False, *chosen, record.applied, record.late_run > 0))
+                record.steps += 1
+                record.given = record.applied = None
+        return steps
+
+    def _hold(self, steps: list[Step]) -> None:
+        for step in steps:
+            record = step.episode
+            self.records.append(record)
+            self.unanswered += 1
+            record.pending, record.request = step, self
+            self._lifecycle.leases.drop(record)
+
+    def _queue(self, steps: list[Step], blocks: bool) -> bool:
+        if blocks:
+            self._hold(steps)
+        for step in steps:
+            self._lifecycle.handoff.put(step)
+            if not blocks:
+                step.episode.given, step.episode.late_run = step.actions, 0
+        return not self.records
+
+    def _may_decide_here(self, steps: list[Step]) -> bool:
+        # A task must not hold up its loop. And recurrent state must see an episode's steps in order.
+        if here.loop is not None or self._decisions is not None or self._lifecycle.handoff.full:
+            return False
+        for step in steps:  # noqa: SIM110 (on the path of every action)
+            if step.episode.answered != step.number:
+                return False
+        return True
+
+    def _decide_here(self, decider: Decider, steps: list[Step]) -> bool:
+        lifecycle, handoff = self._lifecycle, self._lifecycle.handoff
+        choices = decider(steps, self._timeout)
+        with lifecycle.lock:
+            now = lifecycle.clock.now()
+            in_time = self.deadline is None or now < self.deadline
+            for row, step in enumerate(steps):
+                record = step.episode
+                if record.pending is not step:
+                    continue  # It closed meanwhile.
+                if choices is None:
+                    if step.actions is not None:
+                        self.deliver(record, step.actions)
+                    handoff.put(step)
+                    continue
+                actions, decisions = choices[row]
+                chosen: tuple[ByAgent, Chooser | None] = (step.actions or actions, step.chooser or "policy")
+                previous = (step.applied, step.late)
+                record.pending = Step(record, step.turns, step.number, False, *chosen, decisions, *previous)
+                handoff.put(record.pending)
+                if in_time or step.actions is not None:
+                    self._answers[record] = chosen[0]
+                    self.unanswered -= 1
+            if not self.unanswered:
+                self._collect(now)
+                return True
+        return self.poll()
+
+    def _fall_back(self, now: float) -> None:
+        lifecycle, record = self._lifecycle, self.records[0]
+        since, bound = record.late_since if record.late_run else self._began, lifecycle.action_timeout
+        if bound is not None and now >= since + bound:
+            raise messages.no_action(f"action_timeout={bound:g} s", "Raise action_timeout")
+        if self._fallback is None:
+            raise messages.no_action(f"timeout={self._timeout:g} s", "Raise the timeout, pass a fallback")
+        if record.late_run >= MAX_LATE_RUN or lifecycle.handoff.heavy:
+            raise ActionTimeoutError(
+                f"No action came in {record.late_run + 1:,} steps, and no more of them can be kept for the sampler, "
+                "so the episode was aborted. See that something samples, or use realtime=True."
+            )
+        step = record.pending
+        assert step is not None
+        acting = [agent_id for agent_id, turn in step.turns.items() if not turn.done]
+        self._answers[record] = {agent_id: self._fallback[agent_id] for agent_id in acting}
+        lifecycle.mark_late(record, self._answers[record])
+        record.late_since = since
+        lifecycle.handoff.leave_behind(step)
+
+    def _collect(self, now: float) -> None:
+        lifecycle, result = self._lifecycle, self.result
+        for record in self.records:
+            if record.report is None:
+                given = record.given = self._answers[record]
+                if record.applied is None:
+                    record.late_run = 0
+                # The driver may clamp its action in place.
+                result[record.episode_id] = {agent_id: _copy(action) for agent_id, action in given.items()}
+                record.pending = record.request = None
+                lifecycle.leases.renew(record, now)
+                continue
+            # Even if its action came first: the hook may have stopped the motor since.
+            if lifecycle.stopped:
+                raise lifecycle.stopped()
+            error: BaseException = EpisodeClosedError(
+                messages.already_closed(record.episode_id, record.report.outcome, record.reason, now - record.touched)
+            )
+            error.__cause__ = record.report.error
+            if record.raises and record.report.error:
+                error = copy.copy(record.report.error)
+            del result[record.episode_id]
+            if not result:
+                raise error
+            if not result.closed:
+                result.closed = {}
+            result.closed[record.episode_id] = error  # type: ignore[index]
+        if self._actions is None:
+            lifecycle.handoff.record_latency(now - self._began)
+
+
+def _copy(action: Any) -> Any:
+    if type(action) is np.ndarray:
+        return action.copy()
+    return action if isinstance(action, np.generic) else copy.deepcopy(action)

@@ -1,0 +1,42 @@
+"""All that the library keeps for one env, under one private name, so that a subclass may use every other."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from .core.lifecycle import Lifecycle
+from .port import Port
+from .process.supervisor import Supervisor
+from .values.schema import Schema
+
+PRIVATE_NAME = "_safe_external_env"
+
+
+class Parts:
+    def __init__(
+        self, env: Any, lifecycle: Lifecycle, schema_class: type[Schema], *, realtime: bool, exclusive: str | None
+    ) -> None:
+        self.env = env
+        self.lifecycle = lifecycle
+        self.supervisor = Supervisor(env, lifecycle, exclusive)
+        self.port = Port(lifecycle, self.supervisor, lambda: self.schema, realtime)
+        self._schema = schema_class(env.observation_space, env.action_space, lifecycle.notices)
+
+    @property
+    def schema(self) -> Schema:
+        """The converters for the env's spaces, which a subclass may have replaced since ``__init__``."""
+        schema, env = self._schema, self.env
+        if env.observation_space is not schema.observation.space or env.action_space is not schema.action.space:
+            schema = self._schema = type(schema)(env.observation_space, env.action_space, self.lifecycle.notices)
+        return schema
+
+    def close(self, own_close: Callable[..., Any] | None = None, /, *args: Any, **kwargs: Any) -> Any:
+        """Code in checkpoints of release 0.1.0 calls this, so it keeps its name and place."""
+        return self.supervisor.close(own_close, *args, **kwargs)
+
+
+def port_of(env: object) -> Port:
+    parts = getattr(env, "__dict__", {}).get(PRIVATE_NAME)
+    if not isinstance(parts, Parts):
+        raise TypeError(f"Expected a SafeExternalEnv, but got {env!r}. Pass an instance of your subclass, unwrapped.")
+    return parts.port

@@ -1,0 +1,221 @@
+"""The one way in for a sampler, which is whatever answers an env's steps: take, answer, abort."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable
+
+from .core.handoff import Decider
+from .core.lifecycle import Lifecycle
+from .core.records import ByAgent, Record, Step
+from .core.reports import EpisodeStats, OpenEpisode
+from .core.terms import Feature, Terms
+from .errors import DriverStoppedError, EnvClosedError, InvalidStepError
+from .process.supervisor import Supervisor
+from .values.schema import Schema
+
+STOPS = (DriverStoppedError, EnvClosedError)
+
+
+class Port:
+    """A step that was taken is answered, or its episode is aborted: by ``serving`` at once, else by the next take."""
+
+    def __init__(
+        self, lifecycle: Lifecycle, supervisor: Supervisor, schema: Callable[[], Schema], realtime: bool
+    ) -> None:
+        self._lifecycle = lifecycle
+        self._handoff = lifecycle.handoff
+        self._supervisor = supervisor
+        self._schema = schema
+        self._subscribers: list[Callable[[Any, bool], object]] = []
+        self._published: tuple[Any, bool] = (None, False)
+        self.env = supervisor.env
+        self.realtime = realtime
+        self.clock = lifecycle.clock
+        self.notices = lifecycle.notices
+        self.sampler: Any = None  # For a sampler that has nowhere else to live.
+
+    @property
+    def schema(self) -> Schema:
+        return self._schema()
+
+    # Beginning and ending
+
+    def check(self, terms: Terms) -> None:
+        """Raise if the env was built for more than ``terms`` offer."""
+        if self.realtime:
+            terms.require(Feature.REALTIME)
+        if self.schema.multi_agent:
+            terms.require(Feature.SEVERAL_AGENTS)
+
+    def attach(self, terms: Terms) -> None:
+        """Hold the driver to ``terms``. If it was started early and has broken them, it is stopped."""
+        self.check(terms)
+        try:
+            self._lifecycle.impose(terms)
+        except Exception:
+            self._supervisor.stop_episodes()
+            self._lifecycle.wait_for_hooks()
+            raise
+
+    def begin(self) -> None:
+        """Start ``run()``, unless it has been."""
+        self._supervisor.begin_sampling()
+
+    def close(self) -> None:
+        self._supervisor.close_env()
+
+    def run_to_end(self, serve: Callable[[], object]) -> EpisodeStats:
+        """Call ``serve`` until the env stops, close the env by every route, and raise what ``run()`` raised."""
+        cause = None
+        try:
+            with contextlib.suppress(*STOPS):
+                serve()
+        except BaseException as error:
+            cause = error
+            raise
+        finally:
+            try:
+                self._supervisor.stop_episodes(cause)
+            finally:
+                self.close()
+        if self._supervisor.failure is not None:
+            raise self._supervisor.failure
+        return self.stats()
+
+    # Steps
+
+    def take(self, deadline: float | None = None, limit: int | None = None, *, bulk: bool = False) -> list[Step]:
+        """Wait for steps, and return the oldest: at most one for each episode, unless in ``bulk``.
+
+        Returns nothing once ``deadline`` has passed. After a stop, it delivers what is queued, then raises. After
+        an interrupt, the last step of an episode may come whose earlier one the sampler never got to see.
+        """
+        if self._handoff.unanswered and not self._lifecycle.terms.overlapping:
+            self._abort_unanswered()
+        return self._handoff.take(deadline, limit, bulk)
+
+    def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
+        """Hand out the policy's actions. A bad one, such as NaN, aborts its episode and reaches no motor."""
+        good, checked, failure = [], [], None
+        for step, by_agent in zip(steps, actions):
+            try:
+                checked.append(self._checked(step, by_agent))
+                good.append(step)
+            except InvalidStepError as error:
+                failure = error
+                self.abort([step.episode], error)
+        self._handoff.answer(good, checked)
+        if failure:
+            raise failure
+
+    def abort(
+        self, episodes: Sequence[Record] | None, error: BaseException | None, reason: str = "", *, raised: bool = False
+    ) -> None:
+        """Abort these episodes, or all that are open.
+
+        Args:
+            reason: For messages, if there is no error: "because ...".
+            raised: A call that is waiting in one of ``episodes`` raises ``error``, not ``EpisodeClosedError``.
+        """
+        for episode in episodes or ():
+            episode.raises = episode.raises or (raised and episode.report is None)
+        self._lifecycle.abort(episodes, error, reason)
+        with self._lifecycle.lock:
+            unanswered, aborted = self._handoff.unanswered, set(episodes or ())
+            # Another sampler's thread may be waiting to answer; those answers go nowhere.
+            for step in [s for s in unanswered if episodes is None or s.episode in aborted]:
+                del unanswered[step]
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Any exception in the block aborts the open episodes, so that the device is safe while it is dealt with."""
+        try:
+            yield
+        except BaseException as error:
+            self.abort(None, error)
+            raise
+
+    def renumber(self, episode: Record) -> None:
+        """Give an episode another index, as if it were a new one."""
+        self._handoff.renumber(episode)
+
+    # Snapshots
+
+    def decide_inline(self, decider: Decider | None) -> None:
+        """Have threads get their actions from ``decider``. What it raises aborts the episodes, and ends a ``take``."""
+        with self._lifecycle.lock:
+            self._handoff.decider = None if decider is None else _Checked(self, decider)
+            self._handoff.wake()
+
+    def wake(self) -> None:
+        """Have a waiting ``take`` return the decided steps that are queued, however few."""
+        with self._lifecycle.lock:
+            self._handoff.wake()
+
+    def publish(self, snapshot: Any, sampling: bool) -> None:
+        """Offer the sampler's present snapshot, or None, to an env that passes it on."""
+        self._published = (snapshot, sampling)
+        for subscriber in self._subscribers:
+            subscriber(snapshot, sampling)
+
+    def subscribe(self, subscriber: Callable[[Any, bool], object]) -> None:
+        """Call ``subscriber`` now, and at each ``publish``."""
+        self._subscribers.append(subscriber)
+        subscriber(*self._published)
+
+    # Health
+
+    def spawn(self, target: Callable[[], None], role: str) -> None:
+        """Start a thread that closing the env waits for."""
+        if not self._lifecycle.workers.spawn(target, role):
+            raise RuntimeError(f"Cannot start the {role} thread: the system has none left.")
+
+    def stats(self) -> EpisodeStats:
+        return self._lifecycle.stats()
+
+    def leaks(self) -> tuple[dict[str, int], OpenEpisode | None]:
+        """Episodes that were reaped or evicted, by the line that started them; and the idlest open one."""
+        with self._lifecycle.lock:
+            idlest = self._lifecycle.leases.idlest
+            return dict(self._lifecycle.history.leaks), idlest.describe(self.clock.now()) if idlest else None
+
+    def drain_latencies(self) -> tuple[Sequence[float], float]:
+        """The latest waits for an action since the previous call, and the worst. Starts the recording."""
+        return self._handoff.drain_latencies()
+
+    def count_lost(self, steps: int) -> None:
+        with self._lifecycle.lock:
+            self._lifecycle.counts["lost_steps"] += steps
+
+    def _checked(self, step: Step, actions: ByAgent) -> ByAgent:
+        if step.actions is not None:
+            return step.actions
+        converter = self._schema().policy_action.converter
+        return {agent_id: converter(agent_id)(action) for agent_id, action in actions.items()}
+
+    def _abort_unanswered(self) -> None:
+        with self._lifecycle.lock:
+            episodes = [step.episode for step in self._handoff.unanswered]
+        self.abort(episodes, None, "because the sampler was interrupted before it had answered")
+
+
+class _Checked:
+    def __init__(self, port: Port, decider: Decider) -> None:
+        self._port = port
+        self._decider = decider
+
+    @property
+    def batch(self) -> int:
+        return self._decider.batch
+
+    def __call__(self, steps: Sequence[Step], timeout: float | None) -> Sequence[tuple[ByAgent, ByAgent]] | None:
+        port = self._port
+        try:
+            choices = self._decider(steps, timeout)
+            return choices and [(port._checked(step, own[0]), own[1]) for step, own in zip(steps, choices)]
+        except Exception as error:
+            port._handoff.fail(error)
+            port.abort([step.episode for step in steps], error)
+            return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +39,7 @@ def limit(value: Any, name: str = "max_concurrent") -> int | None:
         raise TypeError(remedy)
     if not value >= 1 or value % 1:  # type: ignore[operator]
         raise ValueError(remedy)
-    return int(float(value))
+    return int(value)  # type: ignore[call-overload,no-any-return]
 
 
 def policy(value: Any) -> str:
@@ -56,7 +55,10 @@ def seconds(value: Any, name: str, *, may_be_zero: bool = False) -> float | None
     remedy = f"{name} must be {lowest} seconds, or None for no limit, but it is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(remedy)
-    number = math.inf if value > sys.float_info.max else float(max(value, -1))  # type: ignore[operator,call-overload]
+    try:
+        number = float(value)
+    except OverflowError:
+        number = -math.inf if value < 0 else math.inf
     if not (number > 0 or (may_be_zero and number == 0)):
         raise ValueError(remedy)
     return None if number == math.inf else number

@@ -25,6 +25,8 @@ from .multi_agent_env import SafeExternalMultiAgentEnv
 from .samplers.play import play
 
 if TYPE_CHECKING:
+    from .policies import load_policy
+    from .rllib.export import export_policy
     from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
 
 __version__ = "0.2.0"
@@ -57,6 +59,8 @@ __all__ = [
     "SafeExternalMultiAgentEnv",
     "TooManyEpisodesError",
     "UnsupportedError",
+    "export_policy",
+    "load_policy",
     "play",
 ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from .. import arguments
 from ..core.records import ByAgent, Step
@@ -13,6 +13,9 @@ from ..parts import port_of
 from ..port import Port
 from ..values.converters import clip, refusal
 from ..values.schema import Field
+
+if TYPE_CHECKING:
+    from ..policies import LoadedPolicy
 
 
 def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None) -> EpisodeStats:
@@ -25,6 +28,7 @@ def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None)
 
     Raises:
         InvalidStepError: The policy gave NaN or a malformed action, which the driver did not get.
+        InvalidPolicyError: The loaded policy has other spaces than the env. ``run()`` was not started.
         Exception: Whatever ``run()`` or the policy raised.
     """
     port = port_of(env)
@@ -33,7 +37,9 @@ def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None)
         raise TypeError(f"policy must be a function of an observation, but it is {policy!r}. Use load_policy(path).")
 
     def serve() -> None:
-        decide = _Function(port, policy)
+        from ..policies import LoadedPolicy  # Not with the package: most users never play.
+
+        decide = _Loaded(port, policy) if isinstance(policy, LoadedPolicy) else _Function(port, policy)
         port.attach(terms)
         port.begin()
         while True:
@@ -46,6 +52,18 @@ def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None)
 
 def _observations(step: Step) -> dict[Any, Any]:
     return {agent_id: turn.observation for agent_id, turn in step.turns.items() if not turn.done}
+
+
+class _Loaded:
+    def __init__(self, port: Port, policy: LoadedPolicy) -> None:
+        policy.check(port.schema)
+        self._policy = policy
+
+    def __call__(self, step: Step) -> ByAgent:
+        # For a logged action too, so that recurrent state stays in step.
+        if step.episode.memory is None:
+            step.episode.memory = {}
+        return self._policy.act(_observations(step), step.episode.memory)
 
 
 class _Function:

@@ -1,0 +1,133 @@
+"""A policy file's bytes: an ONNX model, with three entries of metadata in front.
+
+They are read from Protocol Buffers' wire format, so that the device needs no ``onnx`` package, and so that ONNX
+Runtime never sees a model that would make it open another file.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import InvalidPolicyError
+
+FORMAT = 1
+_KEYS = tuple(f"safe_external_env.{name}".encode() for name in ("format", "sha256", "policy"))
+_METADATA = 14  # The number of ModelProto.metadata_props.
+_AGAIN = "Copy it again, or export it again."
+
+# For each message of onnx.proto that can lead to a tensor or an operator, the fields that do.
+_INSIDE: dict[str, dict[int, str]] = {
+    "model": {7: "graph", 20: "training", 25: "function"},
+    "training": {1: "graph", 2: "graph"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {},
+}
+
+
+def pack(description: dict[str, Any], model: bytes) -> bytes:
+    text = json.dumps(description, allow_nan=False, separators=(",", ":")).encode()
+    values = (b"%d" % FORMAT, _digest(text, model), text)
+    entries = [_field(_METADATA, _field(1, key) + _field(2, value)) for key, value in zip(_KEYS, values)]
+    return b"".join([*entries, model])  # To join two messages is to merge them.
+
+
+def unpack(data: bytes, name: str) -> tuple[bytes, bytes]:
+    """The description's JSON, and the model. ``name`` is what errors call the data."""
+    ours: dict[bytes, bytes] = {}
+    rest, whole = [], True
+    try:
+        for number, value, span in _fields(memoryview(data)):
+            entry = {n: bytes(v) for n, v, _ in _fields(value)} if number == _METADATA else {}
+            if entry.get(1) in _KEYS:
+                ours[entry[1]] = entry.get(2, b"")
+            else:
+                rest.append(span)
+    except ValueError:
+        whole = False
+    version, digest, text = (ours.get(key, b"") for key in _KEYS)
+    if not version and whole and rest:
+        raise InvalidPolicyError(
+            f"{name} was not written by export_policy. If it is an ONNX model, it does not say how to prepare "
+            "observations or scale actions. Export the algorithm or its checkpoint with export_policy."
+        )
+    if not version:
+        raise InvalidPolicyError(f"{name} is not a policy file, or is cut short. {_AGAIN}")
+    if version.isdigit() and len(version) < 10 and int(version) > FORMAT:
+        raise InvalidPolicyError(
+            f"{name} has format version {int(version)}, and this release reads up to {FORMAT}. "
+            "Upgrade safe_external_env on this machine."
+        )
+    model = b"".join(rest)
+    try:
+        foreign = whole and _reaches_outside(memoryview(model), "model")
+    except (ValueError, RecursionError):
+        whole = foreign = False
+    if foreign:
+        raise InvalidPolicyError(
+            f"{name} refers to other files, or has operators from outside standard ONNX, which could. "
+            "A policy is one file. Export it again with export_policy, and do not convert it."
+        )
+    if not whole or version != b"%d" % FORMAT or digest != _digest(text, model):
+        raise InvalidPolicyError(f"{name} is cut short or was changed: its checksum does not match. {_AGAIN}")
+    return text, model
+
+
+def _reaches_outside(message: memoryview, kind: str) -> bool:
+    for number, value, _ in _fields(message):
+        if kind == "tensor" and (number == 13 or (number == 14 and _varint(value, 0)[0])):  # External data.
+            return True
+        if kind == "node" and number == 7 and bytes(value) not in (b"", b"ai.onnx"):  # The operator's domain.
+            return True
+        if number in _INSIDE[kind] and _reaches_outside(value, _INSIDE[kind][number]):
+            return True
+    return False
+
+
+def _digest(text: bytes, model: bytes) -> bytes:
+    digest = hashlib.sha256(text)
+    digest.update(model)
+    return digest.hexdigest().encode()
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """Each field's number, its value's bytes, and all its bytes."""
+    end = 0
+    while end < len(message):
+        began = end
+        tag, start = _varint(message, began)
+        if tag & 7 == 0:
+            end = _varint(message, start)[1]
+        elif tag & 7 == 2:
+            length, start = _varint(message, start)
+            end = start + length
+        elif tag & 7 in (1, 5):
+            end = start + (8 if tag & 7 == 1 else 4)
+        else:
+            raise ValueError("unknown wire type")
+        if end > len(message) or not 0 < tag >> 3 < 2**29:
+            raise ValueError("broken field")
+        yield tag >> 3, message[start:end], message[began:end]
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    number = 0
+    for count, byte in enumerate(message[at : at + 10]):
+        number |= (byte & 127) << 7 * count
+        if byte < 128:
+            return number, at + count + 1
+    raise ValueError("broken number")
+
+
+def _field(number: int, value: bytes) -> bytes:
+    head, length = [number << 3 | 2], len(value)
+    while length > 127:
+        head.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*head, length]) + value

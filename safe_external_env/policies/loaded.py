@@ -1,0 +1,88 @@
+"""A deployed policy: a snapshot from a file, which plays its best action."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..core.ledger import SOLO, AgentId
+from ..errors import InvalidPolicyError
+from ..values.converters import converter
+from ..values.schema import Schema
+from . import plain
+from .observer import Observer
+from .snapshot import Snapshot
+
+
+def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
+    """Read a file that ``export_policy`` wrote. It needs ONNX Runtime, and neither Ray nor PyTorch.
+
+    Raises:
+        InvalidPolicyError: The file is damaged, foreign or too new, or it refers to other files.
+    """
+    if os.path.isdir(path):
+        raise InvalidPolicyError(f"{path} is a directory. If it is a checkpoint, make a file of it with export_policy.")
+    return LoadedPolicy(Snapshot.from_bytes(Path(path).read_bytes(), os.fspath(path)), os.fspath(path))
+
+
+class LoadedPolicy:
+    """Give it to ``play``, or call it with an observation."""
+
+    def __init__(self, snapshot: Snapshot, name: str) -> None:
+        self.observation_space, self.action_space = snapshot.observation_space, snapshot.action_space
+        self._snapshot, self._name = snapshot, name
+        self._convert = converter(self.observation_space, "observation", lambda *_: None)
+        self._check_action = converter(self.action_space, "action from the policy", lambda *_: None)
+        self._memory: dict[AgentId, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<policy {self._name!r}, from {self.observation_space} to {self.action_space}>"
+
+    def __call__(self, observation: Any, agent_id: AgentId = None) -> Any:
+        """The best action. A recurrent policy remembers its calls, for each ``agent_id``, until ``reset``."""
+        action = self.act({agent_id: self._convert(observation)}, self._memory)[agent_id]
+        return self._check_action(action)
+
+    def reset(self) -> None:
+        """Begin a new episode."""
+        self._memory.clear()
+
+    def act(self, observations: Mapping[AgentId, Any], memory: dict[AgentId, Any]) -> dict[AgentId, Any]:
+        """Actions for observations that are checked already. ``memory`` is their episode's, and empty at its start."""
+        if not observations:
+            return {}
+        snapshot = self._snapshot
+        outputs = snapshot.network(
+            [[*self._observer(a)(own), *memory.get(a, snapshot.state)] for a, own in observations.items()]
+        )
+        actions = snapshot.scaling(snapshot.choose(outputs))
+        if snapshot.recurrent:
+            memory.update(zip(observations, zip(*outputs[-len(snapshot.state) :])))
+        return dict(zip(observations, actions))
+
+    def check(self, schema: Schema) -> None:
+        """Raise ``InvalidPolicyError`` unless every agent of the env has this policy's spaces."""
+        for agent_id in schema.observation.table or schema.action.table or [SOLO]:
+            whose = "the env's" if agent_id == SOLO else f"agent {agent_id!r}'s"
+            for name in ("observation", "action"):
+                space, own = getattr(schema, name).space_of(agent_id), getattr(self, f"{name}_space")
+                if space is not None and not plain.same_space(own, space):
+                    raise InvalidPolicyError(
+                        f"{self._name} was trained with the {name} space {own}, but {whose} is {space}. "
+                        "Load the policy that was trained for this env, or restore its spaces."
+                    )
+            if not schema.multi_agent or agent_id != SOLO:
+                self._observer(agent_id)
+
+    def _observer(self, agent_id: AgentId) -> Observer:
+        observers = self._snapshot.observers
+        if len(observers) == 1:
+            return next(iter(observers.values()))
+        if agent_id not in observers:
+            raise InvalidPolicyError(
+                f"{self._name} normalises observations for each of the agents {list(observers)} by itself, so it needs "
+                "one of those ids. Call policy(observation, agent_id), or play it in the env that it was trained in."
+            )
+        return observers[agent_id]

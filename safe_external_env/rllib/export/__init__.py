@@ -1,0 +1,56 @@
+"""From RLlib's module and connectors to a snapshot, and to a file."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ...errors import UnsupportedError
+from .. import versions
+
+
+def export_policy(algorithm_or_checkpoint: Any, path: str | os.PathLike[str], *, module_id: str | None = None) -> None:
+    """Write a trained policy to one file, for ``load_policy``.
+
+    The file is checked against the real module and connectors before it takes the place of one at ``path``.
+
+    Args:
+        algorithm_or_checkpoint: An algorithm, or the directory that it was saved to. A checkpoint needs no cluster,
+            and its env is not built. It holds pickles, so it must be one that you trust.
+        module_id: Which module, where the algorithm has several.
+
+    Raises:
+        UnsupportedError: A part of the policy cannot be exported. The message names it.
+    """
+    if not versions.HAS_RUNNER:
+        raise UnsupportedError(
+            "export_policy needs Ray {}.{} or later. Upgrade Ray.".format(*versions.OLDEST_FOR_RUNNER)
+        )
+    from ...policies import Snapshot
+    from . import sources
+    from .exporter import Exporter, missing_packages
+
+    if missing_packages():
+        raise ImportError(f"export_policy needs {missing_packages()}: pip install 'safe_external_env[onnx]'")
+    try:
+        exporter = Exporter(sources.find(algorithm_or_checkpoint, module_id), training=False)
+        data = exporter.snapshot().to_bytes()
+        exporter.check(Snapshot.from_bytes(data))
+    except UnsupportedError as error:
+        raise UnsupportedError(f"The policy cannot be exported: {error}.") from error.__cause__
+    _replace(Path(path), data)
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """Whatever fails, even the power, ``path`` holds all of the old file or all of the new."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,102 @@
+"""Traces a forward pass into ONNX once, and fills the graph with any later weights."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import logging
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .forward import Forward
+
+_TRACING = threading.Lock()  # A trace changes PyTorch's global state.
+
+
+class Graph:
+    """An ONNX model less its weights, which have their names in the module."""
+
+    def __init__(self, forward: Forward, inputs: Sequence[Any], names: Sequence[str], outputs: Sequence[str]) -> None:
+        """With one row in ``inputs``, the graph takes one row. With more, it takes any number."""
+        from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+
+        forward = copy.deepcopy(forward).cpu().eval()
+        for part in forward.modules():
+            if type(part) is torch.nn.LSTM and not (part.bidirectional or part.proj_size):
+                part.__class__ = _UnrolledLSTM
+        rows = tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
+        with _TRACING, _quiet(), torch.random.fork_rng(devices=[]):
+            program = torch.onnx.export(
+                forward,
+                tuple(leaf.cpu() for leaf in inputs),
+                input_names=names,
+                output_names=outputs,
+                dynamic_shapes=(rows,) if len(inputs[0]) > 1 else None,
+                dynamo=True,
+                optimize=False,  # It would fold weights into constants. ONNX Runtime does that for itself.
+                verbose=False,
+            )
+        RemoveUnusedNodesPass()(program.model)
+        ClearMetadataAndDocStringPass()(program.model)  # They hold paths and lines of source.
+        self._model = program.model_proto
+        own = _tensors(forward)
+        for tensor in self._model.graph.initializer:
+            if tensor.name in own:
+                tensor.ClearField("raw_data")
+        self._names = [tensor.name for tensor in self._model.graph.initializer if tensor.name in own]
+
+    def weights(self, forward: Forward) -> list[bytes]:
+        own = _tensors(forward)
+        return [own[name].numpy(force=True).tobytes() for name in self._names]
+
+    def fill(self, weights: Sequence[bytes]) -> bytes:
+        model, by_name = copy.deepcopy(self._model), dict(zip(self._names, weights))
+        for tensor in model.graph.initializer:
+            if tensor.name in by_name:
+                tensor.raw_data = by_name[tensor.name]
+        return model.SerializeToString()  # type: ignore[no-any-return]
+
+
+def _tensors(forward: Forward) -> dict[str, Any]:
+    return dict([*forward.named_parameters(remove_duplicate=False), *forward.named_buffers(remove_duplicate=False)])
+
+
+class _UnrolledLSTM(torch.nn.LSTM):
+    """For one step, ONNX Runtime multiplies matrices in a third of the time that its LSTM operator takes."""
+
+    def forward(self, inputs: Any, hx: Any = None) -> Any:
+        time = 1 if self.batch_first else 0
+        if hx is None or not isinstance(inputs, torch.Tensor) or inputs.dim() != 3 or inputs.shape[time] != 1:
+            return super().forward(inputs, hx)
+        value, hidden, cells = inputs.squeeze(time), [], []
+        for layer in range(self.num_layers):
+            gates = self._linear(value, f"ih_l{layer}") + self._linear(hx[0][layer], f"hh_l{layer}")
+            enter, forget, candidate, emit = gates.chunk(4, dim=1)
+            cells.append(forget.sigmoid() * hx[1][layer] + enter.sigmoid() * candidate.tanh())
+            value = emit.sigmoid() * cells[-1].tanh()
+            hidden.append(value)
+        return value.unsqueeze(time), (torch.stack(hidden), torch.stack(cells))
+
+    def _linear(self, value: Any, name: str) -> Any:
+        return torch.nn.functional.linear(value, getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter talks of its own affairs, and prints a graph when it fails. Its error says enough."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "torch._dynamo", "torch.fx")]
+    levels = [logger.level for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels):
+            logger.setLevel(level)

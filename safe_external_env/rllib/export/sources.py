@@ -1,0 +1,110 @@
+"""Finds a module and its connectors in an algorithm or a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from ray.rllib import core
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.connectors.env_to_module import AgentToModuleMapping
+from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+
+from ...core.ledger import AgentId
+from ...errors import UnsupportedError
+
+_OLD_STACK = "it is from RLlib's old API stack, which has no RLModule. Train it on the new one"
+_TRIES = 32  # A mapping may choose by chance, or by the episode's id.
+
+
+class Source(NamedTuple):
+    module: Any
+    inward: Any  # The two pipelines of connectors.
+    outward: Any
+    agents: Sequence[AgentId] = (None,)  # Those that the module plays; None for a single-agent env's.
+
+
+def find(origin: Any, module_id: str | None) -> Source:
+    if isinstance(origin, Algorithm):
+        return _in_algorithm(origin, module_id)
+    directory = getattr(origin, "checkpoint", origin)  # What Algorithm.save() and Tune return hold one.
+    directory = directory if isinstance(directory, (str, os.PathLike)) else getattr(directory, "path", None)
+    if not isinstance(directory, (str, os.PathLike)):
+        raise TypeError(f"export_policy needs an algorithm or a checkpoint's directory, but got {origin!r}.")
+    return _in_checkpoint(Path(directory).resolve(), module_id)
+
+
+def _in_algorithm(algorithm: Any, module_id: str | None) -> Source:
+    if not algorithm.config.enable_env_runner_and_connector_v2:
+        raise UnsupportedError(_OLD_STACK)
+    runner = algorithm.env_runner
+    if runner is not None:
+        pipelines = runner._env_to_module, runner._module_to_env
+    else:
+        pipelines = algorithm.env_to_module_connector, algorithm.module_to_env_connector
+    if None in pipelines:
+        raise UnsupportedError("the algorithm has no connectors to act in an env with")
+    weights = algorithm.learner_group.get_weights()  # A runner's may be older.
+    module_id = _choose(list(weights), module_id)
+    module = algorithm.get_module(module_id)
+    return _source(_for_inference(module, weights[module_id]), *pipelines, module_id)
+
+
+def _in_checkpoint(directory: Path, module_id: str | None) -> Source:
+    modules = directory / core.COMPONENT_LEARNER_GROUP / core.COMPONENT_LEARNER / core.COMPONENT_RL_MODULE
+    if not modules.is_dir():
+        if (directory / "policies").is_dir():
+            raise UnsupportedError(_OLD_STACK)
+        raise FileNotFoundError(
+            f"{directory} is not an algorithm's checkpoint. Pass the directory that algorithm.save_to_path() returned."
+        )
+    module_id = _choose(sorted(own.name for own in modules.iterdir() if own.is_dir()), module_id)
+    module = RLModule.from_checkpoint(modules / module_id)
+    runner = directory / core.COMPONENT_ENV_RUNNER
+    names = core.COMPONENT_ENV_TO_MODULE_CONNECTOR, core.COMPONENT_MODULE_TO_ENV_CONNECTOR
+    folders = [(runner if runner.is_dir() else directory) / name for name in names]
+    if not all(folder.is_dir() for folder in folders):
+        raise UnsupportedError("the checkpoint has no connectors to act in an env with")
+    inward, outward = map(ConnectorPipelineV2.from_checkpoint, folders)
+    return _source(_for_inference(module, module.get_state()), inward, outward, module_id)
+
+
+def _choose(module_ids: list[str], module_id: str | None) -> str:
+    if module_id is None and len(module_ids) == 1:
+        return module_ids[0]
+    if module_id not in module_ids:
+        raise ValueError(f"Pass one of {module_ids} as module_id, not {module_id!r}.")
+    return module_id
+
+
+def _for_inference(module: Any, weights: dict[str, Any]) -> Any:
+    """A module of our own, as a runner would build it."""
+    arguments, keywords = module.get_ctor_args_and_kwargs()
+    with torch.random.fork_rng(devices=[]):  # An export must not change the course of a seeded run.
+        twin = type(module)(*arguments, **{**keywords, "inference_only": True})
+    twin.set_state(weights)
+    return twin
+
+
+def _source(module: Any, inward: Any, outward: Any, module_id: str) -> Source:
+    mapping = next((c for c in inward.connectors if isinstance(c, AgentToModuleMapping)), None)
+    if mapping is None:
+        return Source(module, inward, outward)
+    seen, acted = mapping.input_observation_space, inward.input_action_space
+    fitting = [a for a in seen.spaces if (seen[a], acted[a]) == (module.observation_space, module.action_space)]
+    if not fitting:
+        raise UnsupportedError(f"no agent of the env has the spaces of module {module_id!r}")
+    mapped = [agent_id for agent_id in fitting if _plays(mapping._agent_to_module_mapping_fn, agent_id, module_id)]
+    return Source(module, inward, outward, mapped or fitting)
+
+
+def _plays(mapping: Any, agent_id: AgentId, module_id: str) -> bool:
+    try:
+        return any(mapping(agent_id, MultiAgentEpisode()) == module_id for _ in range(_TRIES))
+    except Exception:  # It needs a real episode, or the ids stand in for undeclared agents.
+        return True

@@ -103,7 +103,7 @@ def test_a_device_needs_neither_ray_nor_pytorch_nor_onnx():
 
 
 def test_without_onnx_runtime_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", NOTICES)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     pytest.raises(ImportError, load_policy, SAMPLE).match("pip install onnxruntime")
 
 

@@ -50,6 +50,10 @@ def lifecycle(env):
     return env._safe_external_env.lifecycle
 
 
+def port(env):
+    return env._safe_external_env.port
+
+
 def waiting_steps(env):
     """All that is queued for the sampler, without waiting."""
     steps = []

@@ -87,7 +87,13 @@ class Hooks:
             if record.loop is not None and here.loop is None and record.loop is running_loop():
                 return False  # To block here would keep it from running.
         operation = _HookWait(self, record, self._clock.now() + timeout)
-        wait(operation, self._clock)
+        if here.loop is None:
+            self._on_loops.watch()
+        try:
+            wait(operation, self._clock)
+        finally:
+            if not operation.returned:
+                self._on_loops.watch()
         return operation.returned
 
     def report_stuck(self) -> None:

@@ -53,18 +53,24 @@ class LoopHooks:
         self, record: Record, hook: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
     ) -> None:
         """Returns at once. ``finish`` is called once, with what the hook raised."""
-        job, signal = _Job(record, hook, finish), None
+        job = _Job(record, hook, finish)
         with self._lock:
             self._jobs[job] = None
-            # A task that awaits the hook on its own loop needs no watcher.
-            if record.loop is not None and record.loop is not here.loop and self._watcher is None:
-                signal = self._watcher = Signal()
         if record.loop is None or not record.loop.is_running():
             self._run_on_fresh_loop([job])
-        else:
-            with contextlib.suppress(RuntimeError):  # It has just closed, as the watcher will find.
-                record.loop.call_soon_threadsafe(self._make_task, job)
-        if signal is not None and not self._workers.spawn(partial(self._watch, signal), "loops"):
+            return
+        with contextlib.suppress(RuntimeError):  # It has just closed, as the watcher will find.
+            record.loop.call_soon_threadsafe(self._make_task, job)
+        if record.loop is not here.loop:  # Otherwise a task of that loop awaits the hook, which keeps it running.
+            self.watch()
+
+    def watch(self) -> None:
+        """Have a thread look after the hooks that are under way, in case their loops stop or block."""
+        with self._lock:
+            if self._watcher is not None or not self._jobs:
+                return
+            signal = self._watcher = Signal()
+        if not self._workers.spawn(partial(self._watch, signal), "loops"):
             self._watcher = None
 
     def _make_task(self, job: _Job) -> None:
@@ -82,6 +88,8 @@ class LoopHooks:
             await job.hook()
         except BaseException as error:
             self._finish(job, error)
+            if isinstance(error, KeyboardInterrupt):  # It is meant for the program, whose loop this is.
+                raise
         else:
             self._finish(job, None)
 

@@ -13,6 +13,7 @@ class FakeClock:
         self._changed = threading.Condition()
         self._waits = {}
         self._held = set()
+        self._alarms = set()
         self._bystanders = set(threading.enumerate())
         self._owner, self._gave_up = threading.current_thread(), False
 
@@ -36,11 +37,20 @@ class FakeClock:
             if not signal.empty():
                 signal.get()
 
+    def alarm(self, loop, deadline, callback):
+        alarm = _Alarm(self._alarms, deadline, lambda: loop.call_soon_threadsafe(callback))
+        if deadline <= self._now:
+            alarm.ring()
+        return alarm
+
     def advance(self, seconds):
         """Move the time, and let every thread do what it then would."""
         self.settle()
         with self._changed:
             self._now += seconds
+        for alarm in list(self._alarms):
+            if alarm.deadline <= self._now:
+                alarm.ring()
         self.settle()
 
     def settle(self):
@@ -80,6 +90,12 @@ class FakeClock:
     def _blocked(self, thread):
         signal, deadline = self._waits[thread]
         return thread in self._held or (signal.empty() and (deadline is None or self._now < deadline))
+
+
+class _Alarm:
+    def __init__(self, alarms, deadline, ring):
+        self.deadline, self.ring, self.cancel = deadline, ring, lambda: alarms.discard(self)
+        alarms.add(self)
 
 
 class Latch:

@@ -1,0 +1,323 @@
+"""Tasks as drivers. The test's own coroutine is the sampler, and moves the clock."""
+
+import asyncio
+import gc
+import itertools
+import sys
+import threading
+
+import pytest
+
+from safe_external_env import ActionTimeoutError, EpisodeClosedError, TooManyEpisodesError, play
+from safe_external_env.core import loop_hooks
+
+from ..support.clock import Call
+from ..support.envs import MultiRig, Rig, answer, eventually, obs, port, waiting_steps
+
+
+class AsyncRig(Rig):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.loops = []
+
+    async def run(self):
+        await self.script(self)
+
+    async def on_episode_closed(self, report):
+        await asyncio.sleep(0)
+        if self.hook:
+            await self.hook(report)
+        self.loops.append(asyncio.get_running_loop())
+        self.reports.append(report)
+
+
+async def turns(count=20):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+async def one_step(env, name=None, **options):
+    async with env.episode(name) as episode:
+        action = await episode.get_action(obs(0), **options)
+        await episode.log_returns(1)
+        await episode.end(obs(1))
+    return action
+
+
+@pytest.mark.parametrize("rig", [Rig, AsyncRig])
+def test_a_task_waits_for_a_slot_and_an_action_while_the_loop_runs(clock, rig):
+    async def main():
+        tasks = [asyncio.create_task(one_step(env, name)) for name in "ab"]
+        for task, action in zip(tasks, (3, 4)):
+            while not env.episode_stats().unread_steps or (step := waiting_steps(env)[-1]).last:
+                await turns()
+            assert env.open_episodes()[0].started_at.startswith(__file__)
+            answer(env, step, action)
+            assert await task == action
+            assert env.reports[-1].episode_id == step.episode.episode_id  # The block waited for its hook.
+
+    with rig(max_concurrent=1, on_limit="wait", clock=clock) as env:
+        asyncio.run(main())
+    assert env.outcomes == {"a": "ended", "b": "ended"}
+
+
+def test_each_timeout_holds_for_a_task(clock):
+    async def main():
+        falls_back = asyncio.create_task(one_step(env, timeout=1, fallback=9))
+        aborts = asyncio.create_task(one_step(env))
+        refused = asyncio.create_task(env.episode(timeout=0.5).__aenter__())
+        await turns()
+        for seconds, task in ((0.5, refused), (0.5, falls_back), (1, aborts)):
+            assert not task.done()
+            clock.advance(seconds)
+            await asyncio.wait([task])
+        assert falls_back.result() == 9
+        assert (type(aborts.exception()), type(refused.exception())) == (ActionTimeoutError, TooManyEpisodesError)
+
+    with AsyncRig(max_concurrent=2, on_limit="wait", action_timeout=2, clock=clock) as env:
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("rig", [Rig, AsyncRig])
+@pytest.mark.parametrize("cancels", [1, 2])
+def test_cancelling_at_each_await_closes_the_episode_and_runs_the_hook_once(clock, rig, cancels):
+    """The world moves one event at a time, and the task is cancelled after each in turn."""
+
+    def serve():
+        for step in waiting_steps(env):
+            answer(env, step, 1)
+
+    async def drive():
+        async with env.episode("task") as episode:
+            for t in range(2):
+                await episode.get_action(obs(t))
+                await episode.log_applied(2)
+                await asyncio.sleep(0)
+            await episode.end(obs(2))
+
+    async def main(point):
+        holder = await env.episode("holder").__aenter__()
+        task = asyncio.create_task(drive())
+        for moment in range(point):
+            if moment == 2:
+                await holder.end(None)
+            elif moment % 3 == 0:
+                serve()
+            clock.settle()
+            await asyncio.sleep(0)
+        finished = task.done()
+        for _ in range(cancels):
+            task.cancel()
+            await asyncio.sleep(0)
+        await asyncio.wait([task])
+        assert task.cancelled() != finished
+        stats = env.episode_stats()
+        assert (stats.waiting, [e.episode_id for e in env.open_episodes()]) == (0, ["holder"] * (point <= 2))
+        if point <= 2:
+            await holder.end(None)
+        return finished
+
+    outcomes = set()
+    for point in itertools.count():
+        with rig(max_concurrent=1, on_limit="wait", clock=clock) as env:
+            finished = asyncio.run(main(point))
+            eventually(lambda: len(env.reports) == env.episode_stats().started)
+            env.start_episode("the slot is free", timeout=1)
+        assert len(env.reports) == len(env.outcomes)
+        outcomes.add(env.outcomes.get("task"))
+        if finished:
+            break
+    assert outcomes == {None, "aborted", "ended"}
+
+
+def test_a_task_goes_through_plain_overrides_and_keeps_its_own_keywords():
+    class Old(Rig):
+        def get_action(self, episode_id, observation):
+            return 10 * super().get_action(episode_id, observation)
+
+    async def main():
+        return await asyncio.gather(*(one_step(env, timeout=0.01 / n, fallback=n) for n in (1, 2, 3)))
+
+    with Old() as env:
+        assert asyncio.run(main()) == [10, 20, 30]
+
+
+def test_several_agents():
+    async def main():
+        async with env.episode() as game:
+            await game.log_action({"x": obs(0), "y": obs(0)}, {"x": 1, "y": 2})
+            await game.log_returns({"y": 3}, multiagent_terminated_dict={"y": True})
+            game.keep_alive()
+            await game.end({}, truncated=True)
+
+    with MultiRig() as env:
+        asyncio.run(main())
+        last = waiting_steps(env)[-1].turns
+    assert (last["x"].truncated, last["y"].terminated, last["y"].reward) == (True, True, 3)
+
+
+def test_thousands_of_tasks_take_no_threads_and_share_their_passes():
+    threads, passes = [], []
+
+    async def script(env):
+        assert await asyncio.gather(*(one_step(env) for _ in range(5000))) == [1] * 5000
+
+    async def hook(report):
+        threads.append(threading.active_count())
+
+    def serve():
+        port(env).begin()
+        while True:
+            steps = [step for step in port(env).take() if step.needs_answer]
+            passes.append(len(steps))
+            port(env).answer(steps, [{"agent0": 1}] * len(steps))
+
+    before, env = threading.active_count(), AsyncRig(script, hook=hook)
+    env.start()
+    eventually(lambda: env.episode_stats().unread_steps == 5000)
+    assert port(env).run_to_end(serve).ended == 5000
+    assert (max(passes), max(threads)) == (5000, before + 2)  # run() and the reaper.
+
+
+@pytest.mark.parametrize("route", ["ended", "reaped", "closed", "run raises", "run returns"])
+def test_an_async_hook_runs_on_the_loop_of_an_async_run(route):
+    loops = []
+
+    async def script(env):
+        loops.append(asyncio.get_running_loop())
+        episode = await env.episode().__aenter__()
+        if route == "ended":
+            await episode.end(None)
+        elif route == "run raises":
+            raise OSError("cable")
+        elif route == "closed":
+            env.close()  # Which must not block the loop that the hook needs.
+        while route != "run returns" and not env.reports:
+            await asyncio.sleep(0.001)
+
+    with AsyncRig(script, idle_timeout=0.01 if route == "reaped" else None) as env:
+        env.start()
+        env.join(20)
+        assert env.loops == loops
+        assert env.reports[0].outcome == (route if route in ("ended", "reaped") else "aborted")
+
+
+@pytest.mark.parametrize("loop", ["none", "closed", "stopped"])
+def test_an_async_hook_gets_a_fresh_loop_if_its_own_is_gone(loop):
+    own = asyncio.new_event_loop()
+    with AsyncRig() as env:
+        env.start_episode() if loop == "none" else own.run_until_complete(env.episode().__aenter__())
+        if loop == "closed":
+            own.close()
+    own.close()
+    assert len(env.reports) == 1
+    assert env.loops[0] is not own
+
+
+def test_a_loop_that_keeps_a_hook_waiting_is_reported_and_one_that_then_stops_is_replaced(clock, caplog):
+    loop = asyncio.new_event_loop()
+
+    def block():
+        clock.advance(5)
+        assert caplog.text == ""
+        clock.advance(loop_hooks.LOOP_PATIENCE)
+        loop.stop()
+
+    with AsyncRig(idle_timeout=5, clock=clock) as env:
+        loop.run_until_complete(env.episode("a").__aenter__())
+        loop.call_soon(block)
+        loop.run_forever()
+        assert "'a' has waited 1 s for the loop of thread 'MainThread'" in caplog.text
+        assert env.reports == []
+        clock.advance(0.1)
+        assert env.outcomes == {"a": "reaped"}
+        loop.run_until_complete(turns())  # It still holds the first request to run the hook.
+        loop.close()
+        assert len(env.reports) == 1
+
+
+def test_a_hook_whose_loop_stops_just_before_it_would_begin_still_runs():
+    async def main():
+        episode = await env.episode().__aenter__()
+        loop.stop()
+        await episode.end(None)
+
+    loop = asyncio.new_event_loop()
+    with AsyncRig() as env:
+        task = loop.create_task(main())
+        loop.run_forever()
+        assert env.reports == []
+    assert len(env.reports) == 1
+    loop.run_until_complete(task)
+    loop.close()
+
+
+def test_the_end_of_asyncio_run_does_not_cut_a_hook_short():
+    began = []
+
+    async def hook(report):
+        began.append(report)
+        await turns(50)
+
+    async def main():
+        task = asyncio.create_task(one_step(env))
+        await turns()
+        task.cancel()
+        while not began:
+            await turns(1)
+
+    with AsyncRig(hook=hook) as env:
+        asyncio.run(main())
+        assert [report.outcome for report in env.reports] == ["aborted"]
+
+
+def test_an_async_hook_may_time_itself_out_and_what_it_raises_is_logged(caplog):
+    async def hook(report):
+        await asyncio.wait_for(asyncio.Event().wait(), 0.001)
+
+    with AsyncRig(max_concurrent=1, hook=hook) as env:
+        for _ in range(2):
+            asyncio.run(one_step(env, timeout=0, fallback=1))
+    assert [type(record.exc_info[1]) for record in caplog.records] == [asyncio.TimeoutError] * 2
+
+
+def test_a_task_that_is_destroyed_in_its_wait_closes_its_episode():
+    with Rig() as env:
+        loop, coroutine = asyncio.new_event_loop(), one_step(env, "a")
+
+        async def begin():
+            coroutine.send(None)
+
+        loop.run_until_complete(begin())
+        loop.close()
+        coroutine.close()
+        gc.collect()
+        eventually(lambda: env.outcomes == {"a": "aborted"})
+
+
+def test_a_reaped_task_hears_of_it(clock):
+    async def main():
+        with pytest.raises(EpisodeClosedError, match="reaped"):
+            async with env.episode() as episode:
+                clock.advance(1)
+                await episode.get_action(obs(0))
+        assert len(env.reports) == 1
+
+    with AsyncRig(idle_timeout=1, clock=clock) as env:
+        asyncio.run(main())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="no task groups")
+def test_a_task_group_that_is_closed_is_no_failure(caplog):
+    async def drive(env):
+        while True:
+            await one_step(env)
+
+    async def script(env):
+        async with asyncio.TaskGroup() as group:
+            for _ in range(3):
+                group.create_task(drive(env))
+
+    env = AsyncRig(script)
+    assert Call(play, env, lambda observation: 1, episodes=10).result().ended == 10
+    assert (len(env.reports), caplog.text) == (env.episode_stats().started, "")

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from safe_external_env import TooManyEpisodesError
@@ -72,3 +74,16 @@ def test_the_report():
         assert (report.episode_id, report.steps, report.total_reward, report.error) == ("a", 1, 2, None)
         assert report.outcome == f"{report.outcome}" == str(report.outcome) == "ended"
         assert report.started_at.startswith(__file__)
+
+
+def test_a_hook_that_keeps_a_start_waiting_is_named_with_its_line(clock, caplog):
+    latch = Latch(clock)
+    with Rig(max_concurrent=1, on_limit="wait", clock=clock, hook=lambda report: latch.wait()) as env:
+        clock.call(env.end_episode, env.start_episode("stuck"), None)
+        waiter = clock.call(env.start_episode)
+        for _ in range(3):
+            clock.advance(10)
+        [warning] = caplog.messages
+        assert re.search(r"still running for episode 'stuck', 10 s after it closed, at .*envs\.py:\d+", warning)
+        latch.open()
+        waiter.result()

@@ -3,9 +3,9 @@ import inspect
 import pytest
 
 from safe_external_env import EpisodeClosedError
-from safe_external_env.core import history, notices
+from safe_external_env.core import history, ledger, notices
 
-from ..support.envs import Rig, act, answer, obs, waiting_steps
+from ..support.envs import MultiRig, Rig, act, answer, obs, waiting_steps
 
 
 def test_an_idle_episode_is_reaped_at_its_deadline_with_no_sampler(clock, caplog):
@@ -116,3 +116,22 @@ def test_closed_ids_are_remembered_up_to_a_bound(monkeypatch):
         with pytest.raises(EpisodeClosedError, match="not found"):
             env.log_returns("a", 1)
         assert env.start_episode("a") == "a"
+
+
+def test_long_ids_are_remembered_up_to_a_bound_in_bytes():
+    with Rig() as env:
+        for number in range(300):
+            env.end_episode(env.start_episode(str(number).rjust(60_000)), None)
+        assert 0.9 < sum(map(len, env._finished)) / history.MAX_REMEMBERED_BYTES <= 1
+
+
+def test_agents_that_have_left_an_episode_are_remembered_up_to_a_bound(monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_FINISHED_AGENTS", 2)
+    with MultiRig() as env:
+        env.start_episode("a")
+        for agent in range(4):
+            env.log_action("a", {agent: obs(0)}, {agent: 0})
+            env.log_returns("a", {}, None, {agent: True})
+        with pytest.raises(ValueError, match="finished in an earlier step"):
+            env.log_action("a", {1: obs(0)}, {1: 0})
+        env.log_action("a", {0: obs(0)}, {0: 0})

@@ -81,7 +81,9 @@ def test_action_timeout_bounds_an_unbroken_run_of_fallbacks(clock):
         assert (last.last, last.applied, last.late) == (True, {SOLO: 9}, True)
 
 
-@pytest.mark.parametrize(("module", "bound", "value"), [(asking, "MAX_LATE_RUN", 3), (handoff, "MAX_UNREAD_BYTES", 12e3)])
+@pytest.mark.parametrize(
+    ("module", "bound", "value"), [(asking, "MAX_LATE_RUN", 3), (handoff, "MAX_UNREAD_BYTES", 12e3)]
+)
 def test_fallbacks_that_nothing_reads_are_bounded(monkeypatch, module, bound, value):
     monkeypatch.setattr(module, bound, value)
     with Rig(observations=spaces.Box(0, 1, (1000,))) as env, env.episode() as episode:

@@ -32,6 +32,7 @@ class Port:
         self._published: tuple[Any, bool] = (None, False)
         self.env = supervisor.env
         self.realtime = realtime
+        self.stopped = supervisor.stopped  # Set once the env is being closed.
         self.clock = lifecycle.clock
         self.notices = lifecycle.notices
         self.sampler: Any = None  # For a sampler that has nowhere else to live.

@@ -97,6 +97,10 @@ class Port:
             self._abort_unanswered()
         return self._handoff.take(deadline, limit, bulk)
 
+    def notify(self, waker: Callable[[], object]) -> None:
+        """For a sampler that never waits in ``take``: call ``waker`` once, when there is something to take."""
+        self._handoff.notify(waker)
+
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
         """Hand out the policy's actions. A bad one, such as NaN, aborts its episode and reaches no motor."""
         good, checked, failure = [], [], None

@@ -58,6 +58,12 @@ class Handoff:
         wait(operation, self._clock)
         return operation.steps
 
+    def notify(self, waker: Waker) -> None:
+        with self._lock:
+            self._sleeper = waker
+            if self.unread or self._end or self._failure:
+                self.wake()
+
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
         """An action that nobody waits for any more goes nowhere."""
         with self._lock:

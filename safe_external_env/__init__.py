@@ -26,6 +26,8 @@ from .samplers.play import play
 
 if TYPE_CHECKING:
     from .policies import load_policy
+    from .remote.client import PolicyClient, connect
+    from .remote.server import MultiAgentPolicyServer, PolicyServer
     from .rllib.export import export_policy
     from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
 
@@ -52,13 +54,17 @@ __all__ = [
     "InvalidPolicyError",
     "InvalidStepError",
     "LinkError",
+    "MultiAgentPolicyServer",
     "OpenEpisode",
     "Outcome",
+    "PolicyClient",
+    "PolicyServer",
     "SafeExternalEnv",
     "SafeExternalEnvError",
     "SafeExternalMultiAgentEnv",
     "TooManyEpisodesError",
     "UnsupportedError",
+    "connect",
     "export_policy",
     "load_policy",
     "play",

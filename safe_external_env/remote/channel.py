@@ -96,9 +96,9 @@ class Channel(asyncio.Protocol):
         self._heard = self.loop.time()
         self._look(timeout, doubted=False)
 
-    def refuse(self, text: str) -> None:
-        """Tell the other end what it did wrong, and close."""
-        self.send({"type": "refused", "message": text})
+    def refuse(self, text: str, temporary: bool = False) -> None:
+        """Tell the other end why it cannot go on, and close."""
+        self.send({"type": "refused", "message": text, "temporary": temporary})
         self.close(f"it was refused: {text}", CloseCode.POLICY_VIOLATION)
 
     def close(self, reason: str, code: int = CloseCode.GOING_AWAY) -> None:

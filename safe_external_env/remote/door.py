@@ -141,7 +141,7 @@ class Door:
         finally:
             timer.cancel()
             if not visitor.admitted.done() and hasattr(visitor, "transport"):
-                visitor.refuse(f"No hello came in time. Send it within {HELLO_WAIT:g} s of connecting.")
+                visitor.refuse(f"No hello came in time. Send it within {HELLO_WAIT:g} s of connecting.", True)
                 visitor.transport.abort()
 
 
@@ -203,17 +203,18 @@ class Visitor(Channel):
         if type(timeout) not in (int, float) or not LINK_TIMEOUTS[0] <= timeout <= LINK_TIMEOUTS[1]:
             raise WireError("link_timeout must be from {:g} to {:g} seconds.".format(*LINK_TIMEOUTS))
         if len(self._door.clients) >= MAX_CLIENTS:
-            raise WireError(f"The server has {MAX_CLIENTS:,} clients, and takes no more. Add an env runner.")
+            self.refuse(f"The server has {MAX_CLIENTS:,} clients, and takes no more. Add an env runner.", True)
+            return
         self.lists = message.get("lists") is True
         self._guest = self._admit(self, message)
         self._door.clients.add(self)
         self.admitted.set_result(None)
         self.watch(timeout)
 
-    def refuse(self, text: str) -> None:
+    def refuse(self, text: str, temporary: bool = False) -> None:
         if not self.ended:
             self.warn(f"The client at {self.peer} was refused: {text}")
-        super().refuse(text)
+        super().refuse(text, temporary)
 
     def lost(self, reason: str) -> None:
         self._door.clients.discard(self)

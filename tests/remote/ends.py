@@ -1,0 +1,122 @@
+"""The two ends of a link, in this process or in a child that cannot import Ray or PyTorch."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from safe_external_env import MultiAgentPolicyServer, PolicyServer
+from safe_external_env.parts import port_of
+from safe_external_env.port import STOPS
+
+from ..support.envs import ACTIONS, OBSERVATIONS
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 30
+
+
+class Server(PolicyServer):
+    """On any free port. Keeps the reports of its hook."""
+
+    def __init__(self, actions=ACTIONS, observations=OBSERVATIONS, port=0, **options):
+        super().__init__(actions, observations, port=port, **options)
+        self.reports = []
+
+    def on_episode_closed(self, report):
+        self.reports.append(report)
+
+    @property
+    def port(self):
+        return int(self.address.rpartition(":")[2])
+
+
+class MultiServer(Server, MultiAgentPolicyServer):
+    pass
+
+
+def echo(step):
+    """The action is the observation's first number, so that an answer names its question."""
+    return {agent: int(turn.observation[0]) % 10 for agent, turn in step.turns.items() if not turn.done}
+
+
+@contextlib.contextmanager
+def answering(server, policy=echo, terms=None, snapshot=None, on_step=None):
+    """Sample ``server`` in a thread, into ``server.steps``. Clearing ``server.sampling`` is an update."""
+    port = port_of(server)
+    server.steps, server.sampling = [], threading.Event()
+    server.sampling.set()
+
+    def sample():
+        with contextlib.suppress(*STOPS):
+            while server.sampling.wait():
+                for step in port.take(port.clock.now() + 0.02, bulk=True):
+                    server.sampling.wait()
+                    (on_step or server.steps.append)(step)
+                    if step.needs_answer:
+                        port.answer([step], [policy(step)])
+
+    if terms:
+        port.attach(terms)
+    port.publish(snapshot, True)
+    port.begin()
+    thread = threading.Thread(target=sample, daemon=True)
+    thread.start()
+    try:
+        yield server
+    finally:
+        server.close()
+        server.sampling.set()
+        thread.join()
+
+
+def say(**facts):
+    """From a child, to its ``hear``."""
+    sys.stdout.write(json.dumps(facts) + "\n")
+    sys.stdout.flush()
+
+
+class Child:
+    """Runs a function of ``children``."""
+
+    def __init__(self, function, *args, **kwargs):
+        code = (
+            "import json, sys; sys.modules.update(ray=None, torch=None); from tests.remote import children; "
+            f"args, kwargs = json.loads(sys.argv[1]); children.{function}(*args, **kwargs)"
+        )
+        command = [sys.executable, "-c", code, json.dumps([args, kwargs])]
+        self.process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+        self._lines = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def hear(self, patience=PATIENCE):
+        facts = self._lines.get(timeout=patience)
+        assert facts is not None, f"the child ended with {self.process.wait()}"
+        return facts
+
+    def heard(self):
+        """What it has said so far."""
+        return [facts for facts in (self._lines.get() for _ in range(self._lines.qsize())) if facts]
+
+    def signal(self, name):
+        os.kill(self.process.pid, getattr(signal, name))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.wait()
+        self._reader.join()
+
+    def _read(self):
+        with self.process.stdout as lines:
+            for line in lines:
+                if line.endswith("\n"):
+                    self._lines.put(json.loads(line))
+        self._lines.put(None)

@@ -1,0 +1,304 @@
+"""``connect`` and ``PolicyClient`` against a server that is sampled by hand."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from safe_external_env import (
+    ActionTimeoutError,
+    EnvClosedError,
+    EpisodeClosedError,
+    InvalidStepError,
+    LinkError,
+    PolicyClient,
+    TooManyEpisodesError,
+    UnsupportedError,
+    connect,
+)
+from safe_external_env.core.ledger import SOLO
+from safe_external_env.core.terms import Feature, Terms
+
+from ..support.envs import MultiRig, Rig, endless, eventually, obs
+from .ends import PATIENCE, MultiServer, Server, answering
+
+
+def client_of(server, **options):
+    return PolicyClient(server.address, "remote", **{"link_timeout": PATIENCE, **options})
+
+
+@contextlib.contextmanager
+def pair(server=None, **options):
+    reports = []
+    with (
+        answering(server or Server(**options)) as server,
+        client_of(server, on_episode_closed=reports.append) as client,
+    ):
+        client.reports = reports
+        yield server, client
+
+
+@pytest.fixture
+def unused_port():
+    """Held, so that nothing else takes it, but not listened at."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def test_connect_returns_after_so_many_episodes_with_all_of_them_delivered():
+    env = Rig(endless)
+    with answering(Server(max_concurrent=1)) as server:
+        stats = connect(env, server.address, inference_mode="remote", episodes=20)
+        assert (stats.ended, stats.aborted, stats.lost_steps, server.episode_stats().ended) == (20, 0, 0, 20)
+        assert [(report.steps, report.total_reward) for report in server.reports[:20]] == [(5, 5.0)] * 20
+    assert env.closing.is_set() and len(env.reports) == 20
+
+
+def test_connect_raises_what_run_raised_and_the_server_hears_why():
+    def script(env):
+        env.get_action(env.start_episode(), obs(1))
+        raise KeyError("the sensor")
+
+    with answering(Server()) as server:
+        pytest.raises(KeyError, connect, Rig(script), server.address, inference_mode="remote")
+        eventually(lambda: server.reports)
+        assert server.reports[0].outcome == "aborted"
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "error", "words"),
+    [
+        (lambda: Rig(endless), {"token": "wrong"}, LinkError, "token is wrong"),
+        (lambda: Rig(endless, actions=spaces.Discrete(3)), {}, LinkError, r"Discrete\(3\).*Discrete\(10\)"),
+        (lambda: MultiRig(endless), {}, LinkError, "MultiAgentPolicyServer"),
+        (lambda: Rig(endless, realtime=True), {}, UnsupportedError, "realtime=True too"),
+    ],
+)
+def test_connect_says_why_it_does_not_fit_before_any_episode(env, options, error, words):
+    env = env()
+    with answering(Server(token="right")) as server:
+        pytest.raises(error, connect, env, server.address, **{"token": "right", **options}).match(words)
+    assert env.closing.is_set() and env.episode_stats().started == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"address": 9900}, "address must be like"),
+        ({"address": "ftp://127.0.0.1:1"}, "address must be like"),
+        ({"inference_mode": "near"}, "'local' or 'remote'"),
+        ({"link_timeout": None}, "link_timeout must be from"),
+        ({"token": b"bytes"}, "token must be a string"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_starts(arguments, words):
+    pytest.raises(ValueError, PolicyClient, **{"address": "ws://127.0.0.1:1", **arguments}).match(words)
+
+
+def test_a_client_written_for_rllib_changes_only_its_import(caplog):
+    with answering(Server()) as server, PolicyClient(f"http://127.0.0.1:{server.port}") as client:
+        one, two = client.start_episode(), client.start_episode("two", training_enabled=False)
+        assert client.get_action([one, two], {one: obs(1), two: obs(2)}) == {one: 1, two: 2}
+        client.log_returns(one, 0.5, info={"object": range(2), "array": np.ones(2)})
+        client.log_action(one, obs(3), 7)
+        client.update_policy_weights()
+        client.end_episode(one, obs(4))
+        eventually(lambda: len(server.steps) == 4)
+    assert [step.episode.training_enabled for step in server.steps].count(False) == 2
+    logged = next(step for step in server.steps if step.actions)
+    assert (logged.actions, logged.turns[SOLO].reward) == ({SOLO: 7}, 0.5)
+    np.testing.assert_equal(logged.turns[SOLO].info, {"object": "range(0, 2)", "array": np.ones(2)})
+    assert caplog.text.count("The server has no snapshot") == 1
+    pytest.raises(EnvClosedError, client.start_episode)
+
+
+def test_the_same_client_serves_several_agents():
+    with pair(MultiServer()) as (server, client):
+        episode = client.start_episode()
+        assert client.get_action(episode, {0: obs(1), "b": obs(2)}) == {0: 1, "b": 2}
+        client.log_returns(episode, {0: 1.0, "b": 2.0}, None, {"b": True})
+        assert client.get_action(episode, {0: obs(3)}) == {0: 3}
+        assert server.steps[-1].turns["b"].terminated and server.steps[-1].turns["b"].reward == 2
+        pytest.raises(InvalidStepError, client.get_action, episode, {(1, 2): obs(1)}).match("integer or a short")
+        eventually(lambda: server.reports)
+
+
+def test_nested_spaces_and_a_1080p_frame_arrive_with_their_types():
+    observations = spaces.Dict({"camera": spaces.Box(0, 255, (1080, 1920, 3), np.uint8), "gear": spaces.Discrete(3)})
+    actions = spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.Discrete(3, start=-1)])
+    frame = np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), np.uint8)
+    server = Server(actions, observations)
+    with answering(server, lambda step: {SOLO: ([0.5, -0.5], -1)}), client_of(server) as client:
+        force, gear = client.get_action(client.start_episode(), {"camera": frame, "gear": 2})
+        assert (force.tolist(), force.dtype, force.flags.writeable, gear) == ([0.5, -0.5], np.float32, True, -1)
+        assert (server.steps[0].turns[SOLO].observation["camera"] == frame).all()
+
+
+def test_a_bad_step_is_refused_here_and_a_huge_one_costs_only_its_episode():
+    with pair() as (_, client), client.episode() as other, client.episode() as episode:
+        pytest.raises(InvalidStepError, episode.get_action, [1, 2]).match("shape")
+        assert episode.get_action(obs(1)) == 1
+        episode.log_returns(1, {"video": bytes(2**25)})
+        pytest.raises(InvalidStepError, episode.get_action, obs(2)).match("32 MiB")
+        assert other.get_action(obs(3)) == 3
+        other.end(None)
+        assert client.episode_stats().lost_steps == 1
+
+
+def test_the_limit_holds_over_all_clients_and_names_none_of_them():
+    with pair(max_concurrent=1) as (server, first), client_of(server) as second:
+        first.start_episode("private")
+        refusal = pytest.raises(TooManyEpisodesError, second.start_episode, "again", timeout=0)
+        assert refusal.match("max_concurrent=1") and "private" not in str(refusal.value)
+        pytest.raises(EpisodeClosedError, second.get_action, "private", obs(1))
+        first.end_episode("private", None)
+        eventually(lambda: server.reports)
+        second.start_episode("again")
+        assert second.episode_stats().started == 1
+
+
+def test_a_start_that_is_given_up_leaves_no_slot_held():
+    async def give_up(client):
+        async def wait_in_line():
+            async with client.episode():
+                raise AssertionError("there is no slot")
+
+        task = asyncio.ensure_future(wait_in_line())
+        while not server.episode_stats().waiting:
+            await asyncio.sleep(0.002)
+        task.cancel()
+        await asyncio.wait([task])
+
+    with pair(max_concurrent=1, on_limit="wait") as (server, client):
+        holder = client.start_episode()
+        asyncio.run(give_up(client))
+        client.end_episode(holder, None)
+        client.start_episode(timeout=PATIENCE)
+        assert [report.episode_id for report in client.reports] == [holder]
+
+
+def test_the_hook_runs_here_when_the_server_evicts():
+    with pair(max_concurrent=1, on_limit="evict") as (server, first), client_of(server) as second:
+        episode = first.start_episode()
+        second.start_episode("private")
+        eventually(lambda: first.reports)
+        closed = pytest.raises(EpisodeClosedError, first.get_action, episode, obs(1))
+        assert closed.match("evicted to make room") and "private" not in str(closed.value)
+
+
+def test_keep_alive_renews_the_servers_lease_and_only_that_does():
+    def script(env):
+        with env.episode() as homing:
+            env.start_episode("forgotten")
+            eventually(lambda: homing.keep_alive() or env.reports)
+            for _ in range(25):
+                homing.keep_alive()
+                time.sleep(0.02)
+            homing.end(None)
+
+    env = Rig(script)
+    with answering(Server(idle_timeout=1)) as server:
+        connect(env, server.address, inference_mode="remote")
+    assert [report.outcome for report in server.reports] == ["reaped", "ended"]
+    assert "idle_timeout=1" in str(env.reports[0].error)
+
+
+def test_the_servers_timeout_arrives_as_the_same_class():
+    with pair(action_timeout=0.1) as (server, client):
+        server.sampling.clear()
+        pytest.raises(ActionTimeoutError, client.get_action, client.start_episode(), obs(1)).match("action_timeout")
+
+
+def test_a_timeout_here_frees_the_slot_though_the_learner_is_busy():
+    with pair() as (server, client):
+        server.sampling.clear()
+        pytest.raises(ActionTimeoutError, client.get_action, client.start_episode(), obs(1), timeout=0.1)
+        eventually(lambda: server.reports)
+
+
+def test_what_the_servers_sampler_lacks_is_refused_at_once():
+    terms = Terms("The face", {Feature.LOGGED_ACTIONS: lambda problem: UnsupportedError(f"{problem}, or do this.")})
+    with answering(Server(), terms=terms) as server, client_of(server) as client:
+        pytest.raises(UnsupportedError, client.log_action, client.start_episode(), obs(1), 1).match("or do this")
+
+
+def test_a_fallback_and_an_applied_action_reach_the_server():
+    with pair() as (server, client), client.episode(explore=False) as episode:
+        server.sampling.clear()
+        assert episode.get_action(obs(1), timeout=0.01, fallback=9) == 9
+        server.sampling.set()
+        assert episode.get_action(obs(2)) == 2
+        episode.log_applied(8)
+        episode.end(obs(3))
+        eventually(lambda: len(server.steps) == 3)
+        assert [(s.applied, s.late, s.turns[SOLO].info) for s in server.steps[1:]] == [
+            ({SOLO: 9}, True, {"fallback": True}),
+            ({SOLO: 8}, False, {"proposed_action": 2, "applied_action": 8}),
+        ]
+        assert server.episode_stats().late_actions == 1 and not server.steps[0].episode.explore
+
+
+def test_hundreds_of_tasks_share_one_connection():
+    async def drive(client, number):
+        async with client.episode() as episode:
+            assert [await episode.get_action(obs(number + t)) for t in range(2)] == [number % 10, (number + 1) % 10]
+            await episode.end(None)
+
+    async def main(client):
+        await asyncio.gather(*(drive(client, number) for number in range(300)))
+
+    with pair(max_concurrent=50, on_limit="wait") as (server, client):
+        asyncio.run(main(client))
+        eventually(lambda: server.episode_stats().ended == 300)
+
+
+def test_a_start_waits_for_the_server_to_come_up_and_to_come_back(unused_port):
+    with PolicyClient(f"127.0.0.1:{unused_port}", "remote") as client, ThreadPoolExecutor(1) as pool:
+        for _ in range(2):
+            pytest.raises(LinkError, client.start_episode, timeout=0.05).match("in time.*trainer runs")
+            start = pool.submit(client.start_episode)
+            with answering(Server(port=unused_port)):
+                episode = start.result(PATIENCE)
+                assert client.get_action(episode, obs(4)) == 4
+            pytest.raises(EpisodeClosedError, client.get_action, episode, obs(5)).match("closed")
+
+
+def test_closing_wakes_a_start_that_waits_for_the_server(unused_port):
+    with ThreadPoolExecutor(1) as pool:
+        with PolicyClient(f"127.0.0.1:{unused_port}") as client:
+            start = pool.submit(client.start_episode)
+        assert isinstance(start.exception(PATIENCE), EnvClosedError)
+
+
+def test_an_episode_that_the_server_loses_while_it_waits_for_a_slot_here_is_aborted(unused_port):
+    admitted = threading.Event()
+
+    def script(env):
+        env.start_episode("first")
+        env.start_episode("second")
+        eventually(lambda: len(env.reports) == 2)
+
+    env = Rig(script, max_concurrent=1, on_limit="wait", hook=lambda report: admitted.wait(PATIENCE))
+    with ThreadPoolExecutor(1) as pool:
+        with answering(Server(port=unused_port)) as server:
+            done = pool.submit(connect, env, server.address, inference_mode="remote")
+            eventually(lambda: env.episode_stats().waiting)
+        time.sleep(0.1)
+        admitted.set()
+        assert done.result(PATIENCE).aborted == 2
+
+
+def test_tls_and_a_token(certificates):
+    with answering(Server(ssl=certificates.server, token="secret")) as server:
+        with client_of(server, ssl=certificates.client, token="secret") as client:
+            assert client.get_action(client.start_episode(), obs(6)) == 6
+        with client_of(server, token="secret") as client:
+            pytest.raises(LinkError, client.start_episode).match("trusts its certificate")

@@ -1,3 +1,5 @@
+import functools
+import logging
 import re
 from pathlib import Path
 
@@ -5,6 +7,7 @@ import pytest
 
 import safe_external_env
 
+from .support.envs import Rig
 from .support.samplers import needs_runner
 
 ROOT = Path(__file__).parents[1]
@@ -15,15 +18,40 @@ def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.fixture
+def faults_of(monkeypatch, caplog):
+    """Runs samples, and lists what they left wrong in each env that they built, wherever they keep it."""
+    envs, init = [], safe_external_env.SafeExternalEnv.__init__
+
+    @functools.wraps(init)
+    def remember(env, *arguments, **options):
+        init(env, *arguments, **options)
+        envs.append(env)
+
+    monkeypatch.setattr(safe_external_env.SafeExternalEnv, "__init__", remember)
+
+    def run(codes, filename="sample", **names):
+        names["__name__"] = "sample"
+        for code in codes:
+            exec(compile(code, filename, "exec"), names)
+        errors = [r.message for r in caplog.records if r.name == "safe_external_env" and r.levelno >= logging.ERROR]
+        return errors + [f"{env} is left in use" for env in envs if env.open_episodes() or env.is_alive()]
+
+    return run
+
+
 @needs_runner
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
-def test_a_pages_samples_run_from_top_to_bottom(page):
-    names = {"__name__": "sample"}
-    for sample in samples(page):
-        exec(compile(sample, str(page), "exec"), names)
-    envs = [value for value in names.values() if isinstance(value, safe_external_env.SafeExternalEnv)]
-    assert all(env.episode_stats().open == 0 for env in envs)
+def test_a_pages_samples_run_from_top_to_bottom(page, faults_of):
+    assert faults_of(samples(page), str(page)) == []
+
+
+def test_a_sample_that_leaves_an_episode_open_or_whose_hook_fails_is_noticed(faults_of):
+    with Rig(hook=lambda report: 1 / 0) as env:
+        hook, left = faults_of(["env.end_episode(env.start_episode(), None)", "env.start_episode()"], env=env)
+    assert "on_episode_closed" in hook
+    assert left.endswith("is left in use")
 
 
 def test_every_public_name_is_documented():
@@ -33,7 +61,8 @@ def test_every_public_name_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:

@@ -54,6 +54,15 @@ def needs_runner(problem: str, multi_agent: bool = False) -> UnsupportedError:
     )
 
 
+def applied_is_not_trained_on(sampler: str, multi_agent: bool = False) -> str:
+    """The warning for ``log_applied`` on a sampler that stores an action before the driver sees it."""
+    problem = (
+        f"{sampler} has stored its own action by the time of log_applied, and trains on that one. The action that "
+        'was applied is in the next info, under "applied_action". Read it there'
+    )
+    return str(needs_runner(problem, multi_agent))
+
+
 def needs_another_sampler(problem: str, multi_agent: bool = False) -> UnsupportedError:
     """An error for what the Gymnasium face cannot do, and both other samplers can."""
     if HAS_RUNNER:

@@ -1,16 +1,20 @@
+import contextlib
 import threading
+from collections import OrderedDict
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
 import pytest
 
 from safe_external_env import DriverStoppedError, EnvClosedError, EpisodeClosedError, InvalidStepError, UnsupportedError
+from safe_external_env.port import Port
 from safe_external_env.rllib import versions
 from safe_external_env.rllib.versions import HAS_RUNNER
 
 from ..support.clock import Call
 from ..support.envs import MultiRig, Rig, endless, eventually, obs
-from ..support.samplers import needs_face, sampling
+from ..support.samplers import needs_face, rows, sampling
 
 pytestmark = needs_face
 CONFIG_LINE = r"config\.env_runners\(env_runner_cls=ExternalEnvRunner\)" if HAS_RUNNER else r"config\.api_stack\("
@@ -84,7 +88,79 @@ def test_an_episode_that_times_out_while_the_trainer_is_away_is_truncated(clock)
         clock._now += 1  # Not advance(), which would wait for run() to block on this clock.
         pytest.raises(TimeoutError, call.result)
         observation, *rest = env.step(0)
-        assert (observation[0], rest) == (4, [0, False, True, {"observation_repeated": True}])
+        assert (observation[0], rest) == (4, [0, False, True, {"observation_repeated": True, "action_applied": False}])
+
+
+def test_an_action_that_the_driver_got_before_an_abort_is_not_marked():
+    def script(env):
+        with env.episode() as episode:
+            episode.get_action(obs(0))
+
+    with Rig(script) as env:
+        env.reset()
+        assert env.step(0)[3:] == (True, {"observation_repeated": True})
+
+
+def test_any_info_passes_through_rllibs_vector_env():
+    loop = OrderedDict()
+    loop["again"] = loop
+
+    def script(env):
+        with env.episode() as episode:
+            episode.get_action(obs(0))
+            episode.log_returns(1, {"joints": {0: 1.5, 1: {None: 2**100}}, "serial": -(2**127), "loop": loop})
+            episode.end(obs(1))
+        env.closing.wait()
+
+    with sampling("face", Rig(script)) as runner:
+        [row] = rows(runner.sample(num_timesteps=1))
+    assert row.info == {"joints": {"0": 1.5, "1": {"None": 2**100}}, "serial": -(2**127), "loop": {"again": "..."}}
+
+
+GEARS = gymnasium.spaces.Discrete(3, start=-1)
+
+
+def shifting_gears(env):
+    env.gears = set()
+    while True:
+        with contextlib.suppress(EpisodeClosedError), env.episode() as episode:
+            env.gears.update(episode.get_action(obs(0)) for _ in range(10))
+            episode.end(obs(0))
+
+
+def test_a_trainer_other_than_rllib_passes_members_of_a_space_with_a_start():
+    rig = Rig(shifting_gears, actions=GEARS)
+    envs = gymnasium.vector.SyncVectorEnv([lambda: gymnasium.wrappers.RecordEpisodeStatistics(rig)])
+    envs.reset()
+    for gear in [-1, 1] * 5:
+        envs.step(np.array([gear]))
+    envs.close()
+    assert rig.gears == {-1, 1}
+
+
+def test_a_wrapper_that_shifts_for_rllib_and_rllibs_random_actions_are_not_shifted_again():
+    class Shift(gymnasium.ActionWrapper):
+        action_space = gymnasium.spaces.Discrete(3)
+
+        def action(self, action):
+            return action - 1
+
+    for wrap, options in ((Shift, {}), (gymnasium.Wrapper, {"random_actions": True})):
+        rig = Rig(shifting_gears, actions=GEARS)
+        with sampling("face", rig, wrap=wrap) as runner:
+            runner.sample(num_timesteps=100, **options)
+        assert rig.gears == {-1, 0, 1}
+
+
+def test_ctrl_c_in_a_step_aborts_the_episode_at_once(monkeypatch):
+    with Rig(persistent) as env:
+        env.reset()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Port, "take", Mock(side_effect=KeyboardInterrupt))
+            env.step(0)
+        eventually(lambda: env.reports)
+        assert isinstance(env.reports[0].error, KeyboardInterrupt)
+        assert env.reset()[0][0] == 0
 
 
 def test_nan_from_the_policy_stops_the_motor_and_never_reaches_it():

@@ -90,7 +90,7 @@ def mean_return(result):
 
 
 @contextlib.contextmanager
-def sampling(sampler, env, config=None, **settings):
+def sampling(sampler, env, config=None, wrap=lambda env: env, **settings):
     """The sampler on this very env, with no algorithm around it."""
     config = config or configure(sampler, **settings)
     try:
@@ -98,11 +98,12 @@ def sampling(sampler, env, config=None, **settings):
             from ray.rllib.algorithms.ppo import PPOTorchPolicy
             from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
-            worker = RolloutWorker(env_creator=lambda _: env, config=config, default_policy_class=PPOTorchPolicy)
+            worker = RolloutWorker(env_creator=lambda _: wrap(env), config=config, default_policy_class=PPOTorchPolicy)
         else:
             from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-            config.env = type("Creator", (), {"__new__": lambda cls, context: env})  # Some Rays take only a class.
+            # Some Rays take only a class.
+            config.env = type("Creator", (), {"__new__": lambda cls, context: wrap(env)})
             worker = (config.env_runner_cls or SingleAgentEnvRunner)(config=config)
         try:
             yield worker

@@ -142,10 +142,6 @@ class Port:
             self.abort(None, error)
             raise
 
-    def renumber(self, episode: Record) -> None:
-        """Give an episode another index, as if it were a new one."""
-        self._handoff.renumber(episode)
-
     # Snapshots
 
     def decide_inline(self, decider: Decider | None) -> None:

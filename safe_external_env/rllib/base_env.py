@@ -3,33 +3,90 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Callable
 
 from ray.rllib.env.base_env import BaseEnv
 
 from ..core.ledger import EVERYONE, SOLO, AgentId, Turn
-from ..core.records import Record, Step
+from ..core.records import ByAgent, Record, Step
 from ..core.terms import Feature, Terms
-from ..port import Port
+from ..port import STOPS, Port
+from ..samplers.undelivered import ACTION_APPLIED, never_delivered
+from ..values.spaces import from_zero, to_zero, zero_based
 from . import versions
+from .stalls import SamplerWatch, WalkAwayWatch
 
-# RLlib keeps every step of an open episode, trained on or not. So it is shown an untrained episode as a
-# series of episodes of this length.
+# RLlib keeps every step of an open episode that it does not train on, and every agent of any open episode. So it
+# is shown a long episode as a series of stretches.
 UNTRAINED_STRETCH = 1_000
+MAX_FINISHED_AGENTS = 1_000
+_LANE = 2**32  # Between the env ids of one episode's stretches.
+_NAME = "RLlib's old API stack"
 
 ByEnv = dict[int, dict[AgentId, Any]]
 
 
-class _Slot:
-    """An episode as RLlib knows it, under a small env id that is used again afterwards."""
+class _Stretch:
+    """An episode as RLlib knows it."""
 
-    __slots__ = ("endings", "env_id", "latest", "length")
+    __slots__ = ("endings", "env_id", "length", "live")
 
     def __init__(self, env_id: int) -> None:
         self.env_id = env_id
-        self.endings: dict[AgentId, Turn] = {}  # Of agents that finished before the episode.
         self.length = 0
-        self.latest: dict[AgentId, Any] = {}  # Untrained only: the last observation of each live agent.
+        self.live: set[AgentId] = set()
+        # RLlib never empties the buffer of an agent that is done, and would train on its rows again in every later
+        # fragment. So each last turn is kept for the end of the stretch.
+        self.endings: dict[AgentId, Turn] = {}
+
+
+class _Series:
+    """One episode's stretches. An earlier one ends when each of its agents has taken a turn, and so moved on."""
+
+    __slots__ = ("earlier", "present", "previous")
+
+    def __init__(self, step: Step) -> None:
+        # RLlib never drops an env id, and fills a fragment for each one by itself. Small, reused ones keep its
+        # memory flat and its fragments filling.
+        self.present = _Stretch(step.episode.index)
+        self.earlier: list[_Stretch] = []
+        self.previous = step
+
+    def add(self, step: Step, turns: dict[AgentId, Turn], poll: _Poll) -> None:
+        present = self.present
+        if not step.episode.training_enabled:
+            turns = {agent_id: _with_info(turn, "training_enabled", False) for agent_id, turn in turns.items()}
+            present.length += 1
+        if not step.last and (present.length > UNTRAINED_STRETCH or len(present.endings) >= MAX_FINISHED_AGENTS):
+            self.earlier.append(present)
+            env_id, in_use = step.episode.index, {stretch.env_id for stretch in self.earlier}
+            while env_id in in_use:
+                env_id += _LANE
+            present = self.present = _Stretch(env_id)
+        if self.earlier:
+            turns = self._move_on(dict(turns), poll)
+        acting = {}
+        for agent_id, turn in turns.items():
+            if turn.done:
+                present.live.discard(agent_id)
+                present.endings[agent_id] = turn
+            else:
+                present.live.add(agent_id)
+                acting[agent_id] = turn
+        poll.add(present.env_id, present.endings if step.last else acting, step.last)
+
+    def _move_on(self, turns: dict[AgentId, Turn], poll: _Poll) -> dict[AgentId, Turn]:
+        for stretch in self.earlier:
+            for agent_id in [agent_id for agent_id in turns if agent_id in stretch.live]:
+                turn = turns.pop(agent_id)
+                stretch.live.remove(agent_id)
+                stretch.endings[agent_id] = turn._replace(done=True)
+                if not turn.done:
+                    turns[agent_id] = turn._replace(reward=0.0, first=True)
+            if not stretch.live:
+                poll.add(stretch.env_id, stretch.endings, last=True)
+        self.earlier = [stretch for stretch in self.earlier if stretch.live]
+        return turns
 
 
 class ExternalBaseEnv(BaseEnv):
@@ -38,12 +95,15 @@ class ExternalBaseEnv(BaseEnv):
     def __init__(self, port: Port) -> None:
         lacking = (Feature.REALTIME, Feature.FALLBACKS, Feature.BEST_ACTIONS)
         lacks = dict.fromkeys(lacking, lambda problem: versions.needs_runner(problem, port.schema.multi_agent))
-        port.attach(Terms("RLlib's old API stack", lacks))
+        port.attach(Terms(_NAME, lacks))
         self.external_env = port.env
         self._port = port
-        self._slots: dict[Record, _Slot] = {}
+        self._series: dict[Record, _Series] = {}
         self._unanswered: dict[int, Step] = {}
-        self._sampling = False
+        self._walk_aways = WalkAwayWatch(port)
+        self._watch: SamplerWatch | None = None
+        self._multi_agent = port.schema.multi_agent
+        self._has_start = zero_based(self.action_space) is not self.action_space
 
     @property
     def observation_space(self) -> Any:
@@ -54,14 +114,18 @@ class ExternalBaseEnv(BaseEnv):
         return self.external_env.action_space
 
     def poll(self) -> tuple[ByEnv, ...]:
-        if not self._sampling:
+        if self._watch is None:
+            self._watch = SamplerWatch(self._port)
             self._port.begin()
-            self._sampling = True
+        try:
+            steps = self._port.take()
+        except STOPS:
+            self._watch.excuse()
+            raise
         poll = _Poll(self._port)
-        while not poll.observations:
-            for step in self._port.take():
-                self._add(step, poll)
-        return poll.result()
+        for step in steps:
+            self._add(step, poll)
+        return poll.result() if poll.observations else self.poll()
 
     def send_actions(self, action_dict: Mapping[int, Mapping[AgentId, Any]]) -> None:
         steps, actions = [], []
@@ -69,7 +133,7 @@ class ExternalBaseEnv(BaseEnv):
             step = self._unanswered.pop(env_id, None)
             if step is not None:
                 steps.append(step)
-                actions.append(by_agent)
+                actions.append(self._shifted(by_agent, from_zero) if self._has_start else by_agent)
         self._port.answer(steps, actions)
 
     def try_reset(self, env_id: int | None = None, **_: Any) -> Any:
@@ -87,61 +151,38 @@ class ExternalBaseEnv(BaseEnv):
         self._port.close()
 
     def _add(self, step: Step, poll: _Poll) -> None:
-        episode, turns = step.episode, step.turns
-        slot = self._slots.get(episode)
-        if slot is None:
-            # RLlib never drops an env id, and fills a fragment for each one by itself. Small, reused
-            # ones keep its memory flat and its fragments filling.
-            slot = self._slots[episode] = _Slot(episode.index)
-        if not episode.training_enabled:
-            slot, turns = self._stretch(step, slot, poll)
-        elif slot.endings or len(turns) > 1:
-            turns = _hold_early_endings(step, slot)
+        episode, turns, port = step.episode, step.turns, self._port
+        series = self._series.get(episode)
+        if series is None:
+            if step.last:
+                return  # An interrupt took its only other step.
+            series = self._series[episode] = _Series(step)
+        self._walk_aways.note(step)
         if step.last:
-            del self._slots[episode]
+            del self._series[episode]
+            if never_delivered(series.previous):
+                late = turns.keys() & series.previous.turns.keys()
+                turns = {**turns, **{key: _with_info(turns[key], ACTION_APPLIED, False) for key in late}}
+        series.previous = step
+        if step.applied is not None and not port.notices.said("applied"):
+            port.notices.once("applied", versions.applied_is_not_trained_on(_NAME, self._multi_agent))
+        if episode.training_enabled and not self._multi_agent:  # One stretch, and no books to keep.
+            poll.add(episode.index, turns, step.last)
         else:
-            self._unanswered[slot.env_id] = step
+            series.add(step, turns, poll)
+        if not step.last:
+            env_id = series.present.env_id
+            self._unanswered[env_id] = step
             if step.actions is not None:
-                poll.logged[slot.env_id] = dict(step.actions)
-        poll.add(slot.env_id, turns, step.last)
+                poll.logged[env_id] = self._shifted(step.actions, to_zero) if self._has_start else dict(step.actions)
 
-    def _stretch(self, step: Step, slot: _Slot, poll: _Poll) -> tuple[_Slot, dict[AgentId, Turn]]:
-        """Mark an untrained step, and move its episode to a new slot when the present one is full."""
-        slot.length += 1
-        if slot.length > UNTRAINED_STRETCH and not step.last:
-            poll.add(slot.env_id, _closing_turns(slot, step), last=True)
-            self._port.renumber(step.episode)
-            slot = self._slots[step.episode] = _Slot(step.episode.index)
-        # An agent that has not acted in this stretch has nothing to finish in it.
-        turns = {a: turn for a, turn in step.turns.items() if not turn.done or a in slot.latest}
-        for agent_id, turn in turns.items():
-            reward = turn.reward if agent_id in slot.latest else 0.0
-            turns[agent_id] = turn._replace(reward=reward, info={**turn.info, "training_enabled": False})
-            if turn.done:
-                del slot.latest[agent_id]
-            else:
-                slot.latest[agent_id] = turn.observation
-        return slot, turns
+    def _shifted(self, actions: ByAgent, shift: Callable[[Any, Any], Any]) -> dict[AgentId, Any]:
+        space_of = self._port.schema.action.space_of
+        return {agent_id: shift(action, space_of(agent_id)) for agent_id, action in actions.items()}
 
 
-def _hold_early_endings(step: Step, slot: _Slot) -> dict[AgentId, Turn]:
-    """Keep an agent's last turn for the episode's last step.
-
-    RLlib never empties the buffer of an agent that is done, and would train on its rows again in every
-    later fragment of the episode.
-    """
-    if step.last:
-        return {**slot.endings, **step.turns}
-    slot.endings.update((agent_id, turn) for agent_id, turn in step.turns.items() if turn.done)
-    return {agent_id: turn for agent_id, turn in step.turns.items() if not turn.done}
-
-
-def _closing_turns(slot: _Slot, step: Step) -> dict[AgentId, Turn]:
-    turns = {}
-    for agent_id, observation in slot.latest.items():
-        reward = step.turns[agent_id].reward if agent_id in step.turns else 0.0
-        turns[agent_id] = Turn(observation, reward, {"training_enabled": False}, first=False, done=True)
-    return turns
+def _with_info(turn: Turn, key: str, value: object) -> Turn:
+    return turn._replace(info={**turn.info, key: value})
 
 
 class _Poll:

@@ -1,6 +1,8 @@
 """Sampler 2, and on it a regression test for each of upstream's faults that conformance does not cover."""
 
 import gc
+import itertools
+import re
 import sys
 import tracemalloc
 from collections import Counter
@@ -8,7 +10,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from safe_external_env import DriverStoppedError, UnsupportedError
+from safe_external_env import DriverStoppedError, EpisodeClosedError, UnsupportedError
 from safe_external_env.core import history
 from safe_external_env.rllib import base_env
 from safe_external_env.rllib.versions import HAS_TRUNCATION
@@ -161,6 +163,82 @@ def test_an_endless_untrained_episode_does_not_grow_in_the_sampler(sampler, mult
         assert env.episode_stats().open == 1
     assert [row.observation for row in trained] == [obs(5)]
     assert max(lengths) <= 11
+
+
+@each_sampler
+@pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
+def test_a_long_episode_is_shown_as_a_series_and_loses_no_step(sampler, mode, monkeypatch):
+    from ray.rllib.algorithms.callbacks import DefaultCallbacks
+
+    monkeypatch.setattr(base_env, "MAX_FINISHED_AGENTS", 5)
+    known, expected = [], []
+
+    class Watch(DefaultCallbacks):
+        def on_episode_step(self, *, episode, **kwargs):
+            known.append(len(episode.get_agents()))
+
+    def script(env):
+        """Agent 0 stays, and moves now and then. Each of the others moves once."""
+        for repeat in itertools.count():  # The repeats push the first one's rows out of half-full fragments.
+            with env.episode() as episode:
+                for t in range(1, 100):
+                    agent = t if t % 8 else 0
+                    action = episode.get_action({agent: obs(-1 if repeat else t)})[agent]
+                    expected.extend([] if repeat else [(obs(t), action, t)])
+                    episode.log_returns({agent: t}, None, {agent: agent != 0})
+                episode.end({})
+
+    settings = {"rollout_fragment_length": 7, "batch_mode": mode, "callbacks_class": Watch}
+    with sampling(sampler, MultiRig(script), policies={"p"}, **settings) as worker:
+        trained = []
+        while len(trained) < 250:
+            trained += rows(worker.sample())
+    assert sorted(row[:3] for row in trained if row.observation != obs(-1)) == expected
+    assert max(known) <= 8
+
+
+def test_an_action_that_came_after_its_episode_closed_is_marked():
+    with Rig() as env:
+        call, adapter = Call(env.get_action, env.start_episode("a"), obs(0)), env.to_base_env()
+        adapter.poll()
+        env.end_episode("a", None)
+        adapter.send_actions({0: {SOLO: 1}})
+        pytest.raises(EpisodeClosedError, call.result)
+        assert adapter.poll()[-2][0][SOLO]["action_applied"] is False
+
+
+@pytest.mark.parametrize(
+    ("habit", "warns"), [("ends none", True), ("ends half", True), ("ends all", False), ("keeps all going", False)]
+)
+def test_a_driver_that_walks_away_from_its_episodes_is_named_within_a_minute(habit, warns, clock, caplog):
+    with Rig(clock=clock, idle_timeout=None) as env:
+        adapter, ids = env.to_base_env(), []
+        for number in range(20):
+            ids.append(env.start_episode())
+            for episode_id in ids if habit == "keeps all going" else ids[-1:] * 3:
+                env.log_action(episode_id, obs(0), 1)
+                adapter.send_actions({env_id: {SOLO: 0} for env_id in adapter.poll()[0]})
+            if habit == "ends all" or (habit == "ends half" and number % 2):
+                env.end_episode(ids[-1], None)
+            clock._now += 3
+    assert bool(re.search(r"started at \S+test_base_env.py:\d+.*end_episode.*idle_timeout", caplog.text)) == warns
+
+
+@each_sampler
+def test_an_error_that_ends_rllibs_sampler_for_good_closes_the_env(sampler, caplog):
+    from ray.rllib.algorithms.callbacks import DefaultCallbacks
+
+    class Interrupt(DefaultCallbacks):
+        def on_episode_step(self, **kwargs):
+            raise KeyboardInterrupt
+
+    env = Rig(endless)
+    with sampling(sampler, env, callbacks_class=Interrupt) as worker:
+        pytest.raises(KeyboardInterrupt, worker.sample)
+        pytest.raises(StopIteration, worker.sample)
+        eventually(lambda: not env.is_alive(), patience=10)
+        assert list(env.outcomes.values()) == ["aborted"]
+        assert "Build the algorithm again" in caplog.text
 
 
 def test_sixteen_threads_lose_no_step_reward_or_ending():

@@ -1,0 +1,108 @@
+"""What must hold on every sampler, beyond the rows of the conformance suite."""
+
+import inspect
+import re
+import threading
+
+import numpy as np
+import pytest
+import tree
+from gymnasium import spaces
+
+from safe_external_env import ActionTimeoutError, DriverStoppedError, UnsupportedError
+from safe_external_env.rllib.versions import RAY
+
+from ..support import samplers
+from ..support.envs import MultiRig, Rig, endless, eventually, obs
+from ..support.samplers import rows, sampling
+
+STOCK = [sampler for sampler in samplers.ALL if sampler != "runner"]
+GEARS = spaces.Discrete(3, start=-1)
+STARTS = [(GEARS, [-1]), (spaces.Tuple([spaces.Discrete(2, start=5), GEARS]), [5, -1])]
+if RAY >= (2, 3) and "start" in inspect.signature(spaces.MultiDiscrete).parameters:
+    STARTS.append((spaces.MultiDiscrete([2, 3], start=[5, -1]), [5, -1]))
+
+
+def flat(action):
+    return np.hstack(tree.flatten(action))
+
+
+@pytest.mark.parametrize(("space", "start"), STARTS, ids=lambda value: type(value).__name__)
+@pytest.mark.parametrize(
+    ("sampler", "multi"), [(name, False) for name in STOCK] + [(name, True) for name in samplers.BASE_ENVS]
+)
+def test_the_driver_gets_members_of_a_space_with_a_start_and_rllib_counts_from_zero(sampler, multi, space, start):
+    given, by_agent = [], (lambda value: {"a": value}) if multi else lambda value: value
+
+    def script(env):
+        with env.episode() as episode:
+            for t in range(40):
+                if t % 4 == 0 and sampler != "face":
+                    given.append(space.sample())
+                    episode.log_action(by_agent(obs(t / 100)), by_agent(given[-1]))
+                else:
+                    action = episode.get_action(by_agent(obs(t / 100)))
+                    given.append(action["a"] if multi else action)
+            episode.end(None)
+        env.closing.wait()
+
+    env = (MultiRig if multi else Rig)(script, actions=space)
+    settings = {"batch_mode": "complete_episodes", "rollout_fragment_length": 1, "policies": {"p"} if multi else None}
+    with sampling(sampler, env, **settings) as worker:
+        stored = [(flat(row.action) + start).tolist() for row in rows(worker.sample())]
+    assert all(space.contains(action) for action in given)
+    assert stored == [flat(action).tolist() for action in given]
+
+
+@pytest.mark.parametrize(
+    ("script", "says"),
+    [
+        (lambda env: env.get_action(env.start_episode(), obs(0), timeout=9, fallback=0), "Drop the fallback"),
+        (lambda env: env.start_episode(explore=False), "Drop explore=False"),
+    ],
+)
+@pytest.mark.parametrize("sampler", STOCK)
+def test_what_only_the_runner_can_do_is_refused_with_its_config_line(sampler, script, says):
+    line = r"config\.env_runners\(env_runner_cls=ExternalEnvRunner\)"
+    with sampling(sampler, Rig(script)) as worker, pytest.raises((DriverStoppedError, RuntimeError)) as stopped:
+        worker.sample()
+    cause = stopped.value
+    while not isinstance(cause, UnsupportedError):
+        cause = cause.__cause__
+    assert re.search(f"(?s){says}.*{line}", str(cause))
+
+
+@pytest.mark.parametrize("sampler", samplers.ALL)
+def test_a_timeout_with_no_fallback_aborts_only_when_it_passes(sampler):
+    def script(env):
+        with env.episode("served") as episode:
+            for t in range(3):
+                episode.get_action(obs(t), timeout=60)
+            episode.end(obs(3))
+        env.idle.wait()
+        with pytest.raises(ActionTimeoutError), env.episode("late") as episode:
+            episode.get_action(obs(0), timeout=0.01)
+        env.closing.wait()
+
+    env = Rig(script)
+    env.idle = threading.Event()
+    with sampling(sampler, env, batch_mode="complete_episodes", rollout_fragment_length=1) as worker:
+        assert len(rows(worker.sample())) == 3
+        env.idle.set()
+        eventually(lambda: env.outcomes == {"served": "ended", "late": "aborted"})
+
+
+@pytest.mark.parametrize("sampler", STOCK)
+def test_log_applied_says_once_that_it_is_not_trained_on(sampler, caplog):
+    def script(env):
+        with env.episode() as episode:
+            for t in range(3):
+                episode.get_action(obs(t))
+                episode.log_applied(0)
+            episode.end(obs(3))
+        endless(env)
+
+    with sampling(sampler, Rig(script), rollout_fragment_length=8) as worker:
+        worker.sample()
+    [message] = [record.message for record in caplog.records if record.name == "safe_external_env"]
+    assert re.search('(?s)"applied_action".*env_runner_cls=ExternalEnvRunner', message)

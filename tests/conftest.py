@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import threading
 
@@ -9,6 +10,25 @@ loopback.apply()  # Before Ray is imported, since it reads some of these setting
 
 from .support.clock import FakeClock  # noqa: E402
 from .support.leaks import find_leaks  # noqa: E402
+
+_COME_WITH_RAY = ("ray", "torch", "tree")
+
+
+class _ModuleWithoutRay(pytest.Module):
+    """A module that imports Ray is skipped. Any other failure to import is still an error."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name in _COME_WITH_RAY:
+                pytest.skip("Ray is not installed", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if importlib.util.find_spec("ray") is None:
+        return _ModuleWithoutRay.from_parent(parent, path=module_path)
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +50,7 @@ def clock(request):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    import ray
-
+    ray = pytest.importorskip("ray")
     root = os.path.dirname(os.path.dirname(__file__))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
     ray.init(num_cpus=4, include_dashboard=False, object_store_memory=300_000_000)

@@ -10,46 +10,58 @@ import tempfile
 import time
 from pathlib import Path
 
-import filelock
-
 from ..errors import DeviceClaimedError
+from .machine_lock import MachineLock
 
 _HANDOVER = 1.0  # A holder that was just killed may still be exiting.
+_RETRY = 0.05
 
 
 class Claim:
-    """A file lock, which the system releases when the process dies in any way."""
+    """A lock on a name, and a note beside it that says who holds it."""
 
     def __init__(self, name: str, holder: str) -> None:
         # Not $TMPDIR: processes that disagreed about it would both get the device.
         folder = Path("/tmp" if os.name == "posix" else tempfile.gettempdir())
         digest = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()
         self._note = folder / f"safe_external_env-{digest}.holder"
-        self._lock = filelock.FileLock(self._note.with_suffix(".lock"), mode=0o666, thread_local=False)
+        self._lock = MachineLock(self._note.with_suffix(".lock"))
+        deadline = time.monotonic() + _HANDOVER
         try:
-            self._lock.acquire(timeout=_HANDOVER)
-        except filelock.Timeout:
-            raise DeviceClaimedError(
-                f"The device {name!r} already has a driver: {self._holder()}. One device takes one sampled "
-                "env. Set config.env_runners(num_env_runners=1) or 0 (on old Ray, "
-                "config.rollouts(num_rollout_workers=1)), turn evaluation off, and run one trial at a time; "
-                "or give each device its own `exclusive` name."
-            ) from None
+            while not self._lock.try_acquire():
+                if time.monotonic() >= deadline:
+                    raise self._taken(name)
+                time.sleep(_RETRY)
         except PermissionError as error:
             raise DeviceClaimedError(
                 f"The lock for the device {name!r} belongs to another user ({error}); its last holder was "
                 f"{self._holder()}. Run as that user, or have the file deleted once no driver is running."
             ) from None
         since = time.strftime("%Y-%m-%d %H:%M:%S")
-        with contextlib.suppress(OSError):  # The note only serves the message above.
+        with contextlib.suppress(OSError):  # The note only serves the messages.
             self._note.unlink(missing_ok=True)
             with self._note.open("x", encoding="utf-8", errors="replace") as note:
                 note.write(f"{holder} in process {os.getpid()} ({Path(sys.argv[0]).name}), since {since}")
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):
-            self._note.unlink()
-        self._lock.release()
+        if self._lock.held:  # Not in a forked child.
+            with contextlib.suppress(OSError):
+                self._note.unlink()
+            self._lock.release()
+
+    def _taken(self, name: str) -> DeviceClaimedError:
+        here = (
+            "This very process holds it: call stop() on the earlier algorithm, or close() on the earlier env. "
+            if self._lock.held_in_this_process()
+            else ""
+        )
+        return DeviceClaimedError(
+            f"The device {name!r} already has a driver: {self._holder()}. {here}One device takes one sampled "
+            "env. Set config.env_runners(num_env_runners=1) or 0 (on old Ray, "
+            "config.rollouts(num_rollout_workers=1)) and run one trial at a time, or give each device its own "
+            "`exclusive` name. An evaluation runner is a second driver too: turn evaluation off, and have run() "
+            "play evaluation episodes, with `self.episode(training_enabled=False, explore=False)`."
+        )
 
     def _holder(self) -> str:
         try:

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Callable
 
+from .spares import spares
+
 Job = Callable[[], object]
 
 _PAUSE = 0.001
@@ -52,7 +54,9 @@ class Workers:
         for _ in range(_TRIES):
             try:
                 self._start(threading.Thread(target=target, name=f"safe_external_env-{role}", daemon=True))
-            except (RuntimeError, MemoryError):
+            except (RuntimeError, MemoryError) as refusal:
+                if spares.lend(target, refusal):
+                    return True
                 time.sleep(_PAUSE)
             else:
                 return True

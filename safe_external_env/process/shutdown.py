@@ -1,17 +1,25 @@
-"""Closes the envs that are still live when the process ends. Nothing is installed before the first."""
+"""Closes the envs that are still live when the process ends. Nothing is installed before it is needed."""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
+import ctypes
 import os
 import signal
 import threading
-from typing import Protocol
+import time
+from typing import Callable, Protocol
+
+from ..core.lifecycle import Lifecycle
+from ..core.spares import spares
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_ECHO = 3.0  # `timeout`, systemd and a closed terminal each send two signals. One that comes later is meant.
 
 
 class Closable(Protocol):
     keeper: threading.Thread
+    lifecycle: Lifecycle
 
     def stop_episodes(self) -> None: ...
 
@@ -20,7 +28,9 @@ class Closable(Protocol):
 
 _lock = threading.RLock()
 _live: dict[Closable, None] = {}
+_farewells: dict[Callable[[], None], None] = {}
 _installed = False
+_signalled_at: float | None = None
 
 
 def watch(env: Closable) -> None:
@@ -30,21 +40,29 @@ def watch(env: Closable) -> None:
         if not _installed:
             _installed = True
             _install()
-    if _in_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _on_sigterm)
+        spares.hire()
+    _take_signals()
+    if _signalled_at is not None:  # The program went on to its next env, which would die with its motor on.
+        env.stop_episodes()
 
 
 def forget(env: Closable) -> None:
     with _lock:
         _live.pop(env, None)
-    if not _live:
-        _give_back_sigterm()
+        if not _live:
+            spares.dismiss()
+    if not _live and not _farewells:
+        _give_back_signals()
+
+
+def before_fatal_signal(farewell: Callable[[], None]) -> None:
+    """Have ``farewell`` called before a SIGTERM or SIGHUP that nobody else handles ends the process."""
+    _farewells[farewell] = None
+    _take_signals()
 
 
 def _install() -> None:
     atexit.register(_close, everything=True)
-    if hasattr(os, "register_at_fork"):  # The device belongs to the parent.
-        os.register_at_fork(after_in_child=_disown)
     # Python joins its non-daemon threads and executors before atexit, and one of them may be blocked in
     # get_action. These callbacks run before that, last in first out, so the executors' must be in first.
     try:
@@ -73,38 +91,75 @@ def _left_to_its_keeper(env: Closable) -> bool:
         keeper.join()
         env.close_env()
 
-    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread by now; atexit remains.
-        threading.Thread(target=close_afterwards, name="safe_external_env-exit", daemon=True).start()
+    _in_background(close_afterwards, "exit", daemon=True)  # Failing that, atexit remains.
     return True
 
 
-def _on_sigterm(number: int, frame: object) -> None:
+def _on_signal(number: int, frame: object) -> None:
     """Close the envs, then die as the default action would have."""
+    global _signalled_at
 
     def close_and_die() -> None:
         try:
+            for env in list(_live):
+                env.stop_episodes()
+            for farewell in list(_farewells):
+                farewell()
             _close(everything=True)
         finally:
-            os.kill(os.getpid(), signal.SIGTERM)
+            _die(number)
 
-    if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
+    if signal.getsignal(number) is not _on_signal:
         return  # The user's own handler is calling the one that it replaced, which was the default.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # On a thread, since the interrupted code may hold a lock that a hook needs.
-    threading.Thread(target=close_and_die, name="safe_external_env-sigterm", daemon=False).start()
+    if _signalled_at is None:
+        _signalled_at = time.monotonic()
+        # On a thread, since the interrupted code may hold a lock that a hook needs.
+        if not _in_background(close_and_die, "signal", daemon=False):
+            close_and_die()
+    elif time.monotonic() > _signalled_at + _ECHO:
+        _die(number)
+
+
+def _die(number: int) -> None:
+    # What signal.signal(number, SIG_DFL) does, which only the main thread may call; and that one may be stuck.
+    ctypes.pythonapi.PyOS_setsig(number, None)
+    os.kill(os.getpid(), number)
+
+
+def _in_background(job: Callable[[], None], role: str, *, daemon: bool) -> bool:
+    try:
+        threading.Thread(target=job, name=f"safe_external_env-{role}", daemon=daemon).start()
+    except (RuntimeError, MemoryError) as refusal:
+        return spares.lend(job, refusal)
+    return True
+
+
+def _take_signals() -> None:
+    _replace_handlers(signal.SIG_DFL, _on_signal)
+
+
+def _give_back_signals() -> None:
+    if _signalled_at is None:
+        _replace_handlers(_on_signal, signal.SIG_DFL)
+
+
+def _replace_handlers(old: signal._HANDLER, new: signal._HANDLER) -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if signal.getsignal(number) is old:
+                signal.signal(number, new)
 
 
 def _disown() -> None:
-    global _lock
-    _lock = threading.RLock()
+    """In a forked child: the devices belong to the parent."""
+    global _lock, _signalled_at
+    _lock, _signalled_at = threading.RLock(), None
+    for env in _live:
+        env.lifecycle.disown()
     _live.clear()
-    _give_back_sigterm()
+    _farewells.clear()
+    _give_back_signals()
 
 
-def _give_back_sigterm() -> None:
-    if _in_main_thread() and signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

@@ -1,80 +1,79 @@
-import signal
-import subprocess
-import sys
-from pathlib import Path
+"""The shutdown table, for an env in the script's own process. None of these scripts has Ray."""
+
+import time
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
-from safe_external_env.rllib.versions import RAY
+from .program import SAFE_STOP, Program
 
-from ..support import samplers
-
-ROOT = Path(__file__).parents[2]
-BEST = samplers.ALL[-1] if "runner" in samplers.ALL else "base_env"
-DEFAULT = samplers.ALL[0]
-slow = pytest.mark.slow
-idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 ignores SIGTERM")
-
-
-def run(tmp_path, route, sampler="none", runners=0):
-    log = tmp_path / "log"
-    command = [sys.executable, "-m", "tests.process.script", route, sampler, str(runners), str(log)]
-    process = subprocess.run(command, cwd=ROOT, timeout=110, capture_output=True, text=True)
-    assert log.exists(), process.stderr
-    return process.returncode, log.read_text().splitlines()
-
-
-def hooks_then_close(lines):
-    return sorted(lines[:2]) == ["busy", "idle"] and lines[2:] == ["closed"]
+targets = pytest.mark.parametrize("target", ["script", "group"])
 
 
 @pytest.mark.parametrize(
-    ("route", "status"),
+    ("route", "status", "events"),
     [
-        ("end", 0),
-        ("exception", 1),
-        ("sigterm", -signal.SIGTERM),
-        ("sigterm in a hook", -signal.SIGTERM),
-        ("blocked executor", 0),
-        ("fork", 0),
+        ("end", 0, SAFE_STOP),
+        ("exception", 1, SAFE_STOP),
+        ("run raises", 0, ["busy", "idle", "went on", "closed"]),
+        ("sigterm in a hook", -SIGTERM, SAFE_STOP),
+        ("hooks wait for each other", 0, SAFE_STOP),
+        ("blocked executor", 0, SAFE_STOP),
+        ("fork", 0, ["the child was refused", *SAFE_STOP]),
+        ("trainer outlives the main thread", 0, ["still open: 2", *SAFE_STOP]),
+        ("trainer and a blocked thread", 0, ["still open: 2", *SAFE_STOP]),
+        ("os._exit", 3, []),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_each_hook_runs_once_and_the_process_exits_as_it_would_have(tmp_path, route, status):
-    returncode, lines = run(tmp_path, route)
-    assert hooks_then_close(lines), lines
-    assert returncode == status
+def test_each_hook_runs_once_and_the_process_exits_as_it_would_have(tmp_path, route, status, events):
+    with Program(tmp_path, "local", route) as program:
+        assert (program.finish(), program.events) == (status, events)
 
 
-def test_ctrl_c(tmp_path):
-    returncode, lines = run(tmp_path, "ctrl-c")
-    assert hooks_then_close(lines), lines
-    assert returncode in (1, -signal.SIGINT)  # Which one depends on what other exit handlers do.
+@targets
+@pytest.mark.parametrize("number", [SIGINT, SIGTERM, SIGHUP, SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize("place", ["local", "play"])
+def test_a_signal_runs_the_hooks_and_still_ends_the_process(tmp_path, place, number, target):
+    with Program(tmp_path, place) as program:
+        program.send(number, target)
+        assert (program.finish(), program.events) == (-number, [] if number == SIGKILL else SAFE_STOP)
 
 
-def test_the_users_sigterm_handler_is_left_alone(tmp_path):
-    returncode, lines = run(tmp_path, "own sigterm handler")
-    assert (returncode, lines[0]) == (7, "own handler")
-    assert sorted(lines[1:]) == ["busy", "closed", "closed", "idle", "second env"]
+@pytest.mark.parametrize(("first", "second"), [(SIGTERM, SIGTERM), (SIGHUP, SIGHUP), (SIGTERM, SIGHUP)])
+def test_a_signal_that_comes_twice_does_not_cut_the_hooks_short(tmp_path, first, second):
+    with Program(tmp_path, "local") as program:
+        program.send(first)
+        time.sleep(0.05)  # Long enough to be a signal of its own, and shorter than a hook.
+        program.send(second, "group")
+        assert (program.finish(), program.events) == (-first, SAFE_STOP)
 
 
-def test_a_trainer_that_outlives_the_main_thread_keeps_its_env(tmp_path):
-    returncode, lines = run(tmp_path, "trainer thread")
-    assert (returncode, lines[0]) == (0, "still open: 2")
-    assert hooks_then_close(lines[1:]), lines
+@pytest.mark.slow
+def test_a_later_signal_ends_a_process_whose_close_is_stuck(tmp_path):
+    with Program(tmp_path, "local", "stuck close") as program:
+        program.send(SIGHUP)
+        program.wait_for("closed")
+        time.sleep(3)
+        program.send(SIGTERM)
+        assert (program.finish(), program.events) == (-SIGTERM, SAFE_STOP)
 
 
-@pytest.mark.parametrize(
-    ("route", "sampler", "runners", "last"),
-    [
-        ("end", DEFAULT, 1, []),
-        pytest.param("stop", DEFAULT, 1, ["stopped"], marks=slow),
-        pytest.param("ctrl-c", BEST, 1, [], marks=slow),
-        pytest.param("sigterm", BEST, 0, [], marks=slow),
-        pytest.param("runner ends", BEST, 1, ["runner gone"], marks=slow),
-        pytest.param("runner gets sigterm", DEFAULT, 1, ["runner gone"], marks=[slow, idle_workers_hear_signals]),
-    ],
-)
-def test_under_an_algorithm(tmp_path, route, sampler, runners, last):
-    _, lines = run(tmp_path, route, sampler, runners)
-    assert hooks_then_close(lines[:3]), lines
-    assert lines[3:] == last
+def test_no_new_episode_starts_between_the_signal_and_the_end(tmp_path):
+    with Program(tmp_path, "local", "next env") as program:
+        program.send(SIGTERM)
+        assert (program.finish(), program.events) == (-SIGTERM, SAFE_STOP)
+
+
+@targets
+def test_the_users_handler_is_left_alone(tmp_path, target):
+    with Program(tmp_path, "local", "own handler") as program:
+        program.send(SIGTERM, target)
+        assert (program.finish(), program.events) == (7, SAFE_STOP)
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path):
+    with Program(tmp_path, "local", "nohup") as program:
+        program.send(SIGHUP, "group")
+        program.send(SIGTERM)
+        assert (program.finish(), program.events) == (-SIGTERM, SAFE_STOP)

@@ -1,0 +1,95 @@
+"""Runs ``script.py`` in a session of its own, and reads what its env did."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from safe_external_env.process.claim import Claim
+
+from ..support.envs import eventually
+
+ROOT = Path(__file__).parents[2]
+SAFE_STOP = ["busy", "idle", "closed"]
+PATIENCE = 100
+_WITHOUT_AN_ALGORITHM = ("local with ray", "actor", "task", "trial", "detached", "task of a detached actor")
+
+
+class Program:
+    def __init__(self, folder, place, route="wait", address=None):
+        self.log, self.output = folder / f"log-{time.time_ns()}", folder / "output"
+        self.log.touch()
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+        variables.pop("RAY_ADDRESS", None)
+        if address:
+            variables["RAY_ADDRESS"] = address
+        if place in _WITHOUT_AN_ALGORITHM:
+            variables["RLLIB_TEST_NO_TORCH_IMPORT"] = "1"  # It halves the time to start.
+        command = [sys.executable, "-m", "tests.process.script", place, route, str(self.log)]
+        with self.output.open("w") as output:
+            self.process = subprocess.Popen(
+                command, cwd=ROOT, env=variables, stdout=output, stderr=output, start_new_session=True
+            )
+        self.struck = None
+        self.descendants = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._find_descendants()
+        for process in [self.process, *self.descendants]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        print(self.output.read_text())  # Shown if the test fails.
+
+    def wait_for(self, text):
+        eventually(lambda: self.process.poll() is not None or self._entries(text), PATIENCE)
+        assert self._entries(text), f"the script ended before {text!r}"
+        self._find_descendants()
+
+    def send(self, number, target="script"):
+        self.wait_for("ready")
+        self.struck = self.struck or time.time()
+        (os.killpg if target == "group" else os.kill)(self.process.pid, number)
+
+    def finish(self):
+        """Wait until the script and the env's process are gone, and see that the device is free."""
+        self.wait_for("running")
+        self.process.wait(PATIENCE)
+        eventually(lambda: not self.env_lives(), PATIENCE)
+        Claim(str(self.log), "the next driver").release()
+        return self.process.returncode
+
+    def env_lives(self):
+        try:
+            return psutil.Process(int(self._entries("running")[0][1])).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    @property
+    def events(self):
+        """In order, except that the two hooks, which run side by side, are sorted."""
+        events = [text for _, _, text in self._entries() if text not in ("running", "ready", "ending")]
+        hooks = iter(sorted(text for text in events if text in ("busy", "idle")))
+        return [next(hooks) if text in ("busy", "idle") else text for text in events]
+
+    @property
+    def delay(self):
+        """Seconds from the signal, or the start of the route, to the end of the last hook."""
+        began = self.struck or float(self._entries("ending")[0][0])
+        return max(float(when) for when, _, _ in self._entries("busy") + self._entries("idle")) - began
+
+    def _entries(self, text=None):
+        entries = [line.split(" ", 2) for line in self.log.read_text().split("\n")[:-1]]
+        return [entry for entry in entries if text in (None, entry[2])]
+
+    def _find_descendants(self):
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.descendants += psutil.Process(self.process.pid).children(recursive=True)

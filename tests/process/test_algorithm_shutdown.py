@@ -1,0 +1,47 @@
+"""The shutdown table under a real algorithm, on each kind of sampler."""
+
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
+
+import pytest
+
+from ..support import samplers
+from ..support.envs import eventually
+from .program import SAFE_STOP, Program
+
+pytest.importorskip("torch")
+
+DEFAULT = samplers.ALL[0]
+MOVING = "realtime" if "runner" in samplers.ALL else "base_env"
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("place", "route", "afterwards"),
+    [
+        (DEFAULT, "end", []),
+        pytest.param(DEFAULT, "stop", ["stopped"], marks=slow),
+        pytest.param(f"{DEFAULT}, local", "stop", ["stopped"], marks=slow),
+        pytest.param("realtime", "evaluate", [], marks=[slow, samplers.needs_runner]),
+    ],
+)
+def test_the_script_ends(tmp_path, place, route, afterwards):
+    with Program(tmp_path, place, route) as program:
+        assert (program.finish(), program.events) == (0, [*SAFE_STOP, *afterwards])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("place", "route", "number", "target"),
+    [
+        pytest.param("realtime", "wait, then stop", SIGTERM, "group", marks=samplers.needs_runner),
+        (MOVING, "wait", SIGHUP, "group"),
+        (MOVING, "wait", SIGINT, "group"),
+        (DEFAULT, "wait", SIGKILL, "script"),
+    ],
+)
+def test_a_signal_in_the_middle_of_training(tmp_path, place, route, number, target):
+    with Program(tmp_path, place, route) as program:
+        program.send(number, target)
+        eventually(lambda: "closed" in program.events or not program.env_lives())
+        assert program.events == SAFE_STOP
+        assert program.delay < 3

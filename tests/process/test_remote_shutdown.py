@@ -1,0 +1,166 @@
+"""The shutdown table under Ray. A bare actor stands in for the runner, so these need no PyTorch."""
+
+import time
+from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
+
+import pytest
+import ray
+
+from safe_external_env.rllib.versions import RAY
+
+from .program import SAFE_STOP, Program
+
+slow = pytest.mark.slow
+idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 handles no signal")
+ray_leaves_time = pytest.mark.skipif(RAY < (2, 53), reason="this Ray may kill its workers within milliseconds")
+
+
+@pytest.fixture
+def address(ray_cluster):
+    """Of a cluster that the script joins, and that outlives it."""
+    return ray._private.worker.global_worker.node.gcs_address
+
+
+def name(value):
+    return getattr(value, "name", None)
+
+
+def assert_safe_stop(program, *afterwards):
+    program.finish()
+    assert program.events == [*SAFE_STOP, *afterwards]
+    assert program.delay < 3
+
+
+@pytest.mark.parametrize(
+    ("number", "target"),
+    [
+        pytest.param(SIGINT, "script", marks=slow),
+        pytest.param(SIGINT, "group", marks=slow),
+        pytest.param(SIGTERM, "script", marks=slow),
+        pytest.param(SIGTERM, "group", marks=ray_leaves_time),
+        pytest.param(SIGHUP, "script", marks=slow),
+        pytest.param(SIGHUP, "group", marks=slow),
+        (SIGKILL, "script"),
+    ],
+    ids=name,
+)
+def test_a_signal_to_a_script_that_started_ray(tmp_path, number, target):
+    with Program(tmp_path, "actor") as program:
+        program.send(number, target)
+        assert_safe_stop(program)
+
+
+@slow
+@pytest.mark.parametrize("target", ["script", "group"])
+@pytest.mark.parametrize("number", [SIGINT, SIGTERM, SIGHUP], ids=name)
+def test_a_signal_to_a_script_that_joined_a_cluster(tmp_path, address, number, target):
+    with Program(tmp_path, "actor", address=address) as program:
+        program.send(number, target)
+        assert_safe_stop(program)
+
+
+@slow
+@pytest.mark.parametrize("target", ["script", "group"])
+@pytest.mark.parametrize("number", [SIGTERM, SIGHUP], ids=name)
+def test_a_signal_with_a_local_env(tmp_path, number, target):
+    with Program(tmp_path, "local with ray") as program:
+        program.send(number, target)
+        assert_safe_stop(program)
+
+
+@slow
+@pytest.mark.parametrize("target", ["script", "group"])
+def test_the_users_handler_is_left_alone(tmp_path, address, target):
+    with Program(tmp_path, "actor", "own handler", address) as program:
+        program.send(SIGTERM, target)
+        assert_safe_stop(program)
+        assert program.process.returncode == 7
+
+
+@slow
+@ray_leaves_time
+def test_a_script_that_lingers_after_its_ray_has_gone(tmp_path):
+    with Program(tmp_path, "actor", "wait, then linger") as program:
+        program.send(SIGTERM, "group")
+        program.wait_for("closed")
+        assert program.events == SAFE_STOP
+        assert program.delay < 3
+
+
+@slow
+@pytest.mark.parametrize(("place", "route"), [("actor", "os._exit"), ("detached", "end")])
+def test_the_script_takes_its_ray_with_it(tmp_path, place, route):
+    with Program(tmp_path, place, route) as program:
+        assert_safe_stop(program)
+
+
+@slow
+@pytest.mark.parametrize(("place", "route"), [("actor", "end"), ("trial", "exception"), ("task", "end")])
+def test_the_script_ends_and_the_cluster_goes_on(tmp_path, address, place, route):
+    with Program(tmp_path, place, route, address) as program:
+        assert_safe_stop(program)
+
+
+@slow
+@pytest.mark.parametrize(
+    "route",
+    [
+        "runner ends",
+        pytest.param("runner gets SIGTERM", marks=idle_workers_hear_signals),
+        pytest.param("runner gets SIGHUP", marks=idle_workers_hear_signals),
+    ],
+)
+def test_the_runner_ends_and_the_script_goes_on(tmp_path, address, route):
+    with Program(tmp_path, "actor", route, address) as program:
+        assert_safe_stop(program, "went on")
+
+
+@slow
+def test_run_raises(tmp_path, address):
+    with Program(tmp_path, "actor", "run raises", address) as program:
+        program.finish()
+        assert program.events == ["busy", "idle", "went on", "closed"]
+        assert program.delay < 3
+
+
+@slow
+@pytest.mark.parametrize("route", ["ray.kill", "ray.shutdown", "os._exit"])
+def test_a_runner_that_ray_kills_outright_frees_its_device_and_does_not_hold_up_the_script(tmp_path, address, route):
+    with Program(tmp_path, "actor", route, address) as program:
+        assert program.finish() == (3 if route == "os._exit" else 0)
+        assert len(set(program.events)) == len(program.events)
+
+
+@slow
+def test_sigkill_to_the_whole_group_frees_the_device(tmp_path):
+    with Program(tmp_path, "actor") as program:
+        program.send(SIGKILL, "group")
+        assert program.finish() == -SIGKILL
+        assert program.events in ([], SAFE_STOP)  # Newer Rays give each worker a group of its own.
+
+
+@slow
+@pytest.mark.parametrize("place", ["detached", "task of a detached actor"])
+def test_an_env_under_a_detached_actor_outlives_the_script(tmp_path, address, place):
+    with Program(tmp_path, place, "end", address) as program:
+        program.wait_for("ending")
+        owner = ray.get_actor("owner", namespace=str(program.log))
+        try:
+            assert program.process.wait(30) == 0
+            time.sleep(1)
+            assert program.events == []
+            assert program.env_lives() or place != "detached"  # Some Rays end a job's tasks with the job.
+        finally:
+            ray.kill(owner)
+
+
+@slow
+def test_a_script_that_stands_still_is_not_taken_for_dead(tmp_path, address):
+    with Program(tmp_path, "trial", address=address) as program:
+        program.send(SIGSTOP)
+        time.sleep(4)
+        assert program.events == []
+        program.send(SIGCONT)
+        program.send(SIGTERM)
+        program.finish()
+        assert program.events == SAFE_STOP

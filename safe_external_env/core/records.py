@@ -126,11 +126,14 @@ Step.__hash__ = object.__hash__  # type: ignore[method-assign]  # Equal values m
 
 
 def weigh(value: Any, depth: int = 6) -> int:
-    """Roughly the bytes that ``value`` keeps alive."""
-    size = getattr(value, "nbytes", None)
-    if type(size) is int:
-        return size
-    if depth and isinstance(value, (dict, list, tuple)):
-        parts = value.values() if isinstance(value, dict) else value
-        return sys.getsizeof(value) + sum(weigh(part, depth - 1) for part in parts)
-    return sys.getsizeof(value)
+    """Roughly the bytes that ``value`` keeps alive. It runs under the lock on users' objects, so it never raises."""
+    try:
+        size = getattr(value, "nbytes", None)
+        if type(size) is int:
+            return size
+        if depth and isinstance(value, (dict, list, tuple)):
+            parts = value.values() if isinstance(value, dict) else value
+            return sys.getsizeof(value) + sum(weigh(part, depth - 1) for part in parts)
+        return sys.getsizeof(value)
+    except Exception:
+        return object.__sizeof__(value)

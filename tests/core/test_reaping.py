@@ -135,3 +135,16 @@ def test_agents_that_have_left_an_episode_are_remembered_up_to_a_bound(monkeypat
         with pytest.raises(ValueError, match="finished in an earlier step"):
             env.log_action("a", {1: obs(0)}, {1: 0})
         env.log_action("a", {0: obs(0)}, {0: 0})
+
+
+class Touchy:
+    def __getattr__(self, name):
+        raise (AttributeError if name.startswith("_") else KeyError)(name)
+
+
+def test_no_value_in_an_info_can_stop_the_reaper(clock):
+    with Rig(idle_timeout=1, clock=clock) as env:
+        act(env, clock, env.start_episode("a"), obs(0))
+        env.log_returns("a", 0, {"k": Touchy()})
+        clock.advance(1)
+        assert env.outcomes == {"a": "reaped"}

@@ -47,6 +47,7 @@ class Ask:
         "_in_step",
         "_lifecycle",
         "_observations",
+        "_on_loop",
         "_timeout",
         "_waker",
         "deadline",
@@ -69,6 +70,7 @@ class Ask:
     ) -> None:
         self._lifecycle = lifecycle
         self._observations = observations
+        self._on_loop = here.loop is not None
         self._actions, self._decisions = actions, decisions
         self._chooser = None if actions is None else chooser
         self._in_step, self._timeout, self._fallback = in_step, timeout, fallback
@@ -172,7 +174,7 @@ class Ask:
 
     def _may_decide_here(self, steps: list[Step]) -> bool:
         # A task must not hold up its loop. And recurrent state must see an episode's steps in order.
-        if here.loop is not None or self._decisions is not None or self._lifecycle.handoff.full:
+        if self._on_loop or self._decisions is not None or self._lifecycle.handoff.full:
             return False
         for step in steps:  # noqa: SIM110 (on the path of every action)
             if step.episode.answered != step.number:

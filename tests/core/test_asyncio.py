@@ -13,6 +13,7 @@ from safe_external_env.core import loop_hooks
 
 from ..support.clock import Call
 from ..support.envs import MultiRig, Rig, answer, eventually, obs, port, waiting_steps
+from .test_port import Decider
 
 
 class AsyncRig(Rig):
@@ -321,3 +322,10 @@ def test_a_task_group_that_is_closed_is_no_failure(caplog):
     env = AsyncRig(script)
     assert Call(play, env, lambda observation: 1, episodes=10).result().ended == 10
     assert (len(env.reports), caplog.text) == (env.episode_stats().started, "")
+
+
+def test_a_task_is_never_held_up_by_a_decider():
+    with Rig() as env:
+        port(env).decide_inline(decider := Decider())
+        assert asyncio.run(one_step(env, timeout=0, fallback=1)) == 1
+        assert decider.threads == []

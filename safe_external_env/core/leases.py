@@ -13,22 +13,22 @@ class Leases:
 
     def __init__(self, idle_timeout: float | None) -> None:
         self.length = math.inf if idle_timeout is None else idle_timeout
-        self._idle: OrderedDict[Record, None] = OrderedDict()  # Longest idle first.
+        self.idle: OrderedDict[Record, None] = OrderedDict()  # Longest idle first.
 
     @property
     def idlest(self) -> Record | None:
-        return next(iter(self._idle), None)
+        return next(iter(self.idle), None)
 
     def renew(self, record: Record, now: float) -> None:
         record.touched = now
-        self._idle[record] = None
-        self._idle.move_to_end(record)
+        self.idle[record] = None
+        self.idle.move_to_end(record)
 
     def drop(self, record: Record) -> None:
-        self._idle.pop(record, None)
+        self.idle.pop(record, None)
 
     def expired(self, record: Record, now: float) -> bool:
-        return record.touched + self.length <= now and record in self._idle
+        return record.touched + self.length <= now and record in self.idle
 
     def next_expiry(self, now: float) -> float:
         """No lease ends sooner, not even one that has yet to begin."""

@@ -273,7 +273,6 @@ class Lifecycle:
         if turns:
             late = record.late_run > 0 and record.applied is not None
             self.handoff.put(Step(record, turns, record.steps, True, applied=record.applied, late=late))
-        self.leases.drop(record)
 
         now = record.touched = self.clock.now()
         record.steps -= pending is not None
@@ -284,6 +283,8 @@ class Lifecycle:
         record.report = report
         self.hooks.closing[record] = None
         del self.open[episode_id]
+        if record in self.leases.idle:
+            del self.leases.idle[record]
         self.counts[counter] += 1
         self.history.add(record, outcome, now)
         for listener in self.listeners:

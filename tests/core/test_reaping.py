@@ -148,3 +148,15 @@ def test_no_value_in_an_info_can_stop_the_reaper(clock):
         env.log_returns("a", 0, {"k": Touchy()})
         clock.advance(1)
         assert env.outcomes == {"a": "reaped"}
+
+
+def test_an_end_that_ctrl_c_cuts_short_leaves_the_lease(clock, monkeypatch):
+    def interrupt(*args):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with Rig(idle_timeout=1, clock=clock) as env:
+        monkeypatch.setattr("safe_external_env.core.lifecycle.EpisodeReport", interrupt)
+        pytest.raises(KeyboardInterrupt, env.end_episode, env.start_episode("a"), None)
+        clock.advance(1)
+        assert env.outcomes == {"a": "reaped"}

@@ -26,7 +26,7 @@ HOOK_GRACE = 2.0  # How long a caller waits for the hook of an episode that some
 
 Hook = Callable[[EpisodeReport], object]
 
-_running: ContextVar[Record | None] = ContextVar("the episode whose hook this is", default=None)
+_running: ContextVar[tuple[Record, ...]] = ContextVar("the episodes whose hooks this is in", default=())
 
 
 class Hooks:
@@ -59,8 +59,7 @@ class Hooks:
     @property
     def running_here(self) -> Record | None:
         """The episode whose hook this thread or task is in."""
-        record = _running.get()
-        return record if record in self.closing else None
+        return next((record for record in _running.get() if record in self.closing), None)
 
     @property
     def is_async(self) -> bool:
@@ -72,10 +71,9 @@ class Hooks:
 
     def run(self, record: Record) -> None:
         """Run the hook, and wait for it. A signal could cut it short on the main thread, and it could block a loop."""
-        if here.loop is None:
-            safe_here = threading.current_thread() is not threading.main_thread()
-        else:
-            safe_here = self._find_hook() is None or self.is_async
+        safe_here = threading.current_thread() is not threading.main_thread()
+        if here.loop is not None:
+            safe_here = safe_here and (self._find_hook() is None or self.is_async)
         self._run(record) if safe_here else self.run_elsewhere([record])
         self.wait(record, HOOK_WAIT)
 
@@ -115,7 +113,7 @@ class Hooks:
             record.hook_started, self.closing[record] = True, thread
         failure, handed_on = None, False
         try:
-            _running.set(record)
+            _running.set((record, *outer))
             hook = self._find_hook()
             result = hook(report) if hook else None
             if inspect.isawaitable(result):
@@ -175,7 +173,7 @@ class _HookWait:
 
 
 async def _await(record: Record, hook: Awaitable[object]) -> None:
-    _running.set(record)  # In the task's own context.
+    _running.set((record,))  # In the task's own context.
     await hook
 
 

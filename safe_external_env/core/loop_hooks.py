@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Awaitable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Callable
 
@@ -17,6 +18,8 @@ from .workers import Workers
 
 LOOP_PATIENCE = 1.0  # A loop that has not begun a hook by then is reported.
 _LOOK_EVERY = 0.05  # Nothing tells another thread that a loop has stopped.
+
+_inside: ContextVar[object] = ContextVar("the task of the hook that scheduled this", default=None)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -34,10 +37,10 @@ class _Job:
 
 
 class _HookTask(asyncio.Task):  # type: ignore[type-arg]
-    """``asyncio.run`` cancels the tasks that are left, while its loop stands still. It then waits for this one."""
+    """Only the hook's own timeouts can cancel it: not the end of ``asyncio.run``, nor a sweep of all tasks."""
 
     def cancel(self, *args: Any, **kwargs: Any) -> bool:
-        return self.get_loop().is_running() and super().cancel(*args, **kwargs)
+        return _inside.get() is self and super().cancel(*args, **kwargs)
 
 
 class LoopHooks:
@@ -85,6 +88,7 @@ class LoopHooks:
                 return
             job.loop = asyncio.get_running_loop()
         try:
+            _inside.set(job.task)
             await job.hook()
         except BaseException as error:
             self._finish(job, error)

@@ -243,13 +243,16 @@ def test_a_hook_whose_loop_stops_just_before_it_would_begin_still_runs():
         loop.stop()
         await episode.end(None)
 
-    loop = asyncio.new_event_loop()
-    with AsyncRig() as env:
+    def off_the_main_thread():
         task = loop.create_task(main())
         loop.run_forever()
         assert env.reports == []
-    assert len(env.reports) == 1
-    loop.run_until_complete(task)
+        env.close()
+        assert len(env.reports) == 1
+        loop.run_until_complete(task)
+
+    loop, env = asyncio.new_event_loop(), AsyncRig()
+    Call(off_the_main_thread).result()
     loop.close()
 
 
@@ -274,12 +277,13 @@ def test_the_end_of_asyncio_run_does_not_cut_a_hook_short():
 
 def test_an_async_hook_may_time_itself_out_and_what_it_raises_is_logged(caplog):
     async def hook(report):
-        await asyncio.wait_for(asyncio.Event().wait(), 0.001)
+        asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)  # As asyncio.timeout does.
+        await asyncio.Event().wait()
 
     with AsyncRig(max_concurrent=1, hook=hook) as env:
         for _ in range(2):
             asyncio.run(one_step(env, timeout=0, fallback=1))
-    assert [type(record.exc_info[1]) for record in caplog.records] == [asyncio.TimeoutError] * 2
+    assert [type(record.exc_info[1]) for record in caplog.records] == [asyncio.CancelledError] * 2
 
 
 def test_a_task_that_is_destroyed_in_its_wait_closes_its_episode():
@@ -329,3 +333,25 @@ def test_a_task_is_never_held_up_by_a_decider():
         port(env).decide_inline(decider := Decider())
         assert asyncio.run(one_step(env, timeout=0, fallback=1)) == 1
         assert decider.threads == []
+
+
+@pytest.mark.parametrize("moment", range(6))
+def test_a_sweep_that_cancels_all_tasks_spares_the_hook(moment):
+    async def script(env):
+        task = asyncio.create_task(one_step(env, timeout=0, fallback=1))
+        await turns(moment + 1)
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for other in others:
+            other.cancel()
+        await asyncio.wait([task, *others])
+        assert len(env.reports) == 1
+
+    assert play(AsyncRig(script, hook=lambda report: turns(10)), lambda observation: 1).started == 1
+
+
+def test_ctrl_c_on_the_main_threads_loop_cannot_land_in_the_start_of_a_hook(monkeypatch):
+    threads, run = [], loop_hooks.LoopHooks.run
+    monkeypatch.setattr(loop_hooks.LoopHooks, "run", lambda *a: (threads.append(threading.current_thread()), run(*a)))
+    with AsyncRig() as env:
+        asyncio.run(one_step(env, timeout=0, fallback=1))
+    assert (len(env.reports), threading.main_thread() in threads) == (1, False)

@@ -39,7 +39,7 @@ async def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             await _finish(*result)
         except GeneratorExit as error:  # The coroutine is being destroyed, and may await nothing more.
-            with contextlib.suppress(greenlet.error):  # Its thread is gone; the env's close() remains.
+            with contextlib.suppress(greenlet.error, ValueError):  # Its thread is gone; the env's close() remains.
                 while not worker.dead:
                     resume(worker.throw, error)
             raise

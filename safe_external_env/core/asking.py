@@ -118,16 +118,17 @@ class Ask:
         return True
 
     def cancel(self, error: BaseException) -> None:
+        with self._lifecycle.lock:
+            self._lifecycle.handoff.resumed(self)
         # An episode that went on from here would be handed an action that was meant for this observation.
         self._lifecycle.abort_own(self.records, error)
 
     def deliver(self, record: Record, actions: ByAgent) -> bool:
         """Under the lock: stop waiting for ``record``. True if that wakes the caller."""
-        if record in self._answers:
-            return False
-        self._answers[record] = actions
-        self.unanswered -= 1
-        if not self.unanswered:
+        if record not in self._answers:
+            self._answers[record] = actions
+            self.unanswered -= 1
+        if not self.unanswered:  # Each time, since Ctrl-C may have cut the last wake-up short.
             self._waker()
         return not self.unanswered
 

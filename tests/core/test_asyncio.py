@@ -12,7 +12,7 @@ from safe_external_env import ActionTimeoutError, EpisodeClosedError, TooManyEpi
 from safe_external_env.core import loop_hooks
 
 from ..support.clock import Call
-from ..support.envs import MultiRig, Rig, answer, eventually, obs, port, waiting_steps
+from ..support.envs import MultiRig, Rig, answer, eventually, lifecycle, obs, port, waiting_steps
 from .test_port import Decider
 
 
@@ -355,3 +355,32 @@ def test_ctrl_c_on_the_main_threads_loop_cannot_land_in_the_start_of_a_hook(monk
     with AsyncRig() as env:
         asyncio.run(one_step(env, timeout=0, fallback=1))
     assert (len(env.reports), threading.main_thread() in threads) == (1, False)
+
+
+def test_a_wake_up_that_ctrl_c_cuts_short_is_made_up_for(monkeypatch):
+    def interrupt(*args):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def policy(observation):
+        monkeypatch.setattr(lifecycle(env).open["a"].request, "_waker", interrupt)
+        return 1
+
+    env = AsyncRig(lambda env: one_step(env, "a"))
+    pytest.raises(KeyboardInterrupt, play, env, policy)
+    assert not env.is_alive()
+
+
+def test_a_cancelled_task_does_not_leave_the_sampler_asleep(clock):
+    async def main():
+        tasks = [asyncio.create_task(one_step(env, name)) for name in "ab"]
+        await turns()
+        steps = waiting_steps(env)
+        sampler = clock.call(lifecycle(env).handoff.take)
+        port(env).answer(steps, [{"agent0": 1}] * 2)
+        tasks[1].cancel()
+        await asyncio.wait(tasks)
+        assert sampler.result()
+
+    with Rig(clock=clock) as env:
+        asyncio.run(main())

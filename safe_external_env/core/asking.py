@@ -163,6 +163,11 @@ class Ask:
             self.unanswered += 1
             record.pending, record.request = step, self
             self._lifecycle.leases.drop(record)
+        bound = self._lifecycle.action_timeout
+        if self._fallback is not None and bound is not None and self.deadline is not None and steps:
+            end_of_run = self._late_since(steps[0].episode) + bound
+            if end_of_run > self._began:  # After a pause of the driver's, the policy gets one more chance.
+                self.deadline = min(self.deadline, end_of_run)
 
     def _queue(self, steps: list[Step], blocks: bool) -> bool:
         if blocks:
@@ -210,9 +215,17 @@ class Ask:
                 return True
         return self.poll()
 
+    def _late_since(self, record: Record) -> float:
+        """When the present run of fallbacks began. It spans episodes while the sampler reads nothing."""
+        since, neglected = (
+            record.late_since if record.late_run else self._began,
+            self._lifecycle.handoff.neglected_since,
+        )
+        return since if neglected is None else min(since, neglected)
+
     def _fall_back(self, now: float) -> None:
         lifecycle, record = self._lifecycle, self.records[0]
-        since, bound = record.late_since if record.late_run else self._began, lifecycle.action_timeout
+        since, bound = self._late_since(record), lifecycle.action_timeout
         if bound is not None and now >= since + bound:
             raise messages.no_action(f"action_timeout={bound:g} s", "Raise action_timeout")
         if self._fallback is None:
@@ -228,6 +241,8 @@ class Ask:
         self._answers[record] = {agent_id: self._fallback[agent_id] for agent_id in acting}
         lifecycle.mark_late(record, self._answers[record])
         record.late_since = since
+        if lifecycle.handoff.unread and lifecycle.handoff.neglected_since is None:
+            lifecycle.handoff.neglected_since = self._began
         lifecycle.handoff.leave_behind(step)
 
     def _collect(self, now: float) -> None:

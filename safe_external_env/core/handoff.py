@@ -15,6 +15,7 @@ from .waiting import Waker, wait
 MAX_UNREAD_STEPS = 1_000
 MAX_UNREAD_BYTES = 128_000_000
 MAX_LATENCIES = 100_000
+_STEP_BYTES = 700  # Of a step with no values.
 _LONGEST_GATHERING = 0.002
 
 ErrorMaker = Callable[[], BaseException]  # Each thread that raises an error needs one of its own.
@@ -47,6 +48,7 @@ class Handoff:
         self._spent_indices: list[int] = []  # Free from the next take on, so that none appears twice in one.
         self._latencies: deque[float] | None = None
         self._worst_latency = 0.0
+        self.neglected_since: float | None = None  # The first fallback since steps were last read.
         self.decider: Decider | None = None
         self.unread: OrderedDict[Step, int] = OrderedDict()  # With its bytes, unless a caller waits for it.
         self.unanswered: dict[Step, None] = {}  # Taken.
@@ -108,7 +110,7 @@ class Handoff:
         return len(self.unread) >= MAX_UNREAD_STEPS or self._bytes >= MAX_UNREAD_BYTES
 
     def put(self, step: Step) -> None:
-        size = self.unread[step] = 0 if step.actions is None and not step.last else step.nbytes
+        size = self.unread[step] = 0 if step.actions is None and not step.last else step.nbytes + _STEP_BYTES
         self._bytes += size
         if step.decisions is not None and step.episode.answered == step.number:
             step.episode.answered += 1
@@ -127,7 +129,7 @@ class Handoff:
     def leave_behind(self, step: Step) -> None:
         """The step's caller goes on without its answer."""
         if self.unread.get(step) == 0:
-            size = self.unread[step] = step.nbytes
+            size = self.unread[step] = step.nbytes + _STEP_BYTES
             self._bytes += size
 
     def withdraw(self, step: Step) -> bool:
@@ -150,6 +152,7 @@ class Handoff:
     def _pop(self, limit: int | None, bulk: bool) -> list[Step]:
         while self._spent_indices:
             heapq.heappush(self._free_indices, self._spent_indices.pop())
+        self.neglected_since = None
         steps: list[Step] = []
         seen = set()
         for step in self.unread:

@@ -73,6 +73,7 @@ def test_action_timeout_bounds_an_unbroken_run_of_fallbacks(clock):
         for breaks_the_run in (lambda: act(env, clock, "a", obs(0)), lambda: env.log_action("a", obs(0), 1)):
             assert [late(env, clock, "a", obs(0)) for _ in range(2)] == [9, 9]
             breaks_the_run()
+            waiting_steps(env)
         assert [late(env, clock, "a", obs(0)) for _ in range(2)] == [9, 9]
         with pytest.raises(ActionTimeoutError, match="action_timeout=3"):
             late(env, clock, "a", obs(0))
@@ -175,3 +176,15 @@ def test_control_passes_through_overrides_that_were_written_for_upstream():
         episode.end(None)
         first, last = waiting_steps(env)
         assert (first.episode.explore, first.episode.training_enabled, last.applied) == (False, False, {SOLO: 2})
+
+
+def test_a_dead_policy_ends_in_the_safe_stop_on_time_though_episodes_are_short(clock):
+    with Rig(action_timeout=2.5, clock=clock) as env:
+        for name in "ab":
+            assert late(env, clock, env.start_episode(name), obs(0)) == 9
+            env.end_episode(name, None)
+        call = clock.call(env.get_action, env.start_episode("c"), obs(0), timeout=1, fallback=9)
+        clock.advance(0.5)
+        pytest.raises(ActionTimeoutError, call.result)
+        waiting_steps(env)
+        assert late(env, clock, env.start_episode(), obs(0)) == 9

@@ -322,7 +322,7 @@ def test_an_endless_untrained_episode_is_not_kept():
     with serving(script) as runner:
         assert [row.observation[0] for row in rows(runner.sample(num_timesteps=3))] == [0, 1, 2]
         untrained = next(iter(runner._collector.server._tracks.values()))
-        assert (len(untrained.episode), untrained.earlier_chunks) == (49, [])
+        assert (len(untrained.episode), len(untrained.earlier_chunks)) == (49, 0)
 
 
 def test_sample_returns_what_it_has_before_the_timeout_and_silence_is_no_error(clock):

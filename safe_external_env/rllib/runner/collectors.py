@@ -3,28 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...core.clock import Signal
-from ...errors import DriverStoppedError, EnvClosedError
-from ...port import Port
-from .server import Server, Waiting
-
-_STOPS = (DriverStoppedError, EnvClosedError)
-
-
-class Order(NamedTuple):
-    """What one ``sample()`` asks for: so many steps, or else so many whole episodes."""
-
-    steps: int | None
-    episodes: int | None
-    deadline: float | None
-    explore: bool
-    random_actions: bool
+from ...port import STOPS, Port
+from . import freezing
+from .server import Order, Server, Waiting
 
 
 class Collector:
@@ -34,25 +20,35 @@ class Collector:
         self.server = server
         self._port = port
         self._lock = threading.RLock()
-        self._deferred: Waiting | None = None
+        self._deferred: list[Waiting] = []
 
     def collect(self, order: Order) -> list[Any]:
         with self.between_steps():
-            self.server.configure(order.explore, order.random_actions)
+            self.server.begin(order)
         try:
             self._fill(order)
-        except _STOPS:
+        except STOPS:
             chunks = self._hand_over(order)
             if not chunks:  # Otherwise the next call raises, once these are delivered.
                 raise
             return chunks
-        return self._hand_over(order)
+        else:
+            return self._hand_over(order)
+        finally:
+            with self.between_steps():
+                self.server.end(order)
 
-    @contextlib.contextmanager
-    def between_steps(self) -> Iterator[None]:
-        """Keep the server from running, to touch what it uses."""
-        with self._lock:
-            yield
+    def recover(self, error: BaseException) -> None:
+        """``sample()`` has failed, and the open episodes have been aborted."""
+        with self.between_steps():
+            self.server.backlog.lose_last_batch()
+            if not isinstance(error, Exception):  # Ctrl-C may have come between taking steps and writing them.
+                self._deferred = []
+                self.server.cut_short()
+
+    def between_steps(self) -> contextlib.AbstractContextManager[Any]:
+        """Keep the server from running, to touch what it uses. Ctrl-C cannot come between a lock and its release."""
+        return self._lock
 
     def give_way(self) -> None:
         """Between two pieces of a long job, let a waiting action through."""
@@ -65,7 +61,7 @@ class Collector:
         # Counted first, since a real-time server goes on adding.
         for _ in range(len(self.server.backlog) if order.episodes is None else order.episodes):
             with self.between_steps():
-                chunk = self.server.backlog.pop(finished_only=order.episodes is not None)
+                chunk = self.server.hand_over(finished_only=order.episodes is not None)
             if chunk is None:
                 break
             chunks.append(chunk)
@@ -75,12 +71,10 @@ class Collector:
     def _fill(self, order: Order) -> None:
         self._port.begin()
         port, server = self._port, self.server
-        waiting, self._deferred = self._deferred, None
+        waiting, self._deferred = self._deferred, []
         while not self._filled(order):
             with self._lock:
-                if waiting:
-                    server.answer(waiting)
-            waiting = None
+                server.answer(waiting)
             steps = port.take(order.deadline)
             with self._lock:
                 waiting = server.absorb(steps)
@@ -101,12 +95,12 @@ class RealtimeCollector(Collector):
         super().__init__(server, port)
         self._limit = limit
         self._order: Order | None = None
+        self._serving = False
         self._wanted = False  # ``sample()`` is collecting ``_order``, so nothing may be dropped.
         self._news = Signal()
         self._failure: BaseException | None = None
         self._stop: BaseException | None = None
-        self._contenders: set[object] = set()
-        self._froze = False
+        self._contended = False
 
     def collect(self, order: Order) -> list[Any]:
         try:
@@ -114,15 +108,16 @@ class RealtimeCollector(Collector):
         finally:
             self._wanted = False
 
-    @contextlib.contextmanager
-    def between_steps(self) -> Iterator[None]:
-        token = object()
-        self._contenders.add(token)
-        try:
-            with self._lock:
-                yield
-        finally:
-            self._contenders.discard(token)
+    def recover(self, error: BaseException) -> None:
+        with self.between_steps():
+            self._wanted = False
+            self.server.backlog.lose_last_batch()
+
+    def between_steps(self) -> contextlib.AbstractContextManager[Any]:
+        self._contended = True
+        with self._lock:
+            self._contended = False
+        return self._lock
 
     def give_way(self) -> None:
         # A forward pass gives up the GIL at each operation, and would wait a switch interval to get it
@@ -132,12 +127,10 @@ class RealtimeCollector(Collector):
             pass
 
     def release(self) -> None:
-        if self._froze:
-            self._froze = False
-            gc.unfreeze()
+        freezing.thaw(self)
 
     def _fill(self, order: Order) -> None:
-        if self._order is None:
+        if not self._serving:
             self._begin(order)
         with self.between_steps():
             self._order, self._wanted = order, True
@@ -156,37 +149,31 @@ class RealtimeCollector(Collector):
             clock.wait(self._news, order.deadline)
 
     def _begin(self, order: Order) -> None:
-        # A full collection of what Ray and PyTorch have allocated stops every thread for 100 ms or more.
-        if not gc.get_freeze_count():
-            gc.collect()
-            gc.freeze()
-            self._froze = True
+        freezing.freeze(self)
         self._port.begin()
         self._order = order
-        try:
-            self._port.spawn(self._serve, "server")
-        except RuntimeError:
-            self._order = None
-            raise
+        self._port.spawn(self._serve, "server")
 
     def _room(self, order: Order) -> int:
         return max(self._limit, order.steps or 0)
 
     def _serve(self) -> None:
+        with self._lock:
+            if self._serving:  # An interrupted ``sample()`` had started one already.
+                return
+            self._serving = True
         while True:
             try:
                 steps = self._port.take()
-            except _STOPS as stop:
+            except STOPS as stop:
                 self._stop = stop
                 self._news.put(None)
                 return
-            if self._contenders:  # Python's locks are not fair, and a busy driver would starve them.
+            if self._contended:  # Python's locks are not fair, and a busy driver would starve them.
                 time.sleep(0)
             with self._lock:
                 try:
-                    waiting = self.server.absorb(steps)
-                    if waiting:
-                        self.server.answer(waiting)
+                    self.server.answer(self.server.absorb(steps))
                     self._after_round()
                 except BaseException as error:
                     self._failure = self._failure or error

@@ -21,7 +21,7 @@ from ray.rllib.utils.spaces.space_utils import clip_action, unbatch, unsquash_ac
 
 from ...core.ledger import SOLO, AgentId
 from ...core.records import Step
-from .policy import Policy, has_box
+from .policy import Policy, choose_best, has_box
 from .tracks import Decision, Track
 
 torch, _ = try_import_torch()
@@ -83,6 +83,8 @@ class DirectPolicy(Policy):
         output = module._forward_exploration(batch, t=t) if explore else module._forward_inference(batch)
 
         draw = None
+        if not explore:
+            choose_best(output, module)
         if Columns.ACTIONS not in output:
             draw = _DRAWS.get(module.get_exploration_action_dist_cls()) if explore else None
             if draw is None:

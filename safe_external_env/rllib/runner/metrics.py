@@ -1,17 +1,49 @@
-"""The env's health, under one key of ``train()``'s result."""
+"""The env's health, and the returns that are not the training policy's, under one key of ``train()``'s result."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter, deque
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ...core.ledger import AgentId
 from ...port import Port
 
 KEY = "external_env"
 _RECENT = 1_000  # Percentiles are taken over at least this many actions, where there have been as many.
+MAX_NAMED_AGENTS = 100
+OTHER_AGENTS = "other_agents"
+
+
+class Score(NamedTuple):
+    """A finished episode. ``figures`` are the arguments of the stock runner's ``_log_episode_metrics``."""
+
+    kind: Literal["policy", "evaluation", "driver"]
+    figures: tuple[Any, ...]
+
+    def log_apart(self, logger: Any, window: int) -> None:
+        length, total, _, *by_agent = self.figures
+        key = (KEY, f"{self.kind}_episodes")
+        logger.log_value((*key, "count"), 1, reduce="lifetime_sum")
+        logger.log_value((*key, "return_latest"), total, window=1)
+        logger.log_value((*key, "return_mean"), total, window=window)
+        logger.log_value((*key, "length_mean"), length, window=window)
+        for module_id, own in by_agent[1].items() if by_agent else ():
+            logger.log_value((*key, "module_returns_mean", module_id), own, window=window)
+
+
+class AgentNames:
+    """RLlib keeps each key of its metrics for ever, so agents that come and go share one after the first few."""
+
+    def __init__(self) -> None:
+        self.named: set[AgentId] = set()
+
+    def of(self, agent_id: AgentId) -> str:
+        if len(self.named) < MAX_NAMED_AGENTS:
+            self.named.add(agent_id)
+        return str(agent_id) if agent_id in self.named else OTHER_AGENTS
 
 
 class Reporter:
@@ -29,6 +61,8 @@ class Reporter:
         for name in ("started", "ended", "aborted", "reaped", "evicted"):
             totals[f"episodes_{name}",] = getattr(stats, name)
         totals["starts_rejected",] = stats.rejected
+        totals["late_actions",] = stats.late_actions
+        totals["steps_lost",] = stats.lost_steps
         totals["steps_dropped",] = dropped_steps
         for line, count in lost.items():
             totals["leaked_at", _short(line)] += count
@@ -48,7 +82,7 @@ class Reporter:
             for name, share in (("p50", 0.5), ("p99", 0.99)):
                 seconds = float(ordered[int(share * len(ordered))])
                 logger.log_value((KEY, f"action_latency_{name}_ms"), 1e3 * seconds, reduce="mean")
-            logger.log_value((KEY, "action_latency_max_ms"), 1e3 * worst, reduce="max")
+            logger.log_value((KEY, "action_latency_max_ms"), 1e3 * max(worst, float(ordered[-1])), reduce="max")
 
 
 def _short(line: str) -> str:

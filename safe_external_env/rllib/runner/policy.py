@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tree
 from gymnasium.spaces import Box
+from ray.rllib.connectors.common.flatten_observations import FlattenObservations
 from ray.rllib.connectors.env_to_module import AgentToModuleMapping
-from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
+from ray.rllib.connectors.module_to_env import GetActions, NormalizeAndClipActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, unbatch
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
@@ -31,18 +33,21 @@ class Policy:
         self._outward = list(runner._module_to_env.connectors)
         self._scaler = next((c for c in self._outward if isinstance(c, NormalizeAndClipActions)), None)
         self._undeclared_agents = self._multi_agent and not runner.env.agents_declared
-        if self._undeclared_agents and self._scaler is not None:
-            self._scaler._action_space_struct = _SameForAll(self._scaler._action_space_struct)
+        self._shared: dict[str, Any] = runner._shared_data
+        if self._undeclared_agents:
+            self._admit_any_agent()
 
     def observe(self, steps: Sequence[Step], tracks: Sequence[Track], explore: bool) -> Any:
         """Pass each track's newest observation through the connectors, which must see it exactly once."""
-        shared: dict[str, Any] = {}
-        return self._through(self._inward, {}, tracks, explore, shared, **self._raw_columns(steps)), shared
+        before = dict(self._shared)
+        batch = self._through(self._inward, {}, tracks, explore, **self._raw_columns(steps, tracks))
+        return batch, {key: value for key, value in self._shared.items() if before.get(key) is not value}
 
     def decide(self, observed: Any, tracks: Sequence[Track], explore: bool, t: int) -> list[dict[AgentId, Decision]]:
-        batch, shared = observed
+        batch, notes = observed
+        self._shared.update(notes)  # Other episodes may have been observed since.
         output = self.module.forward_exploration(batch, t=t) if explore else self.module.forward_inference(batch)
-        columns = self._through(self._outward, output, tracks, explore, shared)
+        columns = self._through(self._outward, output, tracks, explore)
         actions = columns.pop(Columns.ACTIONS)
         for_env = columns.pop(Columns.ACTIONS_FOR_ENV, actions)
         if not self._multi_agent:
@@ -63,7 +68,11 @@ class Policy:
         ]
 
     def overrule(self, decision: Decision, track: Track, agent_id: AgentId, action: Any) -> Decision:
-        """``decision`` with another action, given on the env's scale, and that action's log-probability."""
+        """``decision`` with another action, given as the driver has it, and that action's log-probability.
+
+        The distribution is the one that the decision came from, whatever the weights are by now.
+        """
+        action = self._runner.env.from_driver(agent_id, action)
         stored, extras = action, decision.extras
         if self._scaler is not None and self._scaler.normalize_actions:
             struct = self._scaler._action_space_struct
@@ -81,26 +90,31 @@ class Policy:
             extras = {**extras, Columns.ACTION_LOGP: _log_probability(module, extras, stored)}
         return Decision(stored, action, extras)
 
-    def _through(
-        self,
-        connectors: list[Any],
-        batch: Any,
-        tracks: Sequence[Track],
-        explore: bool,
-        shared: Any,
-        **raw: Any,
-    ) -> Any:
+    def _admit_any_agent(self) -> None:
+        """Undeclared agents share their spaces, but these connectors look them up by id."""
+        if self._scaler is not None:
+            self._scaler._action_space_struct = _SameForAll(self._scaler._action_space_struct)
+        for connector in self._inward:
+            if isinstance(connector, FlattenObservations) and connector._multi_agent:
+                connector._input_obs_base_struct = _SameForAll(connector._input_obs_base_struct)
+                space = connector._input_observation_space = copy.copy(connector.input_observation_space)
+                space.spaces = _SameForAll(space.spaces)
+
+    def _through(self, connectors: list[Any], batch: Any, tracks: Sequence[Track], explore: bool, **raw: Any) -> Any:
         episodes = [track.episode for track in tracks]
         for connector in connectors:
             if isinstance(connector, AgentToModuleMapping):
                 _leave_out_finished_agents(batch, episodes)
+            elif not explore and isinstance(connector, GetActions):
+                for module_id, output in batch.items() if self._multi_agent else [(None, batch)]:
+                    choose_best(output, self.module[module_id] if self._multi_agent else self.module)
             try:
                 batch = connector(
                     rl_module=self.module,
                     batch=batch,
                     episodes=episodes,
                     explore=explore,
-                    shared_data=shared,
+                    shared_data=self._shared,
                     metrics=self._runner.metrics,
                     **raw,
                 )
@@ -116,11 +130,15 @@ class Policy:
                 raise TypeError(f"{type(connector).__name__} must return the batch, but it returned {batch!r}.")
         return batch
 
-    def _raw_columns(self, steps: Sequence[Step]) -> dict[str, list[Any]]:
-        """The env's latest outputs, which the stock runner offers to connectors as keywords."""
+    def _raw_columns(self, steps: Sequence[Step], tracks: Sequence[Track]) -> dict[str, list[Any]]:
+        """The env's latest inputs and outputs, which the stock runner offers to connectors as keywords."""
         if self._multi_agent:
-            return {c: [{a: getattr(t, f) for a, t in s.turns.items()} for s in steps] for c, f in _RAW.items()}
-        return {column: [getattr(s.turns[SOLO], field) for s in steps] for column, field in _RAW.items()}
+            raw = {c: [{a: getattr(t, f) for a, t in own.turns.items()} for own in tracks] for c, f in _RAW.items()}
+            actions: list[Any] = [{a: decision.action for a, decision in own.previous.items()} for own in tracks]
+        else:
+            raw = {column: [getattr(own.turns[SOLO], field) for own in tracks] for column, field in _RAW.items()}
+            actions = [own.previous[SOLO].action if own.previous else None for own in tracks]
+        return raw if all(step.first for step in steps) else {**raw, Columns.ACTIONS: actions}
 
 
 _RAW = {
@@ -145,6 +163,21 @@ def _leave_out_finished_agents(batch: dict[str, Any], episodes: Sequence[Any]) -
             del items[key]
 
 
+def choose_best(output: dict[str, Any], module: Any) -> None:
+    """Add the best actions to a module's output, with the log-probability that a learner will compare with.
+
+    RLlib's own connector reports zeros, in the action's shape.
+    """
+    if Columns.ACTIONS in output or Columns.ACTION_DIST_INPUTS not in output:
+        return
+    inputs = output[Columns.ACTION_DIST_INPUTS]
+    best = output[Columns.ACTIONS] = (
+        module.get_inference_action_dist_cls().from_logits(inputs).to_deterministic().sample()
+    )
+    if Columns.ACTION_LOGP not in output:
+        output[Columns.ACTION_LOGP] = module.get_exploration_action_dist_cls().from_logits(inputs).logp(best)
+
+
 def has_box(space: Any) -> bool:
     return any(isinstance(part, Box) for part in tree.flatten(get_base_struct_from_space(space)))
 
@@ -165,13 +198,11 @@ def _log_probability(module: Any, extras: dict[str, Any], action: Any) -> Any:
     if Columns.ACTION_DIST_INPUTS not in extras:
         raise UnsupportedError(
             f"{type(module).__name__} gives its own action's log-probability, but no way to compute that of a "
-            f"logged or random action. Have it return Columns.ACTION_DIST_INPUTS too."
+            f"logged, applied or random action. Have it return Columns.ACTION_DIST_INPUTS too."
         )
     inputs, action = (
         convert_to_torch_tensor(tree.map_structure(lambda part: np.array([part]), value))
         for value in (extras[Columns.ACTION_DIST_INPUTS], action)
     )
     logp = module.get_exploration_action_dist_cls().from_logits(inputs).logp(action).detach().cpu().numpy()
-    like = np.asarray(extras[Columns.ACTION_LOGP])
-    # A deterministic policy reports zeros in the action's own shape and type.
-    return np.full(like.shape, logp.item(), dtype=np.float32)[()]
+    return np.full(np.shape(extras[Columns.ACTION_LOGP]), logp.item(), dtype=np.float32)[()]

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import math
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium
 import ray
+from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.core import COMPONENT_RL_MODULE
+from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as keys
 
-from ...errors import UnsupportedError
-from .collectors import Collector, Order, RealtimeCollector
-from .metrics import Reporter
+from ...errors import DriverStoppedError, UnsupportedError
+from ...values.spaces import zero_based
+from .. import versions
+from . import settings
+from .collectors import Collector, RealtimeCollector
+from .evaluation import comes_from_evaluate
+from .flattening import flatten_if_needed
+from .metrics import AgentNames, Reporter, Score
+from .recording import Recorder
+from .replies import SHARE_OF_TIMEOUT, Replies, StopFlag
 from .served_env import ServedEnv
-from .server import Server
+from .server import Order, Server
 
 REPLAY_BACKLOG = 10_000
-_SHARE_OF_TIMEOUT = 0.75  # The rest is for packing and sending the batch, and for calls queued before it.
+MAX_FRUITLESS_RESTARTS = 10
+_IMPALA_TAKES_AN_EMPTY_BATCH = versions.RAY >= (2, 61)
+
+logger = logging.getLogger("safe_external_env")
 
 
 class _ExternalRunner:
@@ -31,48 +46,71 @@ class _ExternalRunner:
     #: With ``realtime=True``, the most steps kept for the next batch. None is this runner's share of a
     #: train batch, or ``REPLAY_BACKLOG`` for an algorithm with a replay buffer.
     max_backlog_steps: int | None = None
+    #: The same in bytes. It also bounds one episode's ``prev_episode_chunks``, and an episode that is wanted whole.
+    max_backlog_bytes = 128_000_000
+    #: Settings that a later Ray has added, and that may be left without effect.
+    ignored_settings: Collection[str] = ()
 
     _multi_agent: bool
     _collector: Collector | None = None
     _reporter: Reporter | None = None
+    _recorder: Recorder | None = None
+    _replies: Replies | None = None
+    _stop_flag: StopFlag | None = None
+    _evaluates = _metrics_in_doubt = False
+    _fruitless_restarts = 0
 
     # Set by RLlib's class.
     config: Any
     env: Any
     metrics: Any
     module: Any
+    spaces: Any
     worker_index: int | None
     _callbacks: list[Any]
+    _env_to_module: Any
     _seed: int | None
 
     def __init__(self, config: Any, **kwargs: Any) -> None:
-        if not config.enable_env_runner_and_connector_v2:
-            raise UnsupportedError(
-                f"{type(self).__name__} is for RLlib's new API stack. On the old one, drop env_runner_cls."
-            )
-        if config.is_multi_agent and not self._multi_agent:
-            raise UnsupportedError(
-                "The config is multi-agent. Use config.env_runners(env_runner_cls=ExternalMultiAgentEnvRunner)."
-            )
+        stock = MultiAgentEnvRunner if self._multi_agent else SingleAgentEnvRunner
+        settings.check(config, type(self), stock, self._multi_agent, self.ignored_settings)
         self._recreated = kwargs.get("recreated_worker", False)
+        self.agent_names = AgentNames()
+        # RLlib does not ask a remote runner for spaces that the config has.
+        self._spaces_from_config = not kwargs.get("spaces") and None not in (
+            config.observation_space,
+            config.action_space,
+        )
+        if self._spaces_from_config:
+            pair = (zero_based(config.observation_space), zero_based(config.action_space))
+            kwargs["spaces"] = {INPUT_ENV_SPACES: pair, INPUT_ENV_SINGLE_SPACES: pair}
         try:
             super().__init__(config=config, **kwargs)  # type: ignore[call-arg]
+            if config.output and self.env is not None:
+                self._recorder = Recorder(self.config, type(self.env.envs[0]).__name__, self.worker_index or 0)
+            if config.num_env_runners or self.worker_index:
+                self._meet_trainer(kwargs.get("log_dir"))
         except BaseException:
             self.stop()  # The env may have opened its device.
             raise
 
     def make_env(self) -> None:
-        self.stop()
+        self._close_env()
+        if self._reporter:
+            self._log_pending()
         context = EnvContext(
             self.config.env_config,
             worker_index=self.worker_index or 0,
             num_workers=self.config.num_env_runners,
+            remote=self.config.remote_worker_envs,
             recreated_worker=self._recreated,
         )
         self.env = ServedEnv(self.config, context, self._multi_agent)
         self.num_envs = 1
         self._collector = None
         self._reporter = Reporter(self.env.port, self.config.num_env_runners or 1)
+        if self._multi_agent and self.env.agents_declared:
+            self.agent_names.named.update(self.env.observation_space)
         gymnasium.Env.reset(self.env.envs[0], seed=self._seed)  # Only seeds ``np_random``.
         make_callback(
             "on_environment_created",
@@ -86,25 +124,49 @@ class _ExternalRunner:
             },
         )
 
+    def make_module(self) -> None:
+        pipeline = self._env_to_module
+        flatten_if_needed(pipeline, self.config)
+        if self.env is None and self._spaces_from_config:
+            observations, actions = pipeline.observation_space, pipeline.action_space
+            if self._multi_agent:
+                self.spaces.update({module_id: (own, actions[module_id]) for module_id, own in observations.items()})
+            else:
+                self.spaces[DEFAULT_MODULE_ID] = (observations, actions)
+        super().make_module()  # type: ignore[misc]
+
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Where no restart is wanted, raise to the trainer. RLlib would exit, and report only a dead actor."""
         if self.config.restart_failed_env_runners or self.config.ignore_env_runner_failures:
             return super().apply(func, *args, **kwargs)  # type: ignore[misc]
         return func(self, *args, **kwargs)
 
+    def sample(self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **options: Any) -> Any:
+        """As RLlib's. Whatever it raises, the open episodes are aborted first, and it may be called again."""
+        try:
+            if self._collector:
+                self._collector.server.backlog.begin_batch()
+            self._evaluates = comes_from_evaluate(self.config, self.worker_index, num_timesteps, num_episodes)
+            if num_timesteps is None and num_episodes is None and self.worker_index:
+                return self._sample_for_trainer(options)
+            return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **options)  # type: ignore[misc]
+        except BaseException as error:
+            if self.env is not None:
+                self.env.port.abort(None, error)
+            if self._collector:
+                self._collector.recover(error)
+            raise
+
     def get_metrics(self) -> Any:
-        collector = self._collector
-        with self._between_steps():
-            scores = list(collector.server.scores) if collector else []
-            if collector:
-                collector.server.scores.clear()
-        for score in scores:
-            with self._between_steps():
-                self._log_episode_metrics(*score)  # type: ignore[attr-defined]
-            if collector:
-                collector.give_way()
-        if self._reporter:
-            self._reporter.log(self.metrics, collector.server.backlog.dropped if collector else 0)
+        if self._metrics_in_doubt:  # They wait with the batch. RLlib's sampling loop reads this key without looking.
+            self._metrics_in_doubt = False
+            return {keys.NUM_AGENT_STEPS_SAMPLED: {}}
+        evaluation = self._collector.server.evaluation if self._collector else None
+        if evaluation and evaluation.result is not None:  # The env's totals would be missed by the training results.
+            scores, evaluation.result = evaluation.result, None
+            self._log_scores(scores)
+        else:
+            self._log_pending()
         with self._between_steps():
             return self.metrics.reduce()
 
@@ -115,18 +177,59 @@ class _ExternalRunner:
     def set_state(self, state: dict[str, Any]) -> None:
         if isinstance(state.get(COMPONENT_RL_MODULE), ray.ObjectRef):  # Fetched while actions still flow.
             state = {**state, COMPONENT_RL_MODULE: ray.get(state[COMPONENT_RL_MODULE])}
-        config = self.config
         with self._between_steps():
             super().set_state(state)  # type: ignore[misc]
-            by_episodes = config.in_evaluation and config.evaluation_duration_unit == "episodes"
-            if self._collector and by_episodes and COMPONENT_RL_MODULE in state:
-                self._collector.server.disregard_past()
+            if self._collector and self.config.in_evaluation and COMPONENT_RL_MODULE in state:
+                self._collector.server.evaluation.begin(self.config.evaluation_duration_unit == "episodes")
 
     def stop(self) -> None:
+        self._close_env()
+        if self._recorder:
+            self._recorder.close()
+        if self._stop_flag is not None and self.worker_index == 0:
+            self._stop_flag.set(True)
+
+    def _close_env(self) -> None:
         if getattr(self, "env", None) is not None:
             self.env.close()
         if self._collector:
             self._collector.release()
+
+    # A trainer in another process
+
+    def _meet_trainer(self, algorithm: str | None) -> None:
+        config = self.config
+        if config.in_evaluation:
+            return
+        if not isinstance(config, IMPALAConfig):  # Which, like APPO, waits for a batch however long it takes.
+            if self.worker_index and config.sample_timeout_s:
+                self._replies = Replies(self.env.port.clock, config.sample_timeout_s)
+        elif algorithm and not _IMPALA_TAKES_AN_EMPTY_BATCH:
+            self._stop_flag = StopFlag(algorithm)
+            if self.worker_index == 0:
+                self._stop_flag.set(False)  # A trial of Tune's that is resumed has the same folder.
+
+    def _sample_for_trainer(self, options: dict[str, Any]) -> list[Any]:
+        sample, replies = super().sample, self._replies  # type: ignore[misc]
+        if replies is None:
+            chunks: list[Any] = sample(**options)
+            while not chunks and self._stop_flag is not None and not self._stop_flag:
+                chunks = sample(**options)
+            return chunks
+        ready = replies.ready()
+        chunks = replies.send(sample(**options)) if ready is None else ready
+        self._metrics_in_doubt = replies.in_doubt
+        return chunks
+
+    def _deadline(self) -> float | None:
+        """When to return what there is, since RLlib throws away a batch that comes after its timeout."""
+        config = self.config
+        if self.worker_index == 0 or (config.in_evaluation and not self.worker_index):
+            return None  # An algorithm calls its local runner with no timeout, and to evaluate only once.
+        timeout = config.evaluation_sample_timeout_s if config.in_evaluation else config.sample_timeout_s
+        return self.env.port.clock.now() + SHARE_OF_TIMEOUT * timeout if timeout else None
+
+    # Sampling
 
     def _sample(
         self,
@@ -137,24 +240,41 @@ class _ExternalRunner:
         random_actions: bool = False,
         force_reset: bool = False,  # Only the driver can reset.
     ) -> list[Any]:
-        collector = self._collector = self._collector or self._make_collector()
-        chunks = collector.collect(Order(num_timesteps, num_episodes, self._deadline(), explore, random_actions))
+        order = Order(num_timesteps, num_episodes, self._deadline(), explore, random_actions, self._evaluates)
+        collector, chunks = self._collect(order)
+        if self._recorder:
+            self._recorder.add(chunks)
         if self.config.episodes_to_numpy:
             for chunk in chunks:
                 chunk.to_numpy()
                 collector.give_way()
         steps = sum(map(len, chunks))
-        self._log_env_steps(metric=self._metrics_num_env_steps_sampled, num_steps=steps)  # type: ignore[attr-defined]
+        if steps:
+            self._fruitless_restarts = 0
+            self._log_env_steps(metric=self._metrics_num_env_steps_sampled, num_steps=steps)  # type: ignore[attr-defined]
         self._log_sampled(chunks, steps, sum(chunk.is_done for chunk in chunks))
         return chunks
 
-    def _log_sampled(self, chunks: list[Any], steps: int, episodes: int) -> None:
-        self._increase_sampled_metrics(steps, episodes)  # type: ignore[attr-defined]
+    def _collect(self, order: Order) -> tuple[Collector, list[Any]]:
+        while True:
+            collector = self._collector = self._collector or self._make_collector()
+            try:
+                return collector, collector.collect(order)
+            except DriverStoppedError as error:
+                wanted = self.config.restart_failed_sub_environments and error.__cause__ is not None
+                if not wanted or self._fruitless_restarts >= MAX_FRUITLESS_RESTARTS:
+                    raise
+                logger.warning(
+                    "run() raised %r. With restart_failed_sub_environments, the env is built anew.", error.__cause__
+                )
+            self._fruitless_restarts += 1
+            self.make_env()
 
-    def _between_steps(self) -> contextlib.AbstractContextManager[None]:
+    def _between_steps(self) -> contextlib.AbstractContextManager[Any]:
         return self._collector.between_steps() if self._collector else contextlib.nullcontext()
 
     def _make_collector(self) -> Collector:
+        self._shared_data: dict[str, Any] = {}  # The connectors'.
         if self.module is None:
             raise UnsupportedError(f"{type(self).__name__} needs an RLModule. Use an algorithm's own config.")
         for module in self.module.values() if self._multi_agent else [self.module]:
@@ -169,13 +289,32 @@ class _ExternalRunner:
             limit = REPLAY_BACKLOG if getattr(self.config, "replay_buffer_config", None) else share
         return RealtimeCollector(Server(self), port, limit)
 
-    def _deadline(self) -> float | None:
-        """When to return what there is, since RLlib throws away a batch that comes after its timeout."""
+    # Metrics
+
+    def _log_sampled(self, chunks: list[Any], steps: int, episodes: int) -> None:
+        self._increase_sampled_metrics(steps, episodes)  # type: ignore[attr-defined]
+
+    def _log_pending(self) -> None:
+        server = self._collector.server if self._collector else None
+        if server:
+            with self._between_steps():
+                scores = list(server.scores)
+                server.scores.clear()
+            self._log_scores(scores)
+        if self._reporter:
+            self._reporter.log(self.metrics, server.backlog.dropped if server else 0)
+
+    def _log_scores(self, scores: list[Score]) -> None:
         config = self.config
-        if config.in_evaluation and not self.worker_index:
-            return None  # Local evaluation calls sample() only once, and has no timeout.
-        timeout = config.evaluation_sample_timeout_s if config.in_evaluation else config.sample_timeout_s
-        return self.env.port.clock.now() + _SHARE_OF_TIMEOUT * timeout if timeout else None
+        window = max(1, math.ceil(config.metrics_num_episodes_for_smoothing / (config.num_env_runners or 1)))
+        for score in scores:
+            with self._between_steps():
+                if score.kind == "policy":
+                    self._log_episode_metrics(*score.figures)  # type: ignore[attr-defined]
+                else:
+                    score.log_apart(self.metrics, window)
+            if self._collector:
+                self._collector.give_way()
 
 
 class ExternalEnvRunner(_ExternalRunner, SingleAgentEnvRunner):
@@ -195,7 +334,7 @@ class ExternalMultiAgentEnvRunner(_ExternalRunner, MultiAgentEnvRunner):
         counts[keys.NUM_EPISODES,] = episodes
         for chunk in chunks:
             for agent_id, agent in chunk.agent_episodes.items():
-                counts[keys.NUM_AGENT_STEPS_SAMPLED, str(agent_id)] += len(agent)
+                counts[keys.NUM_AGENT_STEPS_SAMPLED, self.agent_names.of(agent_id)] += len(agent)
                 counts[keys.NUM_MODULE_STEPS_SAMPLED, agent.module_id] += len(agent)
         if not chunks:  # RLlib's sampling loop reads this key without looking.
             counts[keys.NUM_AGENT_STEPS_SAMPLED, str(next(iter(self.env.observation_space)))] = 0

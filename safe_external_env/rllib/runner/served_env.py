@@ -8,6 +8,8 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
+from ...core.ledger import AgentId, Turn
+from ...core.records import ByAgent, Step
 from ...errors import UnsupportedError
 from ...parts import PRIVATE_NAME, port_of
 from ...port import Port
@@ -17,16 +19,14 @@ from .. import versions
 
 
 class ServedEnv:
-    """``runner.env``, and the ``env`` of callbacks. Other attributes are those of the env, ``envs[0]``."""
+    """``runner.env``, and the ``env`` of callbacks. Other attributes are those of the env, ``envs[0]``.
+
+    Its spaces and values are as RLlib counts them, with each ``Discrete`` from 0.
+    """
 
     num_envs = 1
 
     def __init__(self, config: Any, context: Any, multi_agent: bool) -> None:
-        if config.num_envs_per_env_runner != 1:
-            raise ValueError(
-                "An external env runs concurrent episodes itself, so a runner holds one. Set "
-                "config.env_runners(num_envs_per_env_runner=1), and open more episodes or add runners."
-            )
         env = _create(config.env, context)
         if PRIVATE_NAME not in getattr(env, "__dict__", ()):
             raise UnsupportedError(
@@ -48,6 +48,25 @@ class ServedEnv:
     def close(self) -> None:
         self.port.close()
 
+    def spaces_of(self, agent_id: AgentId) -> tuple[Any, Any]:
+        """One agent's observation space and action space."""
+        own = (self._schema.observation.space_of(agent_id), self._schema.action.space_of(agent_id))
+        return (spaces.zero_based(own[0]), spaces.zero_based(own[1])) if self._shifted else own
+
+    def turns_of(self, step: Step) -> dict[AgentId, Turn]:
+        if not self._shifted:
+            return step.turns
+        space_of = self._schema.observation.space_of
+        return {a: t._replace(observation=spaces.to_zero(t.observation, space_of(a))) for a, t in step.turns.items()}
+
+    def from_driver(self, agent_id: AgentId, action: Any) -> Any:
+        return spaces.to_zero(action, self._schema.action.space_of(agent_id)) if self._shifted else action
+
+    def to_driver(self, actions: ByAgent) -> ByAgent:
+        if not self._shifted:
+            return actions
+        return {a: spaces.from_zero(action, self._schema.action.space_of(a)) for a, action in actions.items()}
+
     def __getattr__(self, name: str) -> Any:
         if name == "envs":
             raise AttributeError(name)
@@ -66,8 +85,9 @@ class ServedEnv:
             if space is None:
                 raise ValueError(f"The env's {name} is None. Pass one, or set config.environment({name}=...).")
             setattr(env, name, spaces.translate(space, versions.SPACES))
-        schema = self.port.schema
+        schema = self._schema = self.port.schema
         observation_space, action_space = env.observation_space, env.action_space
+        self._shifted = any(spaces.zero_based(space) is not space for space in (observation_space, action_space))
         if multi_agent:
             # RLlib wants a space for each agent up front. Agents that share one need not be declared,
             # and then the modules' ids stand in for theirs.
@@ -76,8 +96,8 @@ class ServedEnv:
             agent_ids = list(declared or config.policies)
             observation_space = _by_agent(schema.observation, agent_ids)
             action_space = _by_agent(schema.action, agent_ids)
-        self.observation_space = self.single_observation_space = observation_space
-        self.action_space = self.single_action_space = action_space
+        self.observation_space = self.single_observation_space = spaces.zero_based(observation_space)
+        self.action_space = self.single_action_space = spaces.zero_based(action_space)
 
 
 def _by_agent(field: Field, agent_ids: list[Any]) -> Any:

@@ -11,11 +11,13 @@ import numpy as np
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
 from ...core.ledger import AgentId
-from ...core.records import Record, Step
+from ...core.records import ByAgent, Record, Step
 from ...port import Port
 from .backlog import Backlog
 from .callbacks import EpisodeCallback
 from .direct_policy import DirectPolicy
+from .evaluation import Evaluation
+from .metrics import Score
 from .policy import Policy
 from .tracks import MultiAgentTrack, SingleAgentTrack, Track
 
@@ -23,8 +25,19 @@ MAX_SCORES = 10_000
 _UNKEPT_CHUNK = 100  # An episode that is not trained on is let go in chunks of this many steps.
 
 
+class Order(NamedTuple):
+    """What one ``sample()`` asks for: so many steps, or else so many whole episodes."""
+
+    steps: int | None
+    episodes: int | None
+    deadline: float | None
+    explore: bool
+    random_actions: bool
+    evaluates: bool  # It comes from ``Algorithm.evaluate()``, to a runner that also trains.
+
+
 class Waiting(NamedTuple):
-    """Steps that have passed through the env-to-module pipeline, and lack only their actions."""
+    """Steps that have passed through the env-to-module pipeline together, and lack only their actions."""
 
     steps: list[Step]
     tracks: list[Track]
@@ -40,11 +53,12 @@ class Server:
     """
 
     def __init__(self, runner: Any) -> None:
+        config = runner.config
         self._runner = runner
         self._port: Port = runner.env.port
-        multi_agent = self._port.schema.multi_agent
-        self._track_class = MultiAgentTrack if multi_agent else SingleAgentTrack
-        self._count_agent_steps = runner.config.count_steps_by == "agent_steps"
+        self._track_class = MultiAgentTrack if self._port.schema.multi_agent else SingleAgentTrack
+        self._count_agent_steps = config.count_steps_by == "agent_steps"
+        self._max_bytes: int = runner.max_backlog_bytes
         self._random = np.random.default_rng(runner._seed)
         self._random_spaces: dict[int, Any] = {}
         self._on_created, self._on_start, self._on_step, self._on_end = (
@@ -52,76 +66,191 @@ class Server:
         )
         self._tracks: dict[Record, Track] = {}
         self._lifetime_seen, self._steps_since = 0, 0
-        self.backlog = Backlog(runner.config.episode_lookback_horizon, remember_chunks=bool(self._on_end))
-        self.scores: deque[tuple[Any, ...]] = deque(maxlen=MAX_SCORES)
+        self._explore: bool = config.explore
+        self._explore_changed = self._random_actions = self._whole_episodes = False
+        self.backlog = Backlog(config.episode_lookback_horizon, self._max_bytes, remember_chunks=bool(self._on_end))
+        self.scores: deque[Score] = deque(maxlen=MAX_SCORES)
+        self.evaluation = Evaluation(self.backlog, self._tracks.values(), self.scores, config.in_evaluation)
         self.longest_chunk: int | None = None
-        self.configure(runner.config.explore, random_actions=False)
 
-    def configure(self, explore: bool, random_actions: bool) -> None:
-        runner = self._runner
-        self._explore, self._random_actions = explore, random_actions
+    # One call of ``sample()``
+
+    def begin(self, order: Order) -> None:
+        runner, whole = self._runner, order.episodes is not None
+        switched = order.explore != self._explore
+        self._explore, self._random_actions, self._whole_episodes = order.explore, order.random_actions, whole
+        self._explore_changed |= switched
         self._policy = DirectPolicy(runner, self._random) if DirectPolicy.serves(runner) else Policy(runner)
+        if order.evaluates:
+            self.evaluation.begin(whole)
+        elif switched and whole:
+            self.evaluation.start_afresh(whole)
+        elif not whole:
+            self.evaluation.readmit()
 
-    def absorb(self, steps: Sequence[Step]) -> Waiting | None:
+    def hand_over(self, *, finished_only: bool) -> Any:
+        try:
+            return self.backlog.pop(finished_only=finished_only)
+        except BaseException:
+            self._forget_all()
+            raise
+
+    def end(self, order: Order) -> None:
+        if order.evaluates:
+            self.evaluation.end(order.episodes)
+
+    def cut_short(self) -> None:
+        """End each episode at the last step that was written, since the next may be lost."""
+        for track in list(self._tracks.values()):
+            self._cut_short(track)
+
+    # One round
+
+    def absorb(self, steps: Sequence[Step]) -> list[Waiting]:
+        """Write steps, at most one for each episode, and pass their observations through the connectors."""
         try:
             return self._absorb(steps)
-        except BaseException as error:
+        except Exception as error:
             self._port.abort(None, error)
             for step in steps:  # Their chunks may be half written, or half preprocessed.
-                track = self._tracks.get(step.episode)
+                track = self._tracks.pop(step.episode, None)
                 if track:
                     self.backlog.forget(track)
-                    self._retire(track)
             raise
-
-    def answer(self, waiting: Waiting) -> None:
-        try:
-            self._answer(waiting)
         except BaseException as error:
+            self._forget_all()
             self._port.abort(None, error)
             raise
 
-    def disregard_past(self) -> None:
-        """Count only episodes that the present weights play from their start, as evaluation must."""
-        self.backlog.clear()
-        self.scores.clear()
-        for track in self._tracks.values():
-            if track.decisions or track.length or len(track.episode):
-                track.kept = track.scored = False
+    def answer(self, groups: Sequence[Waiting]) -> None:
+        try:
+            for waiting in groups:
+                self._port.answer(waiting.steps, self._decide(waiting))
+        except BaseException as error:
+            self._port.abort(None, error)
+            raise
+        try:
+            for waiting in groups:
+                for track in waiting.tracks:
+                    self._bound(track)
+        except BaseException as error:
+            self._forget_all()
+            self._port.abort(None, error)
+            raise
 
-    def _absorb(self, steps: Sequence[Step]) -> Waiting | None:
-        live_steps, live, last_steps, last, done = [], [], [], [], []
+    def _absorb(self, steps: Sequence[Step]) -> list[Waiting]:
+        live: list[tuple[Step, Track]] = []
+        last: list[tuple[Step, Track]] = []
+        done: list[Track] = []
         for step in steps:
-            track = self._open(step.episode) if step.first else self._tracks.get(step.episode)
+            track = self._track_for(step)
             if track is None:
                 continue
-            rows = track.write(step)
+            added = self._write(step, track)
             if not step.last:
-                live_steps.append(step)
-                live.append(track)
-            elif rows is not None:
-                last_steps.append(step)
-                last.append(track)
-            if step.last:
+                live.append((step, track))
+            else:
                 done.append(track)
-            if rows is not None and not step.first:
-                self._steps_since += 1
-                if track.kept:
-                    self.backlog.add(track, rows if self._count_agent_steps else 1)
-
-        if last:  # Connectors that rewrite observations must rewrite the last one too.
-            self._policy.observe(last_steps, last, self._explore)
-        observed = self._policy.observe(live_steps, live, self._explore) if live else None
+                if added:
+                    last.append((step, track))
+        self._observe(last)  # Connectors that rewrite observations must rewrite the last one too.
+        groups = self._observe(live)
         if self._on_start or self._on_step:
-            for step, track in zip((*last_steps, *live_steps), (*last, *live)):
+            for step, track in (*last, *live):
                 (self._on_start if step.first else self._on_step)(track)
         for track in done:
             self._finish(track)
-        return Waiting(live_steps, live, self._policy, observed) if live else None
+        return groups
 
-    def _answer(self, waiting: Waiting) -> None:
-        runner, policy = self._runner, waiting.policy
-        decided = policy.decide(waiting.observed, waiting.tracks, self._explore, self._timestep())
+    # Writing
+
+    def _track_for(self, step: Step) -> Track | None:
+        record = step.episode
+        if step.first:
+            track = self._tracks[record] = self._track_class(record, self._runner)
+            track.kept = self.evaluation.keeps(record)
+            self._on_created(track)
+            return track
+        known = self._tracks.get(record)
+        if known and known.follows(step):
+            return known
+        if known:
+            self._cut_short(known)
+        if not all(turn.padding for turn in step.turns.values()):
+            self.evaluation.passed_over(record, 1)
+        return None
+
+    def _write(self, step: Step, track: Track) -> bool:
+        """False if the step added nothing to its episode."""
+        if step.applied:
+            for agent_id, action in step.applied.items():
+                if agent_id in track.decisions:
+                    track.decisions[agent_id] = self._policy.overrule(
+                        track.decisions[agent_id], track, agent_id, action
+                    )
+        if self._explore_changed and track.changes_columns(step):
+            if track.has_rows:
+                self.backlog.seal(track)
+            track.refit_columns(step)
+        rows = track.write(step)
+        if rows is not None and not step.first:
+            self._steps_since += 1
+            steps = rows if self._count_agent_steps else 1
+            self.backlog.add(track, steps) if track.kept else self.evaluation.passed_over(track.record, steps)
+        return rows is not None
+
+    def _bound(self, track: Track) -> None:
+        if not track.has_rows:
+            return
+        longest = self.longest_chunk if track.kept else _UNKEPT_CHUNK
+        if longest is not None:
+            if len(track.episode) >= longest or track.nbytes >= self._max_bytes // 4:
+                self.backlog.seal(track)
+        elif self._whole_episodes and track.nbytes >= self._max_bytes:
+            self._port.notices.once(
+                "endless episode",
+                f"Episode {track.record.episode_id!r}, started at {track.record.started_at}, holds "
+                f"{track.nbytes / 1e6:.0f} MB after {len(track.episode):,} steps, and RLlib waits for whole episodes. "
+                "Such an episode is handed over in pieces that are marked as truncated. End episodes sooner, set "
+                "batch_mode='truncate_episodes', or raise max_backlog_bytes in a subclass of the runner.",
+            )
+            self.backlog.seal(track, truncate=True)
+
+    def _finish(self, track: Track) -> None:
+        self._on_end(track, prev_episode_chunks=[chunk for chunk, _ in track.earlier_chunks])
+        self.backlog.seal(track)
+        self.evaluation.score(track)
+        del self._tracks[track.record]
+        track.earlier_chunks.clear()
+
+    def _cut_short(self, track: Track) -> None:
+        del self._tracks[track.record]
+        if track.has_rows:
+            self.backlog.seal(track, truncate=True)
+
+    def _forget_all(self) -> None:
+        self._tracks.clear()
+        self.backlog.forget_all()
+
+    # Deciding
+
+    def _observe(self, written: list[tuple[Step, Track]]) -> list[Waiting]:
+        """Episodes that do not explore need a forward pass of their own."""
+        groups: dict[bool, tuple[list[Step], list[Track]]] = {}
+        for step, track in written:
+            steps, tracks = groups.setdefault(bool(track.record.explore), ([], []))
+            steps.append(step)
+            tracks.append(track)
+        policy = self._policy
+        return [
+            Waiting(steps, tracks, policy, policy.observe(steps, tracks, explore and self._explore))
+            for explore, (steps, tracks) in groups.items()
+        ]
+
+    def _decide(self, waiting: Waiting) -> list[ByAgent]:
+        """Note each step's decisions in its track, and return its actions as the driver takes them."""
+        runner, policy, may_explore = self._runner, waiting.policy, waiting.tracks[0].record.explore
+        decided = policy.decide(waiting.observed, waiting.tracks, may_explore and self._explore, self._timestep())
         actions = []
         for step, track, decisions in zip(waiting.steps, waiting.tracks, decided):
             for_env = {}
@@ -130,32 +259,13 @@ class Server:
                 # The module runs even so, to carry its recurrent state and to fill the same columns.
                 if step.actions is not None:
                     decision = policy.overrule(decision, track, agent_id, step.actions[agent_id])
-                elif self._random_actions:
+                elif self._random_actions and may_explore:
                     decision = policy.overrule(decision, track, agent_id, self._random_action(agent_id))
-                track.decisions[agent_id] = decision
+                decisions[agent_id] = decision
                 for_env[agent_id] = decision.for_env
-            actions.append(for_env)
-        self._port.answer(waiting.steps, actions)
-        for track in waiting.tracks:
-            longest = self.longest_chunk if track.kept else _UNKEPT_CHUNK
-            if longest is not None and track.has_rows and len(track.episode) >= longest:
-                self.backlog.seal(track)
-
-    def _open(self, record: Record) -> Track:
-        track = self._tracks[record] = self._track_class(record, record.index, self._runner.env, self._runner.config)
-        self._on_created(track)
-        return track
-
-    def _finish(self, track: Track) -> None:
-        self._on_end(track, prev_episode_chunks=track.earlier_chunks)
-        self.backlog.seal(track)
-        if track.scored and track.length:
-            self.scores.append(track.score())
-        self._retire(track)
-
-    def _retire(self, track: Track) -> None:
-        del self._tracks[track.record]
-        track.earlier_chunks = []
+            track.decisions = decisions
+            actions.append(runner.env.to_driver(for_env))
+        return actions
 
     def _timestep(self) -> int:
         """All runners' steps so far, for exploration schedules: the last count that was synced, and ours since."""

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
-from ...core.ledger import SOLO, AgentId
+from ...core.ledger import SOLO, AgentId, Turn
 from ...core.records import Record, Step
+from .joining import Sequel
 
 # RLlib's id is a fresh one, because drivers on different runners may use the same names.
 DRIVERS_ID = "external_episode_id"
+
+# Roughly the bytes that RLlib's classes take beside the observations and infos.
+_ROW_BYTES = 1_000
+_AGENT_BYTES = 3_000
 
 
 class Decision(NamedTuple):
@@ -27,24 +33,64 @@ class Decision(NamedTuple):
 class Track(abc.ABC):
     """``episode`` is the live chunk. An action enters it with the observation that follows the action."""
 
-    def __init__(self, record: Record, episode: Any, index: int) -> None:
+    def __init__(self, record: Record, episode: Any, env: Any) -> None:
         episode.custom_data[DRIVERS_ID] = record.episode_id
+        self._env = env
         self.record = record
         self.episode = episode
-        self.index = index  # The ``env_index`` of callbacks: small, and unique among open episodes.
-        self.decisions: dict[AgentId, Decision] = {}
+        self.index = record.index  # The ``env_index`` of callbacks.
+        self.written = 0
+        self.turns: dict[AgentId, Turn] = {}  # Of the last step written, as RLlib counts.
+        self.decisions: dict[AgentId, Decision] = {}  # For that step.
+        self.previous: dict[AgentId, Decision] = {}  # For the one before.
         self.kept = record.training_enabled
         self.scored = True
-        self.has_rows = False  # The live chunk holds at least one agent's step.
-        self.uncounted = 0
-        self.gaps = 0
-        self.earlier_chunks: list[Any] = []
+        self.chosen_by_policy = 0
         self.length = 0
         self.total_return = 0.0
 
-    @abc.abstractmethod
+        # The live chunk.
+        self.has_rows = False  # It holds at least one agent's step.
+        self.uncounted = 0
+        self.nbytes = 0
+        self.breaks = False  # It must not be joined to the chunk before.
+
+        # The backlog's.
+        self.delivered: int | None = 0  # Where the last chunk that was handed over ends, if it arrived.
+        self.sequel: Sequel | None = None
+        self.earlier_chunks: deque[tuple[Any, int]] = deque()
+        self.earlier_bytes = 0
+
+    def follows(self, step: Step) -> bool:
+        """False if an error or an interrupt has cost a step, or the decision that this one completes."""
+        decided = bool(self.decisions) or step.first or (step.last and not step.terminated)
+        # A last step may stand in for one that was withdrawn unread.
+        return decided and 0 <= step.number - self.written <= step.last
+
     def write(self, step: Step) -> int | None:
         """Add a step. Returns how many agents' actions it completed, or None if it added nothing."""
+        self.turns, self.previous, self.decisions = self._env.turns_of(step), self.decisions, {}
+        self.written += 1
+        self.chosen_by_policy += (not step.last and step.chooser != "driver") - step.late
+        rows = self._write(step)
+        if rows:
+            self.has_rows = True
+            self.nbytes += step.nbytes + rows * _ROW_BYTES
+        return rows
+
+    def changes_columns(self, step: Step) -> bool:
+        """A module need not give the same outputs when it explores and when it does not."""
+        return any(own.extra_model_outputs.keys() != extras.keys() for own, extras in self._completed_by(step))
+
+    def refit_columns(self, step: Step) -> None:
+        """Give a chunk that holds only its lookback the columns of the actions that ``step`` completes."""
+        self.breaks = True
+        for own, extras in self._completed_by(step):
+            columns, lookback = own.extra_model_outputs, own.actions.lookback
+            for name in columns.keys() - extras.keys():
+                del columns[name]
+            for name in extras.keys() - columns.keys():
+                columns[name] = InfiniteLookbackBuffer([extras[name]] * lookback, lookback=lookback)
 
     @abc.abstractmethod
     def score(self) -> tuple[Any, ...]:
@@ -54,10 +100,17 @@ class Track(abc.ABC):
         """Hand over the live chunk, and carry on in a successor unless it is done."""
         chunk = self.episode
         self.episode = None if chunk.is_done else self._successor(chunk, lookback)
-        self.has_rows, self.uncounted = False, 0
+        self.has_rows, self.uncounted, self.nbytes, self.breaks = False, 0, 0, False
         self.length += len(chunk)
         self.total_return += chunk.get_return()
         return chunk
+
+    @abc.abstractmethod
+    def _write(self, step: Step) -> int | None: ...
+
+    @abc.abstractmethod
+    def _completed_by(self, step: Step) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Each agent's episode that has columns already, and those of the row that ``step`` will add to it."""
 
     def _successor(self, chunk: Any, lookback: int) -> Any:
         return chunk.cut(len_lookback_buffer=lookback)
@@ -67,16 +120,17 @@ class Track(abc.ABC):
 
 
 class SingleAgentTrack(Track):
-    def __init__(self, record: Record, index: int, env: Any, config: Any) -> None:
+    def __init__(self, record: Record, runner: Any) -> None:
+        env = runner.env
         episode = SingleAgentEpisode(observation_space=env.observation_space, action_space=env.action_space)
-        super().__init__(record, episode, index)
+        super().__init__(record, episode, env)
 
-    def write(self, step: Step) -> int | None:
-        turn, episode = step.turns[SOLO], self.episode
+    def _write(self, step: Step) -> int | None:
+        turn, episode = self.turns[SOLO], self.episode
         if turn.first:
             episode.add_env_reset(turn.observation, turn.info)
             return 0
-        decision = self.decisions.pop(SOLO, None)
+        decision = self.previous.get(SOLO)
         if turn.padding or decision is None:
             episode.is_terminated, episode.is_truncated = turn.terminated, turn.truncated
             return None
@@ -89,30 +143,33 @@ class SingleAgentTrack(Track):
             truncated=turn.done and not turn.terminated,
             extra_model_outputs=decision.extras,
         )
-        self.has_rows = True
         return 1
+
+    def _completed_by(self, step: Step) -> Iterator[tuple[Any, dict[str, Any]]]:
+        if self.decisions and self.episode.extra_model_outputs:
+            yield self.episode, self.decisions[SOLO].extras
 
     def score(self) -> tuple[Any, ...]:
         return self.length, self.total_return, self._duration()
 
 
 class MultiAgentTrack(Track):
-    def __init__(self, record: Record, index: int, env: Any, config: Any) -> None:
-        episode = MultiAgentEpisode(agent_to_module_mapping_fn=config.policy_mapping_fn)
-        super().__init__(record, episode, index)
-        self._schema = env.port.schema
+    def __init__(self, record: Record, runner: Any) -> None:
+        episode = MultiAgentEpisode(agent_to_module_mapping_fn=runner.config.policy_mapping_fn)
+        super().__init__(record, episode, runner.env)
+        self._name = runner.agent_names.of
         self._agent_returns: dict[str, float] = defaultdict(float)
         self._module_returns: dict[str, float] = defaultdict(float)
         self._agent_steps: dict[str, int] = defaultdict(int)
 
-    def write(self, step: Step) -> int | None:
-        episode, decisions, self.decisions = self.episode, self.decisions, {}
+    def _write(self, step: Step) -> int | None:
+        episode, decisions = self.episode, dict(self.previous)
         turns = {}
-        for agent_id, turn in step.turns.items():
+        for agent_id, turn in self.turns.items():
             acted = agent_id in decisions or agent_id in episode._hanging_actions_end
             if turn.first:
-                episode.observation_space[agent_id] = self._schema.observation.space_of(agent_id)
-                episode.action_space[agent_id] = self._schema.action.space_of(agent_id)
+                episode.observation_space[agent_id], episode.action_space[agent_id] = self._env.spaces_of(agent_id)
+                self.nbytes += _AGENT_BYTES + 8 * episode.env_t
             elif turn.padding or not acted:
                 decisions.pop(agent_id, None)
                 episode._del_hanging(agent_id)
@@ -137,17 +194,23 @@ class MultiAgentTrack(Track):
                 agent.is_terminated, agent.is_truncated = turn.terminated, turn.truncated
         if step.last:
             episode.is_terminated, episode.is_truncated = step.terminated, not step.terminated
-        rows = sum(not turn.first for turn in turns.values())
-        self.has_rows = self.has_rows or rows > 0
-        return rows if turns else None
+        self.nbytes += 8 * len(episode.agent_episodes)  # RLlib notes each step for each agent, finished or not.
+        return sum(not turn.first for turn in turns.values()) if turns else None
+
+    def _completed_by(self, step: Step) -> Iterator[tuple[Any, dict[str, Any]]]:
+        for agent_id in step.turns:
+            own, decision = self.episode.agent_episodes.get(agent_id), self.decisions.get(agent_id)
+            extras = decision.extras if decision else self.episode._hanging_extra_model_outputs_end.get(agent_id)
+            if own is not None and own.extra_model_outputs and extras:
+                yield own, extras
 
     def cut(self, lookback: int) -> Any:
         chunk = super().cut(lookback)
         for agent_id, agent in list(chunk.agent_episodes.items()):
             earned = agent.get_return()
-            self._agent_returns[str(agent_id)] += earned
+            self._agent_returns[self._name(agent_id)] += earned
             self._module_returns[agent.module_id] += earned
-            self._agent_steps[str(agent_id)] += len(agent)
+            self._agent_steps[self._name(agent_id)] += len(agent)
             if not len(agent):  # The learner cannot take an agent with no step.
                 del chunk.agent_episodes[agent_id]
         return chunk

@@ -1,0 +1,71 @@
+"""What a remote runner must know of the trainer that calls it: whether it still waits, and whether it stops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+
+from ...core.clock import Clock
+
+SHARE_OF_TIMEOUT = 0.75  # For sampling. The rest is for packing and sending, and for calls queued before.
+_LAST_CHANCE = 0.95
+_NAMESPACE = b"safe_external_env"
+
+
+class Replies:
+    """Keeps a batch for the next call, when RLlib has given up on this one and would throw it away.
+
+    A call does not say when it was made. But the trainer makes the next as soon as it has a reply or has waited
+    ``timeout``, which bounds how many calls can have queued up while this process stood still. Each of those
+    gets an empty reply at once. If the trainer was only busy, it asks again, and nothing is lost by that.
+    """
+
+    def __init__(self, clock: Clock, timeout: float) -> None:
+        self._clock = clock
+        self._timeout = timeout
+        self._made: float | None = None  # The earliest that the present call, or else the next, can have been made.
+        self._behind = False
+        self._kept: list[Any] = []
+        #: The last reply may reach nobody, and the same goes for the metrics that are sent with it.
+        self.in_doubt = False
+
+    def ready(self) -> list[Any] | None:
+        """The reply to a call that begins now, or None if it is to be sampled."""
+        now = self._clock.now()
+        if self._made is not None and (self._behind or now >= self._made + self._timeout):
+            return self._reply(now, in_doubt=True)
+        self._made = now
+        return self._reply(now, in_doubt=False) if self._kept else None
+
+    def send(self, chunks: list[Any]) -> list[Any]:
+        assert self._made is not None
+        now, self._kept = self._clock.now(), chunks
+        return self._reply(now, in_doubt=now >= self._made + _LAST_CHANCE * self._timeout)
+
+    def _reply(self, now: float, in_doubt: bool) -> list[Any]:
+        assert self._made is not None
+        given_up = self._made + self._timeout
+        self._made, self._behind, self.in_doubt = min(now, given_up), now >= given_up, in_doubt
+        if in_doubt:
+            return []
+        chunks, self._kept = self._kept, []
+        return chunks
+
+
+class StopFlag:
+    """Tells an algorithm's remote runners that it is stopping, while a call to them would queue behind ``sample()``.
+
+    RLlib stops its local runner first, and that one raises the flag.
+    """
+
+    def __init__(self, algorithm: str) -> None:
+        self._key = f"stopping/{ray.get_runtime_context().get_job_id()}/{algorithm}".encode()
+
+    def set(self, raised: bool) -> None:
+        if ray.is_initialized():
+            internal_kv._internal_kv_put(self._key, b"1" if raised else b"", namespace=_NAMESPACE)
+
+    def __bool__(self) -> bool:
+        return bool(internal_kv._internal_kv_get(self._key, namespace=_NAMESPACE))

@@ -1,0 +1,60 @@
+"""Our runners by themselves, with the test as the driver or with a script."""
+
+import contextlib
+
+import numpy as np
+
+from safe_external_env import ExternalEnvRunner, ExternalMultiAgentEnvRunner, SafeExternalMultiAgentEnv
+
+from .envs import obs
+from .samplers import configure
+
+
+def config_for(env, **settings):
+    multi_agent = isinstance(env, SafeExternalMultiAgentEnv)
+    return configure("runner", lambda context: env, **{"policies": {"p"} if multi_agent else None, **settings})
+
+
+@contextlib.contextmanager
+def running(env, config=None, *, worker_index=None, attributes=None, **settings):
+    """``worker_index`` is 0 for an algorithm's local runner, and from 1 for a remote one."""
+    base = ExternalMultiAgentEnvRunner if isinstance(env, SafeExternalMultiAgentEnv) else ExternalEnvRunner
+    with env:
+        config = config or config_for(env, **settings)
+        runner = type("Runner", (base,), attributes or {})(config=config, worker_index=worker_index)
+        try:
+            if env.script is None and runner.env.port.realtime:  # Have it serve the test.
+                runner.sample(**{"num_episodes" if config.batch_mode == "complete_episodes" else "num_timesteps": 0})
+            yield runner
+        finally:
+            runner.stop()
+
+
+def for_agents(env, value, agents=("a",)):
+    """``value`` as a call of this env takes it."""
+    return dict.fromkeys(agents, value) if isinstance(env, SafeExternalMultiAgentEnv) else value
+
+
+def play_episode(env, steps, reward=1.0, **options):
+    with env.episode(**options) as episode:
+        for t in range(steps):
+            episode.get_action(for_agents(env, obs(t)))
+            episode.log_returns(for_agents(env, reward))
+        episode.end(for_agents(env, obs(steps)))
+
+
+def agents(chunks):
+    return [own for chunk in chunks for own in getattr(chunk, "agent_episodes", {None: chunk}).values()]
+
+
+def column(chunks, name):
+    return np.concatenate([own.get_extra_model_outputs(name) for own in agents(chunks)])
+
+
+def report(runner):
+    """The runner's metrics since its last report, as plain numbers."""
+
+    def plain(node):
+        return {key: plain(part) for key, part in node.items()} if isinstance(node, dict) else node.peek()
+
+    return plain(runner.get_metrics())

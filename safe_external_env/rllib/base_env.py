@@ -20,6 +20,7 @@ from .stalls import SamplerWatch, WalkAwayWatch
 # is shown a long episode as a series of stretches.
 UNTRAINED_STRETCH = 1_000
 MAX_FINISHED_AGENTS = 1_000
+_LONGEST_DROUGHT = 32  # RLlib fails an assertion on a fragment in which no agent has completed an action.
 _LANE = 2**32  # Between the env ids of one episode's stretches.
 _NAME = "RLlib's old API stack"
 
@@ -29,15 +30,22 @@ ByEnv = dict[int, dict[AgentId, Any]]
 class _Stretch:
     """An episode as RLlib knows it."""
 
-    __slots__ = ("endings", "env_id", "length", "live")
+    __slots__ = ("drought", "endings", "env_id", "length", "live")
 
     def __init__(self, env_id: int) -> None:
         self.env_id = env_id
-        self.length = 0
+        self.length = 0  # Counted only if untrained.
+        self.drought = 0  # Steps in a row at which only newcomers acted.
         self.live: set[AgentId] = set()
         # RLlib never empties the buffer of an agent that is done, and would train on its rows again in every later
         # fragment. So each last turn is kept for the end of the stretch.
         self.endings: dict[AgentId, Turn] = {}
+
+    @property
+    def full(self) -> bool:
+        finished = len(self.endings)
+        dry = finished > 0 and self.drought >= _LONGEST_DROUGHT
+        return dry or finished >= MAX_FINISHED_AGENTS or self.length > UNTRAINED_STRETCH
 
 
 class _Series:
@@ -57,7 +65,7 @@ class _Series:
         if not step.episode.training_enabled:
             turns = {agent_id: _with_info(turn, "training_enabled", False) for agent_id, turn in turns.items()}
             present.length += 1
-        if not step.last and (present.length > UNTRAINED_STRETCH or len(present.endings) >= MAX_FINISHED_AGENTS):
+        if present.full and not step.last:
             self.earlier.append(present)
             env_id, in_use = step.episode.index, {stretch.env_id for stretch in self.earlier}
             while env_id in in_use:
@@ -66,6 +74,7 @@ class _Series:
         if self.earlier:
             turns = self._move_on(dict(turns), poll)
         acting = {}
+        present.drought += 1
         for agent_id, turn in turns.items():
             if turn.done:
                 present.live.discard(agent_id)
@@ -73,6 +82,8 @@ class _Series:
             else:
                 present.live.add(agent_id)
                 acting[agent_id] = turn
+                if not turn.first:
+                    present.drought = 0
         poll.add(present.env_id, present.endings if step.last else acting, step.last)
 
     def _move_on(self, turns: dict[AgentId, Turn], poll: _Poll) -> dict[AgentId, Turn]:

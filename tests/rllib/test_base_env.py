@@ -197,6 +197,20 @@ def test_a_long_episode_is_shown_as_a_series_and_loses_no_step(sampler, mode, mo
     assert max(known) <= 8
 
 
+@each_sampler
+def test_agents_that_move_only_once_are_trained_on(sampler):
+    def script(env):
+        with env.episode() as episode:
+            for agent in itertools.count():
+                episode.get_action({agent: obs(agent)})
+                episode.log_returns({agent: agent}, None, {agent: True})
+
+    with sampling(sampler, MultiRig(script), policies={"p"}, rollout_fragment_length=50) as worker:
+        trained = rows(worker.sample()) + rows(worker.sample())
+    assert len(trained) > 50
+    assert all(row.terminated and row.reward == row.observation[0] for row in trained)
+
+
 def test_an_action_that_came_after_its_episode_closed_is_marked():
     with Rig() as env:
         call, adapter = Call(env.get_action, env.start_episode("a"), obs(0)), env.to_base_env()

@@ -13,8 +13,9 @@ from safe_external_env.rllib import versions
 from safe_external_env.rllib.versions import HAS_RUNNER
 
 from ..support.clock import Call
+from ..support.drivers import Gearbox
 from ..support.envs import MultiRig, Rig, endless, eventually, obs
-from ..support.samplers import needs_face, rows, sampling
+from ..support.samplers import built, configure, mean_return, needs_face, rows, sampling
 
 pytestmark = needs_face
 CONFIG_LINE = r"config\.env_runners\(env_runner_cls=ExternalEnvRunner\)" if HAS_RUNNER else r"config\.api_stack\("
@@ -150,6 +151,17 @@ def test_a_wrapper_that_shifts_for_rllib_and_rllibs_random_actions_are_not_shift
         with sampling("face", rig, wrap=wrap) as runner:
             runner.sample(num_timesteps=100, **options)
         assert rig.gears == {-1, 0, 1}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_remote_runner_steps_the_env_in_a_process_of_gymnasiums():
+    config = configure("face", Gearbox, runners=1, sample_timeout_s=40)
+    if not hasattr(config, "gym_env_vectorize_mode"):
+        pytest.skip("this Ray has no choice of vector env")
+    config.gym_env_vectorize_mode = gymnasium.VectorizeMode.ASYNC
+    with built(config) as algorithm:
+        assert mean_return(algorithm.train()) == 5
 
 
 def test_ctrl_c_in_a_step_aborts_the_episode_at_once(monkeypatch):

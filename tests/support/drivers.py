@@ -111,3 +111,17 @@ class Echo(ExternalMultiAgentEnv):
                 points[agent] += action == (number + agent) % 3
             self.log_returns(episode_id, points, None, {0: True, 1: True, "__all__": True})
             self.end_episode(episode_id, {})
+
+
+class Gearbox(SafeExternalEnv):
+    """Five steps, with a point for each gear that exists, and an info that cannot be pickled."""
+
+    def __init__(self, config):
+        super().__init__(spaces.Discrete(3, start=-1), spaces.Box(-1, 1, (1,), np.float32))
+
+    def run(self):
+        while True:
+            with self.episode() as episode:
+                for _ in range(5):
+                    episode.log_returns(float(episode.get_action([0]) in (-1, 0, 1)), {"rig": {0: lambda: self}})
+                episode.end([0])

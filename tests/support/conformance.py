@@ -3,6 +3,7 @@
 An observation is (episode, agent, time), so every row names itself. A reward and an info do too.
 """
 
+import asyncio
 import contextlib
 import random
 import threading
@@ -10,22 +11,27 @@ from collections import defaultdict
 from typing import Callable, NamedTuple
 
 import numpy as np
+import pytest
+from gymnasium import spaces
 
-from .envs import MultiRig, Rig
-from .samplers import RAY, rows, sampling
+from .envs import ACTIONS, MultiRig, Rig
+from .samplers import RAY, configure, rows, sampling
 
 FILLER = -1
 
 
 class Actor:
-    """Drives one episode, and writes down the rows that must come of it."""
+    """Drives one episode, and writes down the rows that must come of it.
 
-    def __init__(self, env, number, expected, multi=False, trained=True):
+    With ``start=False`` the caller enters ``block``, makes the calls, and has the actor only write them down.
+    """
+
+    def __init__(self, env, number, expected, multi=False, trained=True, start=True):
         self.env, self.number, self.multi = env, number, multi
         self.expected = expected if trained else defaultdict(list)
         self.block = env.episode(training_enabled=trained)
-        self.id = self.block.__enter__().id
-        self.time = 0
+        self.id = self.block.__enter__().id if start else None
+        self.time = self.steps = self.earned = 0
         self.buffers = defaultdict(lambda: np.zeros(3, np.float32))  # Reused, as drivers do.
         self.pending = {}
         self.flags = {}
@@ -36,32 +42,51 @@ class Actor:
             self.buffers[agent][:] = (self.number, agent, self.time)
         return {agent: self.buffers[agent] for agent in agents}
 
-    def step(self, agents=(0,), logged=None):
+    def step(self, agents=(0,), logged=None, fallback=None):
+        """With a ``fallback`` it does not wait at all, so the policy is late nearly every time."""
         seen = self.observe(agents)
-        if logged is None:
-            self.took(seen, self.wrap(self.env.get_action(self.id, self.unwrap(seen))))
-        else:
+        if logged is not None:
             actions = {agent: logged for agent in agents if agent not in self.flags}
             self.env.log_action(self.id, self.unwrap(seen), self.unwrap(actions))
             self.took(seen, actions, asked=False)
+        elif fallback is not None:
+            before, fallbacks = self.env.episode_stats().late_actions, self.unwrap(dict.fromkeys(agents, fallback))
+            actions = self.wrap(self.env.get_action(self.id, self.unwrap(seen), timeout=0, fallback=fallbacks))
+            late = self.env.episode_stats().late_actions > before
+            assert not late or all(action == fallback for action in actions.values())
+            self.took(seen, actions, late=late)
+        else:
+            self.took(seen, self.wrap(self.env.get_action(self.id, self.unwrap(seen))))
 
-    def took(self, seen, actions, asked=True):
+    def took(self, seen, actions, asked=True, late=False):
         assert actions.keys() == seen.keys() - self.flags.keys()
         for agent in list(self.flags):
             self.close_row(agent, seen, self.flags.pop(agent))
         for agent, action in actions.items():
             self.close_row(agent, seen, None)
-            self.pending[agent] = {"observation": seen[agent].tolist(), "action": int(action), "reward": None}
-            self.pending[agent]["asked"] = asked
+            row = self.pending[agent] = {"observation": seen[agent].tolist(), "action": _number(action)}
+            row.update(reward=None, asked=asked, late=late)
+        self.steps += 1
+
+    def apply(self, action, agents=(0,)):
+        self.env.log_applied(self.id, self.unwrap(dict.fromkeys(agents, action)))
+        for agent in agents:
+            row = self.pending[agent]
+            row.setdefault("proposed", row["action"])
+            row["action"] = action
 
     def reward(self, agents=(0,), info=False):
         rewards = {agent: self.time + agent / 4 for agent in agents}
         infos = {agent: {"tag": [self.time]} if info else {} for agent in agents}
         self.env.log_returns(self.id, self.unwrap(rewards), self.unwrap(infos))
-        for agent in self.pending.keys() & set(agents):
+        self.rewarded(rewards, infos)
+
+    def rewarded(self, rewards, infos):
+        self.earned += sum(rewards.values())
+        for agent in self.pending.keys() & rewards.keys():
             row = self.pending[agent]
             row["reward"] = (row["reward"] or 0.0) + rewards[agent]
-            if info:
+            if infos.get(agent):
                 row["tag"] = [self.time]
                 infos[agent]["tag"].append("changed after the call")
 
@@ -73,11 +98,17 @@ class Actor:
         seen = self.observe(agents)
         self.env.end_episode(self.id, self.unwrap(seen) if seen or self.multi else None, truncated=truncated)
         self.block.__exit__(None, None, None)
+        self.ended(seen, truncated)
+
+    def ended(self, seen, truncated=False):
         for agent in list(self.pending):
             self.close_row(agent, seen, self.flags.get(agent, "truncated" if truncated else "terminated"))
 
     def abandon(self):
         self.block.__exit__(OSError, OSError("the cable is pulled"), None)
+        self.abandoned()
+
+    def abandoned(self):
         for agent in list(self.pending):
             self.close_row(agent, {}, self.flags.get(agent, "truncated"), abandoned=agent not in self.flags)
 
@@ -97,6 +128,10 @@ class Actor:
         return by_agent if self.multi else by_agent[0]
 
 
+def _number(action):
+    return None if action is None else np.asarray(action).item()
+
+
 class Script(NamedTuple):
     """``run(begin)`` drives episodes, each begun with ``begin(number)``. It keeps up to ``width`` of them open."""
 
@@ -109,41 +144,60 @@ class Script(NamedTuple):
         return self.run.__name__
 
 
-def conforms(sampler, script, mode="truncate_episodes", fragment=7, link=contextlib.nullcontext):
-    """Sample until all that ``script`` did has arrived, and compare.
+def fill(env, script):
+    """Push the script's last steps out of each half-full fragment, until the env closes."""
+    while True:
+        actors = [Actor(env, FILLER, defaultdict(list), script.multi) for _ in range(script.width)]
+        for _ in range(3):
+            for actor in actors:
+                actor.step()
+        for actor in actors:
+            actor.end()
 
-    ``link(env)`` is a context manager that gives the env to be sampled, when that is not the driver's own.
+
+def conforms(sampler, script, mode="truncate_episodes", fragment=7, link=contextlib.nullcontext, **options):
+    """Sample until all that ``script`` did has arrived, and compare. Returns the rows that were expected.
+
+    Args:
+        link: ``link(env)`` is a context manager that gives the env to be sampled, if that is not the driver's own.
+        options: The env's ``actions``; ``adjust(config)``; and ``inspect(worker, sample)``, for each sample.
     """
     expected, finished = defaultdict(list), threading.Event()
-    fillers = defaultdict(list)
 
     def drive(env):
         script.run(lambda number, **options: Actor(env, number, expected, script.multi, **options))
         finished.set()
-        while True:  # Pushes the script's last steps out of each half-full fragment.
-            actors = [Actor(env, FILLER, fillers, script.multi) for _ in range(script.width)]
-            for _ in range(3):
-                for actor in actors:
-                    actor.step()
-            for actor in actors:
-                actor.end()
+        fill(env, script)
 
     settings = {"batch_mode": mode, "rollout_fragment_length": fragment}
     if script.multi:
         settings.update(policies={"even", "odd"}, mapping=lambda agent: ("even", "odd")[agent % 2])
+    config, space = configure(sampler, **settings), options.get("actions", ACTIONS)
+    options.get("adjust", id)(config)
     actual, filler_rows = defaultdict(list), 0
-    with link((MultiRig if script.multi else Rig)(drive)) as env, sampling(sampler, env, **settings) as worker:
+    rig = (MultiRig if script.multi else Rig)(drive, actions=space)
+    with link(rig) as env, sampling(sampler, env, config) as worker:
         while filler_rows < 3 * script.width * max(fragment, 3):
-            for row in rows(worker.sample()):
+            sample = worker.sample()
+            for row in rows(sample):
                 number, agent, _ = map(int, row.observation)
                 if number == FILLER:
                     filler_rows += 1
                 else:
-                    actual[number, agent].append(row)
+                    actual[number, agent].append(row._replace(action=_on_the_envs_scale(row.action, space)))
+            if "inspect" in options:
+                options["inspect"](worker, sample)
     assert finished.is_set()
     for key in {*expected, *actual}:
         compare(sampler, actual[key], expected[key])
     assert sum(map(len, actual.values())) > 0
+    return [row for own in expected.values() for row in own]
+
+
+def _on_the_envs_scale(action, space):
+    if not isinstance(space, spaces.Box):
+        return action
+    return pytest.approx(np.interp(action, [-1, 1], [space.low[0], space.high[0]]).item(), abs=1e-5)
 
 
 def compare(sampler, actual, expected):
@@ -154,18 +208,29 @@ def compare(sampler, actual, expected):
             expected[-1]["ending"] = "truncated"
             # The row may have left in an earlier batch. RLlib bootstraps at a cut as at a truncation.
             cut_before_the_abort = not actual[-1].truncated
-    want = [(r["observation"], r["action"], r["reward"] or 0.0, r["next"], r["ending"]) for r in expected]
+    # Only the runner can store an action after the driver has had its say.
+    stored = [row["action"] if sampler == "runner" else row.get("proposed", row["action"]) for row in expected]
+    want = [(r["observation"], a, r["reward"] or 0.0, r["next"], r["ending"]) for r, a in zip(expected, stored)]
     got = [(*row[:4], "terminated" if row.terminated else "truncated" if row.truncated else None) for row in actual]
     if cut_before_the_abort:
         want[-1] = (*want[-1][:4], None)
     assert got == want
 
-    infos = [(row.info.get("tag"), bool(row.info.get("observation_repeated"))) for row in actual]
-    infos = [(None if tag is None else list(tag), repeated) for tag, repeated in infos]
-    wanted = [(row.get("tag"), row["repeated"]) for row in expected]
+    wanted = [_marks_due(row) for row in expected]
     if sampler.startswith("base_env") and RAY >= (2, 3):
-        wanted = [(None, False), *wanted][: len(wanted)]  # There a row has the info of its observation.
-    assert infos == wanted
+        wanted = [_marks({}), *wanted][: len(wanted)]  # There a row has the info of its observation.
+    assert [_marks(row.info) for row in actual] == wanted
+
+
+def _marks(info):
+    flags = (bool(info.get(key)) for key in ("observation_repeated", "fallback"))
+    actions = (_number(info.get(key)) for key in ("proposed_action", "applied_action"))
+    return (list(info.get("tag", ())), *flags, *actions)
+
+
+def _marks_due(row):
+    applied = row["action"] if "proposed" in row else None
+    return (row.get("tag", []), row["repeated"], row["late"], row.get("proposed"), applied)
 
 
 def steps(actor, count, rewarded=True):
@@ -251,7 +316,7 @@ def logged_beside_an_untrained_episode(begin):
     live.end()
 
 
-def game(begin, number, chance):
+def game(begin, number, chance, fallbacks=0.0, takeovers=0.0):
     """Agents join, act alone or together, are rewarded out of turn, and leave with or without a last look."""
     actor, present, newcomer = begin(number), [0, 1], 2
     for _ in range(chance.randrange(1, 16)):
@@ -260,7 +325,10 @@ def game(begin, number, chance):
             newcomer += 1
         movers = chance.sample(present, chance.choice([1, 1, len(present)]))
         leavers = [agent for agent in actor.flags if chance.random() < 0.5]
-        actor.step([*movers, *leavers], logged=3 if chance.random() < 0.15 else None)
+        logged = 3 if chance.random() < 0.15 else None
+        actor.step([*movers, *leavers], logged, chance.randrange(10) if chance.random() < fallbacks else None)
+        if chance.random() < takeovers:
+            actor.apply(chance.randrange(10), chance.sample(movers, chance.randint(1, len(movers))))
         acted = [agent for agent in present if agent in actor.pending]
         actor.reward(chance.sample(acted, chance.randrange(len(acted) + 1)), info=chance.random() < 0.3)
         for agent in acted:
@@ -280,12 +348,85 @@ def agents_join_take_turns_and_finish_early(begin):
         game(begin, number, chance)
 
 
-SERIAL = [Script(every_kind_of_ending)]
+def takeovers(begin, fallbacks=0.0):
+    """Actions are replaced before and after their reward, twice, and just before each kind of ending."""
+    chance = random.Random(0)
+    for number in range(24):
+        actor = begin(number)
+        for _ in range(chance.randrange(1, 12)):
+            actor.step(fallback=chance.randrange(10) if chance.random() < fallbacks else None)
+            for call in chance.choices([lambda own: own.apply(chance.randrange(10)), Actor.reward, id], k=2):
+                call(actor)
+        actor.abandon() if number % 4 == 0 else actor.end(truncated=number % 4 == 1)
+
+
+def fallbacks_and_takeovers(begin):
+    takeovers(begin, fallbacks=0.4)
+
+
+def games_with_takeovers(begin, fallbacks=0.0):
+    chance = random.Random(1)
+    for number in range(16):
+        game(begin, number, chance, fallbacks, takeovers=0.4)
+
+
+def games_with_fallbacks_and_takeovers(begin):
+    games_with_takeovers(begin, fallbacks=0.4)
+
+
+async def task(begin, number, agents=(0,)):
+    """One episode in three is cancelled, between two steps."""
+    actor = begin(number, start=False)
+    try:
+        async with actor.block as episode:
+            for t in range(1 + number % 4):
+                seen = actor.observe(agents)
+                actor.took(seen, actor.wrap(await episode.get_action(actor.unwrap(seen), timeout=60)))
+                rewards = {agent: t + agent / 4 for agent in agents}
+                await episode.log_returns(actor.unwrap(rewards))
+                actor.rewarded(rewards, {})
+            if number % 3 == 0:
+                asyncio.current_task().cancel()
+                await asyncio.sleep(60)
+            seen = actor.observe(agents)
+            await episode.end(actor.unwrap(seen))
+            actor.ended(seen)
+    except asyncio.CancelledError:
+        actor.abandoned()
+
+
+def tasks(begin, width, agents=(0,)):
+    async def main():
+        for first in range(0, 18, width):
+            await asyncio.gather(*(task(begin, first + offset, agents) for offset in range(width)))
+
+    asyncio.run(main())
+
+
+def one_task_at_a_time(begin):
+    tasks(begin, 1)
+
+
+def many_tasks(begin):
+    tasks(begin, 6)
+
+
+def many_tasks_with_two_agents(begin):
+    tasks(begin, 3, agents=(0, 1))
+
+
+SERIAL = [Script(every_kind_of_ending), Script(takeovers), Script(one_task_at_a_time)]
 CONCURRENT = [
     Script(five_episodes_in_turn, width=7),
     Script(many_threads, width=10),
     Script(get_actions, width=8),
     Script(logged_beside_an_untrained_episode, width=4),
+    Script(many_tasks, width=12),
 ]
-GAMES = [Script(agents_join_take_turns_and_finish_early, width=3, multi=True)]
-SCRIPTS = [*SERIAL, *CONCURRENT, *GAMES]
+GAMES = [
+    Script(agents_join_take_turns_and_finish_early, width=3, multi=True),
+    Script(games_with_takeovers, width=3, multi=True),
+    Script(many_tasks_with_two_agents, width=6, multi=True),
+]
+LATE = [Script(fallbacks_and_takeovers), Script(games_with_fallbacks_and_takeovers, width=3, multi=True)]
+SCRIPTS = [*SERIAL, *CONCURRENT, *GAMES, *LATE]

@@ -1,3 +1,4 @@
+import socket
 import ssl
 from types import SimpleNamespace
 
@@ -11,3 +12,12 @@ def certificates():
     authority.issue_cert("127.0.0.1").configure_cert(server)
     authority.configure_trust(client)
     return SimpleNamespace(server=server, client=client)
+
+
+@pytest.fixture
+def port():
+    """Held but not listened at, so that only the server under test can take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]

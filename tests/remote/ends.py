@@ -10,14 +10,21 @@ import sys
 import threading
 from pathlib import Path
 
+import pytest
+
 from safe_external_env import MultiAgentPolicyServer, PolicyServer
+from safe_external_env.core.ledger import SOLO
 from safe_external_env.parts import port_of
 from safe_external_env.port import STOPS
 
 from ..support.envs import ACTIONS, OBSERVATIONS
+from ..support.policies import COMMANDS, MIXED, SAMPLE, needs
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 30
+MODES = ["remote", pytest.param("local", marks=needs("onnxruntime"))]
+READING = {"speed": [1, 2], "gear": 1, "arm": ([1, 2], [[0, 1], [2, 3]])}
+COMMAND = {"valve": (1, [1, 3]), "pump": [5, 0]}
 
 
 class Server(PolicyServer):
@@ -74,10 +81,24 @@ def answering(server, policy=echo, terms=None, snapshot=None, on_step=None):
         thread.join()
 
 
+def sample_snapshot(version=0):
+    from safe_external_env.policies import Snapshot
+
+    snapshot = Snapshot.from_bytes(SAMPLE.read_bytes())
+    snapshot.version = version
+    return snapshot
+
+
+def local_server(mode="local", on_step=None, **options):
+    """A server with the spaces of the sample policy, which in local mode it gives out."""
+    snapshot = sample_snapshot() if mode == "local" else None
+    return answering(Server(COMMANDS, MIXED, **options), lambda step: {SOLO: COMMAND}, None, snapshot, on_step)
+
+
 def say(**facts):
     """From a child, to its ``hear``."""
-    sys.stdout.write(json.dumps(facts) + "\n")
-    sys.stdout.flush()
+    sys.__stdout__.write(json.dumps(facts) + "\n")
+    sys.__stdout__.flush()
 
 
 class Child:
@@ -89,7 +110,7 @@ class Child:
             f"args, kwargs = json.loads(sys.argv[1]); children.{function}(*args, **kwargs)"
         )
         command = [sys.executable, "-c", code, json.dumps([args, kwargs])]
-        self.process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self._lines = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -112,6 +133,7 @@ class Child:
     def __exit__(self, *error):
         self.process.kill()
         self.process.wait()
+        self.process.stdin.close()
         self._reader.join()
 
     def _read(self):

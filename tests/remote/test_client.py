@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -42,15 +41,6 @@ def pair(server=None, **options):
     ):
         client.reports = reports
         yield server, client
-
-
-@pytest.fixture
-def unused_port():
-    """Held, so that nothing else takes it, but not listened at."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 def test_connect_returns_after_so_many_episodes_with_all_of_them_delivered():
@@ -260,25 +250,25 @@ def test_hundreds_of_tasks_share_one_connection():
         eventually(lambda: server.episode_stats().ended == 300)
 
 
-def test_a_start_waits_for_the_server_to_come_up_and_to_come_back(unused_port):
-    with PolicyClient(f"127.0.0.1:{unused_port}", "remote") as client, ThreadPoolExecutor(1) as pool:
+def test_a_start_waits_for_the_server_to_come_up_and_to_come_back(port):
+    with PolicyClient(f"127.0.0.1:{port}", "remote") as client, ThreadPoolExecutor(1) as pool:
         for _ in range(2):
             pytest.raises(LinkError, client.start_episode, timeout=0.05).match("in time.*trainer runs")
             start = pool.submit(client.start_episode)
-            with answering(Server(port=unused_port)):
+            with answering(Server(port=port)):
                 episode = start.result(PATIENCE)
                 assert client.get_action(episode, obs(4)) == 4
             pytest.raises(EpisodeClosedError, client.get_action, episode, obs(5)).match("closed")
 
 
-def test_closing_wakes_a_start_that_waits_for_the_server(unused_port):
+def test_closing_wakes_a_start_that_waits_for_the_server(port):
     with ThreadPoolExecutor(1) as pool:
-        with PolicyClient(f"127.0.0.1:{unused_port}") as client:
+        with PolicyClient(f"127.0.0.1:{port}") as client:
             start = pool.submit(client.start_episode)
         assert isinstance(start.exception(PATIENCE), EnvClosedError)
 
 
-def test_an_episode_that_the_server_loses_while_it_waits_for_a_slot_here_is_aborted(unused_port):
+def test_an_episode_that_the_server_loses_while_it_waits_for_a_slot_here_is_aborted(port):
     admitted = threading.Event()
 
     def script(env):
@@ -288,7 +278,7 @@ def test_an_episode_that_the_server_loses_while_it_waits_for_a_slot_here_is_abor
 
     env = Rig(script, max_concurrent=1, on_limit="wait", hook=lambda report: admitted.wait(PATIENCE))
     with ThreadPoolExecutor(1) as pool:
-        with answering(Server(port=unused_port)) as server:
+        with answering(Server(port=port)) as server:
             done = pool.submit(connect, env, server.address, inference_mode="remote")
             eventually(lambda: env.episode_stats().waiting)
         time.sleep(0.1)

@@ -1,0 +1,153 @@
+"""Local inference, with the sample policy and a server that is sampled by hand."""
+
+import asyncio
+import contextlib
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+import pytest
+
+from safe_external_env import PolicyClient
+from safe_external_env.core.ledger import SOLO
+from safe_external_env.parts import port_of
+from safe_external_env.remote import relay, wire
+
+from ..support.envs import eventually
+from ..support.policies import assert_same, needs, sample_episode
+from .ends import PATIENCE, READING, local_server, sample_snapshot
+from .raw import greeted
+
+pytestmark = needs("onnxruntime")
+
+
+@contextlib.contextmanager
+def pair(update_interval=10.0, **options):
+    with (
+        local_server(**options) as server,
+        PolicyClient(server.address, "local", update_interval, link_timeout=PATIENCE) as client,
+    ):
+        yield server, client
+
+
+def version_in_use(server, client):
+    before = len(server.steps)
+    with client.episode() as episode:
+        episode.get_action(READING)
+        episode.end(None)
+    eventually(lambda: len(server.steps) == before + 2)
+    decisions = server.steps[before].decisions
+    return decisions and decisions[SOLO].version
+
+
+def test_threads_and_tasks_get_the_policys_actions_and_the_server_gets_the_decisions():
+    recorded = sample_episode()
+
+    async def as_a_task():
+        async with client.episode() as episode:
+            return [await episode.get_action(observation) for observation, _ in recorded]
+
+    with pair() as (server, client):
+        server.sampling.clear()
+        episode = client.start_episode()
+        in_a_thread = [client.get_action(episode, observation) for observation, _ in recorded]
+        server.sampling.set()
+        for actions in (in_a_thread, asyncio.run(as_a_task())):
+            assert_same(actions, [action for _, action in recorded])
+        eventually(lambda: len(server.steps) == 2 * len(recorded) + 1)
+        arrived = [step for step in server.steps if step.episode is server.steps[0].episode]
+        assert_same([step.actions[SOLO] for step in arrived], in_a_thread, 0)
+        assert all(step.chooser == "policy" and step.decisions[SOLO].outputs for step in arrived)
+
+
+def test_new_weights_are_taken_as_they_come_and_with_none_the_client_asks(caplog):
+    with pair() as (server, client):
+        assert version_in_use(server, client) == 0
+        for version in (1, None, 2):
+            port_of(server).publish(version and sample_snapshot(version), True)
+            eventually(lambda version=version: version_in_use(server, client) == version)
+    assert caplog.text.count("asked of the server") == 1
+
+
+def test_without_an_update_interval_the_weights_change_only_when_asked():
+    with pair(update_interval=None) as (server, client):
+        assert version_in_use(server, client) == 0
+        port_of(server).publish(sample_snapshot(1), True)
+        assert [version_in_use(server, client) for _ in range(20)] == [0] * 20
+        client.update_policy_weights()
+        assert version_in_use(server, client) == 1
+
+
+def test_an_episode_that_began_remotely_stays_so_since_its_state_is_on_the_server():
+    with pair(mode="remote") as (server, client), client.episode() as episode:
+        episode.get_action(READING)
+        port_of(server).publish(sample_snapshot(1), True)
+        eventually(lambda: version_in_use(server, client) == 1)
+        episode.get_action(READING)
+        assert server.steps[-1].actions is None
+        episode.end(None)
+
+
+def test_a_client_without_onnx_runtime_says_so_and_asks(monkeypatch, caplog):
+    with local_server() as server:
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
+        with PolicyClient(server.address) as client:
+            assert version_in_use(server, client) is None
+    assert "onnxruntime" in caplog.text
+
+
+@pytest.mark.parametrize("realtime", [False, True])
+def test_a_client_that_runs_ahead_waits_unless_the_server_is_realtime(realtime, monkeypatch):
+    monkeypatch.setattr(relay, "LOCAL_WINDOW", 20)
+
+    def drive():
+        with client.episode() as episode:
+            for t in range(100):
+                episode.get_action(READING)
+                episode.log_returns(t)
+                taken.append(t)
+            episode.end(None)
+
+    taken = []
+    with pair(realtime=realtime) as (server, client), ThreadPoolExecutor(1) as pool:
+        server.sampling.clear()
+        port_of(server).publish(port_of(server)._published[0], False)
+        driver = pool.submit(drive)
+        if realtime:
+            driver.result(PATIENCE)
+        else:
+            eventually(lambda: len(taken) >= 20)
+            assert not wait([driver], 0.3).done
+            assert len(taken) <= 42  # The window, and as many more that were decided while it was being filled.
+        server.sampling.set()
+        driver.result(PATIENCE)
+        eventually(lambda: len(server.steps) == 101)
+        assert [step.turns[SOLO].reward for step in server.steps[1:]] == list(range(100))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda step: step["decision"]["outputs"].__setitem__(0, np.zeros(1, np.float32)), "of shape"),
+        (lambda step: step["decision"]["outputs"].__setitem__(1, step["decision"]["outputs"][1] * np.nan), "NaN"),
+        (lambda step: step["action"].update(pump=[np.nan, 0]), "finite"),
+        (lambda step: step["observation"].update(speed=[1, 2, 3]), "shape"),
+        (lambda step: step.update(decision=[1]), "Bad decision"),
+    ],
+)
+def test_a_step_with_a_wrong_shape_or_nan_is_refused(spoil, words):
+    with pair() as (server, client), greeted(server.address) as raw:
+        version_in_use(server, client)
+        good = server.steps[0]
+        decision = sample_snapshot().pack(good.decisions[SOLO])
+        step = {"type": "log_action", "episode": "a", "observation": dict(READING), "action": good.actions[SOLO]}
+        step["decision"] = decision
+        raw.ask("start", "a")
+        raw.socket.send(wire.Encoder(True).encode(step))
+        assert raw.read()["type"] == "ok"
+        spoil(step)
+        raw.socket.send(wire.Encoder(True).encode(step))
+        reply = raw.read()
+        assert reply["error"] == "InvalidStepError" and words in reply["message"]
+        eventually(lambda: len(server.steps) == 4)
+        assert server.steps[-1].last and version_in_use(server, client) == 0

@@ -46,7 +46,11 @@ OLD_STACK = "config.api_stack(enable_rl_module_and_learner=False, enable_env_run
 def needs_runner(problem: str, multi_agent: bool = False) -> UnsupportedError:
     """An error for what only the library's own runner can do."""
     runner = "ExternalMultiAgentEnvRunner" if multi_agent else "ExternalEnvRunner"
-    upgrade = "" if HAS_RUNNER else "upgrade to Ray {}.{} or later and ".format(*OLDEST_FOR_RUNNER)
+    upgrade = (
+        ""
+        if HAS_RUNNER
+        else "{} Ray {}.{} or later and ".format("upgrade to" if RAY else "install", *OLDEST_FOR_RUNNER)
+    )
     return UnsupportedError(
         f"{problem}, or {upgrade}use the library's runner, on RLlib's new API stack:\n"
         f"    from safe_external_env import {runner}\n"
@@ -65,7 +69,7 @@ def applied_is_not_trained_on(sampler: str, multi_agent: bool = False) -> str:
 
 def needs_another_sampler(problem: str, multi_agent: bool = False) -> UnsupportedError:
     """An error for what the Gymnasium face cannot do, and both other samplers can."""
-    if HAS_RUNNER:
+    if HAS_RUNNER or not RAY:
         return needs_runner(problem, multi_agent)
     if HAS_CHOICE_OF_STACK:
         return UnsupportedError(f"{problem}, or use RLlib's old API stack:\n    {OLD_STACK}")

@@ -10,15 +10,17 @@ import pytest
 from safe_external_env import DriverStoppedError, EnvClosedError, EpisodeClosedError, InvalidStepError, UnsupportedError
 from safe_external_env.port import Port
 from safe_external_env.rllib import versions
-from safe_external_env.rllib.versions import HAS_RUNNER
+from safe_external_env.rllib.versions import HAS_RUNNER, RAY
 
 from ..support.clock import Call
 from ..support.drivers import Gearbox
 from ..support.envs import MultiRig, Rig, endless, eventually, obs
 from ..support.samplers import built, configure, mean_return, needs_face, rows, sampling
 
-pytestmark = needs_face
-CONFIG_LINE = r"config\.env_runners\(env_runner_cls=ExternalEnvRunner\)" if HAS_RUNNER else r"config\.api_stack\("
+pytestmark = [needs_face] if RAY else []  # With no Ray, the face still serves any other Gymnasium trainer.
+CONFIG_LINE = (
+    r"config\.env_runners\(env_runner_cls=ExternalEnvRunner\)" if HAS_RUNNER or not RAY else r"config\.api_stack\("
+)
 
 
 def persistent(env):
@@ -102,6 +104,7 @@ def test_an_action_that_the_driver_got_before_an_abort_is_not_marked():
         assert env.step(0)[3:] == (True, {"observation_repeated": True})
 
 
+@needs_face
 def test_any_info_passes_through_rllibs_vector_env():
     loop = OrderedDict()
     loop["again"] = loop
@@ -139,6 +142,7 @@ def test_a_trainer_other_than_rllib_passes_members_of_a_space_with_a_start():
     assert rig.gears == {-1, 1}
 
 
+@needs_face
 def test_a_wrapper_that_shifts_for_rllib_and_rllibs_random_actions_are_not_shifted_again():
     class Shift(gymnasium.ActionWrapper):
         action_space = gymnasium.spaces.Discrete(3)
@@ -237,6 +241,7 @@ class OwnStep(Rig):
         (lambda: Rig(observations=None, actions=None), "two spaces"),
     ],
 )
+@needs_face
 def test_what_it_cannot_serve_is_refused_when_the_runner_is_built(make, says):
     env = make()
     with pytest.raises(UnsupportedError, match=f"(?s){says}.*config\\."), sampling("face", env):

@@ -7,7 +7,6 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-import tree
 from gymnasium import spaces
 
 from safe_external_env import InvalidStepError, SafeExternalEnv
@@ -65,10 +64,14 @@ def recorded(space, value):
     ],
 )
 def test_values_get_the_spaces_own_types(space, given, expected):
-    actual = recorded(space, given)
-    tree.assert_same_structure(actual, expected)
-    for got, want in zip(tree.flatten(actual), tree.flatten(expected)):
-        assert (type(got), got.dtype, got.tolist()) == (type(want), want.dtype, want.tolist())
+    assert typed(recorded(space, given)) == typed(expected)
+
+
+def typed(value):
+    if isinstance(value, (dict, tuple)):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return type(value), {key: typed(part) for key, part in parts}
+    return type(value), value.dtype, value.tolist()
 
 
 @pytest.mark.parametrize(

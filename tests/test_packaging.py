@@ -1,3 +1,5 @@
+import configparser
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -6,30 +8,95 @@ from pathlib import Path
 
 import pytest
 
+import safe_external_env
+
 from .support import loopback
+from .support.samplers import needs_ray
 
 ROOT = Path(__file__).parents[1]
+SOURCES = pytest.mark.parametrize("source", ["clone", "git"])
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "-q", *arguments], check=True)
+
+
+def install(source, site, subdirectory=""):
+    """As docs/install.md says, but with nothing fetched."""
+    if source == "git":
+        requirement = f"git+{ROOT.as_uri()}" + (f"#subdirectory={subdirectory}" if subdirectory else "")
+    else:
+        ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+        requirement = shutil.copytree(ROOT, site.with_name(f"{site.name}-clone"), ignore=ignored) / subdirectory
+    pip("install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site, requirement)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"safe_external_env"}
+    assert files(site) == files(ROOT) or source == "git"  # Which has only what is committed.
+    assert Path("safe_external_env/py.typed") in files(site)
+    return importlib.metadata.Distribution.at(next(site.glob("*.dist-info")))
+
+
+def files(parent):
+    paths = (path for path in (parent / "safe_external_env").rglob("*") if path.is_file())
+    return {path.relative_to(parent) for path in paths if path.suffix != ".pyc"}
+
+
+def test_the_skinny_distribution_differs_only_by_ray():
+    full, skinny = configparser.ConfigParser(), configparser.ConfigParser()
+    full.read(ROOT / "setup.cfg")
+    skinny.read(ROOT / "skinny" / "setup.cfg")
+
+    def lines(config, section, key):
+        return set(config[section][key].strip().splitlines())
+
+    needs = ("options", "install_requires")
+    assert lines(full, *needs) == lines(skinny, *needs) | {"ray[rllib]>=2.2"}
+    assert lines(skinny, "options.extras_require", "onnx") < lines(full, "options.extras_require", "onnx")
+    for same in [("metadata", "version"), ("options", "python_requires"), ("options.extras_require", "test")]:
+        assert lines(full, *same) == lines(skinny, *same)
+
+
+def test_the_import_loads_nothing_that_is_only_needed_later():
+    later = {"greenlet", "msgpack", "onnx", "onnxruntime", "torch", "websockets"}
+    program = "import sys; sys.modules['ray'] = None; import safe_external_env; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    assert "safe_external_env.env" in loaded
+    assert later & set(loaded) == set()
+
+
+PLAY = """
+import sys
+sys.modules["ray"] = sys.modules["torch"] = None
+import safe_external_env
+from gymnasium.spaces import Discrete
+
+class Lamp(safe_external_env.SafeExternalEnv):
+    def run(self):
+        with self.episode() as episode:
+            episode.end(episode.get_action(0))
+
+print(safe_external_env.play(Lamp(Discrete(2), Discrete(2)), lambda observation: 1).ended, safe_external_env.__file__)
+"""
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
-    def pip(*arguments):
-        subprocess.run(
-            [sys.executable, "-m", "pip", "-q", *arguments, "--no-index", "--no-build-isolation"], check=True
-        )
-
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
-        pip("wheel", "--no-deps", "-w", tmp_path, shutil.copytree(ROOT, tmp_path / "source", ignore=ignored))
-        [requirement] = tmp_path.glob("*.whl")
+@SOURCES
+def test_the_skinny_distribution_plays_outside_the_checkout_and_asks_for_no_ray(source, tmp_path):
     site = tmp_path / "site"
-    pip("install", "--no-deps", "--target", site, requirement)
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"safe_external_env"}
-    assert (site / "safe_external_env" / "py.typed").exists()
+    distribution = install(source, site, "skinny")
+    assert distribution.version == safe_external_env.__version__
+    assert [line for line in distribution.requires if line.startswith(("ray", "torch"))] == []
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    output = subprocess.check_output([sys.executable, "-c", PLAY], cwd=tmp_path, env=environment, text=True)
+    assert output.startswith(f"1 {site}")
 
+
+@needs_ray
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@SOURCES
+def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
+    site = tmp_path / "site"
+    assert any(line.startswith("ray[rllib]") for line in install(source, site).requires)
     program = (ROOT / "examples" / "before_and_after.py").read_text()
     (tmp_path / "train.py").write_text(f"{program}\nprint(sys.modules['safe_external_env'].__file__)\n")
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(loopback.SITE)])}

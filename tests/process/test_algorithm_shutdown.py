@@ -33,7 +33,7 @@ def test_the_script_ends(tmp_path, place, route, afterwards):
 @pytest.mark.parametrize(
     ("place", "route", "number", "target"),
     [
-        pytest.param("realtime", "wait, then stop", SIGTERM, "group", marks=samplers.needs_runner),
+        (MOVING, "wait, then stop", SIGTERM, "group"),
         (MOVING, "wait", SIGHUP, "group"),
         (MOVING, "wait", SIGINT, "group"),
         (DEFAULT, "wait", SIGKILL, "script"),

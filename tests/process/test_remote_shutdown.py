@@ -12,7 +12,6 @@ from .program import SAFE_STOP, Program
 
 slow = pytest.mark.slow
 idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 handles no signal")
-ray_leaves_time = pytest.mark.skipif(RAY < (2, 53), reason="this Ray may kill its workers within milliseconds")
 
 
 @pytest.fixture
@@ -37,7 +36,7 @@ def assert_safe_stop(program, *afterwards):
         pytest.param(SIGINT, "script", marks=slow),
         pytest.param(SIGINT, "group", marks=slow),
         pytest.param(SIGTERM, "script", marks=slow),
-        pytest.param(SIGTERM, "group", marks=ray_leaves_time),
+        (SIGTERM, "group"),
         pytest.param(SIGHUP, "script", marks=slow),
         pytest.param(SIGHUP, "group", marks=slow),
         (SIGKILL, "script"),
@@ -78,7 +77,6 @@ def test_the_users_handler_is_left_alone(tmp_path, address, target):
 
 
 @slow
-@ray_leaves_time
 def test_a_script_that_lingers_after_its_ray_has_gone(tmp_path):
     with Program(tmp_path, "actor", "wait, then linger") as program:
         program.send(SIGTERM, "group")

@@ -129,6 +129,10 @@ class Ask:
             self._answers[record] = actions
             self.unanswered -= 1
         if not self.unanswered:  # Each time, since Ctrl-C may have cut the last wake-up short.
+            # A loop can freeze or stop while its task waits, so from here on the task counts as idle.
+            for own in self.records if self._on_loop else ():
+                if own.report is None:
+                    self._lifecycle.leases.renew(own, self._lifecycle.clock.now())
             self._waker()
         return not self.unanswered
 
@@ -248,6 +252,8 @@ class Ask:
     def _collect(self, now: float) -> None:
         lifecycle, result = self._lifecycle, self.result
         for record in self.records:
+            if self._on_loop:
+                lifecycle.expire(record, now)
             if record.report is None:
                 given = record.given = self._answers[record]
                 if record.applied is None:

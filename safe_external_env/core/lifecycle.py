@@ -236,7 +236,7 @@ class Lifecycle:
         except (KeyError, TypeError):
             raise self.history.error(episode_id, now) from None
         if record.pending is None:
-            if self._expire(record, now):
+            if self.expire(record, now):
                 raise self.history.error(episode_id, now)
             self.leases.renew(record, now)
         return record
@@ -298,7 +298,7 @@ class Lifecycle:
         if error is not None and records:
             reason = f"by {messages.brief(error)}"
         for record in records:
-            if self.open.get(record.episode_id) is record and not self._expire(record, now):
+            if self.open.get(record.episode_id) is record and not self.expire(record, now):
                 self.close_episode(record, Outcome.ABORTED, reason, error)
                 aborted.append(record)
         return aborted
@@ -323,7 +323,7 @@ class Lifecycle:
         if self.leases.length < math.inf and self._reaper is None and not self.workers.spawn(self._reap, "reaper"):
             raise RuntimeError("Cannot start the thread that reaps episodes: the system has none left.")
 
-    def _expire(self, record: Record, now: float) -> bool:
+    def expire(self, record: Record, now: float) -> bool:
         """Expiry is final, whoever notices first. The reaper is due as well, so nothing needs to wake it."""
         if not self.leases.expired(record, now):
             return False
@@ -342,7 +342,7 @@ class Lifecycle:
                 now = self.clock.now()
                 for _ in range(_REAP_AT_ONCE):
                     idlest = self.leases.idlest
-                    if idlest is None or not self._expire(idlest, now):
+                    if idlest is None or not self.expire(idlest, now):
                         break
                 expired, self._expired = self._expired, []
                 # After a stop no episode opens, and whoever stopped the env closes the rest.

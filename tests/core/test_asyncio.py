@@ -14,6 +14,7 @@ from safe_external_env.core import loop_hooks
 from ..support.clock import Call
 from ..support.envs import MultiRig, Rig, answer, eventually, lifecycle, obs, port, waiting_steps
 from .test_port import Decider
+from .test_races import reaper
 
 
 class AsyncRig(Rig):
@@ -383,4 +384,25 @@ def test_a_cancelled_task_does_not_leave_the_sampler_asleep(clock):
         assert sampler.result()
 
     with Rig(clock=clock) as env:
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("first", ["reaper", "task"])
+def test_a_task_whose_loop_freezes_while_it_waits_is_reaped_and_gets_no_stale_action(clock, first):
+    async def main():
+        task = asyncio.create_task(one_step(env, "a"))
+        await turns()
+        clock.advance(5)  # Waiting for the policy is not idle.
+        answer(env, *waiting_steps(env), 1)
+        thread = reaper()
+        if first == "task":
+            clock.hold(thread)
+        clock.advance(1)
+        assert env.outcomes == ({"a": "reaped"} if first == "reaper" else {})
+        with pytest.raises(EpisodeClosedError, match="reaped"):
+            await task
+        if first == "task":
+            clock.release(thread)
+
+    with Rig(idle_timeout=1, clock=clock) as env:
         asyncio.run(main())

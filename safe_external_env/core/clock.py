@@ -33,5 +33,6 @@ class Clock:
             pass
 
     def alarm(self, loop: Any, deadline: float, callback: Callable[[], object]) -> Any:
-        """Have this thread's asyncio loop call back at ``deadline``. The result has a ``cancel()``."""
-        return loop.call_later(deadline - self.now(), callback)
+        """Have this thread's asyncio loop call back at ``deadline``, or sooner. The result has a ``cancel()``."""
+        # A loop rounds its sleep up to a millisecond, so the last one is spent polling.
+        return loop.call_later(deadline - self.now() - 0.001, callback)

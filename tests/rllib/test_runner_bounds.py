@@ -9,7 +9,7 @@ import pytest
 import tree
 from gymnasium import spaces
 
-from safe_external_env.rllib.versions import HAS_RUNNER
+from safe_external_env.rllib.versions import HAS_RUNNER, RAY
 
 from ..support.clock import Call
 from ..support.envs import MultiRig, Rig, eventually, obs
@@ -104,6 +104,9 @@ def test_agents_that_pass_through_one_episode_do_not_pile_up_in_the_metrics():
 
 @pytest.mark.parametrize("game", ["together", "in turns", "with a long wait", "with newcomers"])
 def test_a_multi_agent_replay_buffer_takes_what_follows_an_overflow(game):
+    if game != "together" and RAY < (2, 60):
+        pytest.skip("this Ray's buffer joins chunks only if every agent acts on every step")
+
     def acting(t):
         return {
             "together": [0, 1],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
@@ -29,16 +30,24 @@ class Sequel:
             chunk.t_started, chunk.t = chunk.t_started - self._start, chunk.t - self._start
             return
         chunk.env_t_started, chunk.env_t = chunk.env_t_started - self._start, chunk.env_t - self._start
+        for agent_id, times in chunk.env_t_to_agent_t.items():
+            agent, start = chunk.agent_episodes.get(agent_id), self._agent_starts.get(agent_id)
+            if start is not None and self._first:
+                _count_from_zero(times)
+            elif start and agent is not None and agent.t in times.data:  # Ray 2.53 counts within the chunk.
+                times.data = [t if t == _SKIP else t - start for t in times.data]
         for agent_id, agent in chunk.agent_episodes.items():
             start = self._agent_starts.get(agent_id, 0)
             agent.id_, agent.multi_agent_episode_id = agent.id_ + suffix, chunk.id_
             agent.t_started, agent.t = agent.t_started - start, agent.t - start
             chunk.agent_t_started[agent_id] = agent.t_started
-        # The buffer looks up each of an agent's steps here, counting from 0.
-        for agent_id, times in chunk.env_t_to_agent_t.items():
-            if agent_id in self._agent_starts:
-                start = self._agent_starts[agent_id]
-                times.data = [t if t == _SKIP else t - start for t in times.data]
-                if self._first and 0 not in times.data:  # It has been waiting for its turn since before the gap.
-                    times.data[times.lookback] = 0
         self._first = False
+
+
+def _count_from_zero(times: Any) -> None:
+    """``times`` has an agent's step for each of the env's, and a buffer looks up each step that it samples there."""
+    past = times.data[: times.lookback + 1]
+    if all(t == _SKIP for t in past):  # It has been waiting for its turn since before the gap.
+        past[-1] = 0
+    numbers = itertools.count(1 - sum(t != _SKIP for t in past))
+    times.data = [t if t == _SKIP else next(numbers) for t in past + times.data[len(past) :]]

@@ -6,6 +6,8 @@ from typing import Any
 
 import ray
 from ray.experimental import internal_kv
+from ray.rllib.utils.metrics import NUM_AGENT_STEPS_SAMPLED, NUM_ENV_STEPS_SAMPLED
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from ...core.clock import Clock
 
@@ -52,6 +54,13 @@ class Replies:
             return []
         chunks, self._kept = self._kept, []
         return chunks
+
+
+def no_metrics() -> dict[str, Any]:
+    """What goes with an empty reply. RLlib's sampling loop reads these keys without looking."""
+    logger = MetricsLogger(root=False)
+    logger.log_value(NUM_ENV_STEPS_SAMPLED, 0, reduce="sum")
+    return {**logger.reduce(), NUM_AGENT_STEPS_SAMPLED: {}}
 
 
 class StopFlag:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import concurrent.futures
+import threading
 import time
 from collections.abc import Mapping
 from ssl import SSLContext
@@ -99,7 +100,7 @@ class PolicyClient:
         if on_episode_closed is not None and not callable(on_episode_closed):
             raise TypeError(f"on_episode_closed must be a function of a report, but it is {on_episode_closed!r}.")
         self.address = address
-        self.__hook, self.__name = on_episode_closed, dialer.name
+        self.__hook, self.__name, self.__keeper = on_episode_closed, dialer.name, threading.current_thread()
         self.__env: Any = None  # Built when the server has told its spaces.
         self.__link = Link(dialer, None, self.__accept, local=local, follow=follow)
         atexit.register(self.__close, _HURRIED_DRAIN)  # RLlib's client has no close(), so ported code calls none.
@@ -203,6 +204,7 @@ class PolicyClient:
             env = kind(spaces[0], spaces[1], idle_timeout=welcome["idle_timeout"])
             if self.__hook is not None:
                 env.on_episode_closed = self.__hook  # type: ignore[assignment, method-assign]
+            env._safe_external_env.supervisor.keeper = self.__keeper
             self.__env = env
         return _fitting(port_of(self.__env), welcome)
 

@@ -9,7 +9,7 @@ import random
 import secrets
 import threading
 from functools import partial
-from typing import Callable
+from typing import Any, Callable
 
 from ..core import messages
 from ..core.notices import logger
@@ -21,6 +21,22 @@ from .wire import Message
 
 DRAIN_WAIT = 10.0  # How long a closing client waits for the server to take its last steps.
 _RETRY = (0.05, 1.0)
+
+
+class _Errands(concurrent.futures.ThreadPoolExecutor):
+    """A daemon thread for each job. A pool takes none once the main thread has returned, and holds up the exit."""
+
+    def submit(self, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
+        def run() -> None:
+            try:
+                future.set_result(job(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()
+        threading.Thread(target=run, name="safe_external_env errand", daemon=True).start()
+        return future
 
 
 class Link:
@@ -51,6 +67,7 @@ class Link:
         self._relay: Relay | None = None
         self._client = secrets.token_hex(16)
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_Errands())
         self._closing: asyncio.Future[float] = self._loop.create_future()  # With the patience for last steps.
         self._thread = threading.Thread(target=self._run, name="safe_external_env link", daemon=True)
         self._thread.start()

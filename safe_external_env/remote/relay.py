@@ -78,7 +78,7 @@ class Relay:
 
     @property
     def idle(self) -> bool:
-        return not (self._backlog or self._by_name)
+        return not self._backlog and all(track.admission for track in self._by_name.values())
 
     def connected(self, connection: Connection) -> None:
         welcome = connection.welcome
@@ -111,8 +111,10 @@ class Relay:
     def fail(self, error: BaseException) -> None:
         """No start will succeed from now on."""
         self.failure = error
-        for admission in self._parked.values():
-            admission.settle(error)
+        sent = [track.admission for track in self._by_name.values()]
+        for item in [*self._parked.values(), *self._backlog, *sent]:
+            if isinstance(item, Admission):
+                item.settle(error)
         self._parked.clear()
 
     def pump(self) -> None:
@@ -120,13 +122,17 @@ class Relay:
         self._woken = False
         backlog, connection = self._backlog, self.connection
         self._send_backlog()
-        if not backlog:
+        # While the server is behind, steps stay in the env, which makes its driver wait. With no episode open no
+        # more can come, and only a take tells whether the env has stopped.
+        taking = not backlog or not self.port.stats().open
+        if taking:
             # The events are read first, so each one follows all the steps that were queued before it.
             events = [self._events.popleft() for _ in range(len(self._events))]
             try:
                 backlog.extend(self.port.take(0, bulk=True))
-            except STOPS:
+            except STOPS as stop:
                 self.stopped.set()
+                self.fail(stop)
             except Exception as error:  # From the snapshot, in a driver's thread, whose episode is aborted.
                 self.port.notices.rationed("snapshot", "The server's policy gave no action.", error)
             backlog.extend(events)
@@ -137,7 +143,7 @@ class Relay:
             self.local.allow(0 if backlog else max(self._window - self._unanswered, 0))
             if self._local_episodes and self._timer is None:
                 self._timer = self._loop.call_later(_SEND_DECIDED, self._tick)
-        if not backlog and not self.stopped.is_set():
+        if taking and not self.stopped.is_set():
             self.port.notify(self._wake)
 
     def receive(self, message: Message) -> None:
@@ -221,7 +227,7 @@ class Relay:
 
     def _send_start(self, admission: Admission) -> None:
         record = admission.record
-        if self.connection is None:
+        if self.connection is None or self.failure is not None:
             self._park(admission)
             return
         # Numbered, since the server remembers the id of a start that was given up here, and may be tried again.

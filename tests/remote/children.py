@@ -30,17 +30,12 @@ def is_local(mode):
 def conform(address, mode, name):
     """Run a script of the conformance suite, and say which rows must come of it."""
     script = next(script for script in conformance.SCRIPTS if script.name == name)
-    expected, fillers = defaultdict(list), defaultdict(list)
+    expected = defaultdict(list)
 
     def drive(env):
         script.run(lambda number, **options: conformance.Actor(env, number, expected, script.multi, **options))
         say(expected=list(expected.items()), local=is_local(mode))
-        for _ in range(10_000):  # Pushes the script's last steps out of each half-full fragment.
-            actors = [conformance.Actor(env, conformance.FILLER, fillers, script.multi) for _ in range(script.width)]
-            for actor in 3 * actors:
-                actor.step()
-            for actor in actors:
-                actor.end()
+        conformance.fill(env, script)
 
     connect((MultiRig if script.multi else Rig)(drive), address, inference_mode=mode, link_timeout=60)
 
@@ -124,3 +119,21 @@ def cartpole(*arguments):
     cartpole_client.make_safe = lambda report: say(steps=report.steps, local=is_local(arguments[-1]))
     with contextlib.redirect_stdout(sys.stderr):
         cartpole_client.main()
+
+
+def ported(address):
+    """As written for RLlib's client: it is never closed, and its thread outlives the main one."""
+
+    def work():
+        client = PolicyClient(address)
+        episode = client.start_episode()
+        started.set()
+        threading.main_thread().join()
+        client.update_policy_weights()
+        for _ in range(5):
+            client.get_action(episode, READING)
+        client.end_episode(episode, READING)
+
+    started = threading.Event()
+    threading.Thread(target=work).start()
+    started.wait()

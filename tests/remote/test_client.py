@@ -23,6 +23,8 @@ from safe_external_env import (
 )
 from safe_external_env.core.ledger import SOLO
 from safe_external_env.core.terms import Feature, Terms
+from safe_external_env.remote import client as client_module
+from safe_external_env.remote import relay
 
 from ..support.envs import MultiRig, Rig, endless, eventually, obs
 from .ends import PATIENCE, MultiServer, Server, answering
@@ -292,3 +294,30 @@ def test_tls_and_a_token(certificates):
             assert client.get_action(client.start_episode(), obs(6)) == 6
         with client_of(server, token="secret") as client:
             pytest.raises(LinkError, client.start_episode).match("trusts its certificate")
+
+
+def test_closing_wakes_a_start_that_waits_for_a_slot():
+    with pair(max_concurrent=1, on_limit="wait") as (server, holder), ThreadPoolExecutor(1) as pool:
+        holder.start_episode()
+        env = Rig(lambda env: env.start_episode())
+        done = pool.submit(connect, env, server.address, inference_mode="remote")
+        eventually(lambda: server.episode_stats().waiting)
+        env.close()
+        assert not env.is_alive() and done.result(PATIENCE).started == 0
+
+
+def test_connect_returns_and_counts_what_a_busy_server_never_took(monkeypatch, caplog):
+    monkeypatch.setattr(relay, "WINDOW", 2)
+    monkeypatch.setattr(client_module, "DRAIN_WAIT", 0.1)
+
+    def script(env):
+        with env.episode() as episode:
+            for t in range(10):
+                episode.get_action(obs(t), timeout=0.005, fallback=0)
+                episode.log_returns(1)
+            episode.end(None)
+
+    with answering(Server()) as server:
+        server.sampling.clear()
+        assert connect(Rig(script), server.address, inference_mode="remote").lost_steps == 10
+    assert "closed with 10 steps" in caplog.text

@@ -15,7 +15,7 @@ from safe_external_env.remote import relay, wire
 
 from ..support.envs import eventually
 from ..support.policies import assert_same, needs, sample_episode
-from .ends import PATIENCE, READING, local_server, sample_snapshot
+from .ends import PATIENCE, READING, Child, local_server, sample_snapshot
 from .raw import greeted
 
 pytestmark = needs("onnxruntime")
@@ -151,3 +151,10 @@ def test_a_step_with_a_wrong_shape_or_nan_is_refused(spoil, words):
         assert reply["error"] == "InvalidStepError" and words in reply["message"]
         eventually(lambda: len(server.steps) == 4)
         assert server.steps[-1].last and version_in_use(server, client) == 0
+
+
+def test_a_client_that_is_never_closed_delivers_its_last_steps_at_exit():
+    with local_server() as server, Child("ported", server.address) as client:
+        assert client.process.wait(PATIENCE) == 0
+        eventually(lambda: server.reports)
+        assert (server.reports[0].outcome, server.reports[0].steps) == ("ended", 5)

@@ -4,7 +4,7 @@ import statistics
 import time
 
 
-def race(contenders, rounds):
+def race(contenders, rounds, clock=time.perf_counter):
     """``contenders`` maps a name to a function that does some work and returns how many units it did.
 
     Returns, for each name, the seconds for one unit in each round.
@@ -14,9 +14,9 @@ def race(contenders, rounds):
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
-            began = time.perf_counter()
+            began = clock()
             units = work()
-            times[name].append((time.perf_counter() - began) / units)
+            times[name].append((clock() - began) / units)
     return times
 
 

@@ -1,6 +1,8 @@
 """The time of a sampled step with PPO's default model, beside RLlib's stock runner on a native env."""
 
+import argparse
 import contextlib
+import time
 
 import gymnasium
 import numpy as np
@@ -13,7 +15,7 @@ from safe_external_env import ExternalEnvRunner, SafeExternalEnv
 
 from .side_by_side import race, report
 
-LENGTH = 200
+LENGTH, STEPS = 200, 1000  # Of an episode, and of a batch.
 OBSERVATIONS = gymnasium.spaces.Box(-10, 10, (4,), np.float32)
 DISCRETE, BOX = gymnasium.spaces.Discrete(2), gymnasium.spaces.Box(-1, 1, (1,), np.float32)
 
@@ -54,74 +56,74 @@ class External(SafeExternalEnv):
                 self.end_episode(episode_id, observe(LENGTH))
 
 
-def sampler(stack, runner_class, env, width=1, actions=DISCRETE, **settings):
+class Connectors(ExternalEnvRunner):
+    """As for a user without the extra."""
+
+    use_snapshots = False
+
+
+def sampler(stack, runner_class, env, width=1, actions=DISCRETE, model=None, **settings):
     config = PPOConfig().environment(env, env_config={"width": width, "actions": actions})
     config.env_runners(num_env_runners=0, num_envs_per_env_runner=width if env is Native else 1, **settings)
-    runner = runner_class(config=config)
+    runner = runner_class(config=config.rl_module(model_config=model or {}))
     stack.callback(runner.stop)
 
     def work():
-        steps = sum(map(len, runner.sample(num_timesteps=400 if width == 1 else 3200)))
-        runner.get_metrics()
+        steps = sum(map(len, runner.sample(num_timesteps=STEPS if width == 1 else 100 * width)))
+        metrics = runner.get_metrics()
+        assert runner_class is not ExternalEnvRunner or "no_snapshot" not in metrics["external_env"]
         return steps
 
+    work.runner = runner
     return work
 
 
-def numpy_network():
-    """The floor: the same layers, with no framework."""
-    layers = [np.ones(shape, np.float32) / 256 for shape in ((4, 256), (256, 256), (256, 2))]
+def bare_network(runner):
+    """The limit: ONNX Runtime's call, with nothing around it."""
+    session = runner._snapshots._exporter.snapshot().network._session
+    feed = {own.name: np.zeros([1, *own.shape[1:]], np.float32) for own in session.get_inputs()}
+    outputs = [own.name for own in session.get_outputs()]
 
     def work():
-        for t in range(400):
-            hidden = np.tanh(np.tanh(observe(t) @ layers[0]) @ layers[1])
-            (hidden @ layers[2]).argmax()
-        return 400
+        for _ in range(STEPS):
+            session.run(outputs, feed)
+        return STEPS
 
     return work
 
 
-def torch_network(stack):
-    """The module's forward pass alone, which no runner can avoid."""
-    config = PPOConfig().environment(Native, env_config={"actions": DISCRETE})
-    runner = SingleAgentEnvRunner(config=config.env_runners(num_env_runners=0))
-    stack.callback(runner.stop)
-    module = runner.module.eval()
-
-    def work():
-        for t in range(400):
-            module._forward_exploration({"obs": torch.from_numpy(observe(t)[None])})
-        return 400
-
-    return work
+ROWS = {  # The settings, and the snapshot's target.
+    "Discrete": ({}, 0.1),
+    "Box": ({"actions": BOX}, 0.1),
+    "filter": ({"env_to_module_connector": lambda env, spaces, device: MeanStdFilter()}, 0.15),
+    "64 episodes": ({"width": 64}, 0.35),
+    "LSTM": ({"model": {"use_lstm": True}}, None),
+}
 
 
 def main():
-    filtered = {"env_to_module_connector": lambda env, spaces, device: MeanStdFilter()}
-    with contextlib.ExitStack() as stack:
-        times = race(
-            {
-                "stock": sampler(stack, SingleAgentEnvRunner, Native),
-                "face": sampler(stack, SingleAgentEnvRunner, External),
-                "runner": sampler(stack, ExternalEnvRunner, External),
-                "PyTorch": torch_network(stack),
-                "NumPy": numpy_network(),
-                "stock, Box action": sampler(stack, SingleAgentEnvRunner, Native, actions=BOX),
-                "runner, Box action": sampler(stack, ExternalEnvRunner, External, actions=BOX),
-                "stock, filter": sampler(stack, SingleAgentEnvRunner, Native, **filtered),
-                "runner, filter": sampler(stack, ExternalEnvRunner, External, **filtered),
-                "stock, 64 envs": sampler(stack, SingleAgentEnvRunner, Native, 64),
-                "runner, 64 episodes": sampler(stack, ExternalEnvRunner, External, 64),
-            },
-            rounds=15,
-        )
-    report(times, "face", "stock", 1.5)
-    report(times, "runner", "stock", 0.4)
-    report(times, "runner, Box action", "stock, Box action", 0.4)
-    report(times, "runner, filter", "stock, filter")
-    report(times, "runner, 64 episodes", "stock, 64 envs", 1)
-    report(times, "PyTorch", "stock")
-    report(times, "NumPy", "stock")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help=f"some of {list(ROWS)}")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; it leaves out waits")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    for row in options.rows:
+        settings, target = ROWS[row]
+        with contextlib.ExitStack() as stack:
+            contenders = {
+                "stock": sampler(stack, SingleAgentEnvRunner, Native, **settings),
+                "snapshot": sampler(stack, ExternalEnvRunner, External, **settings),
+                "connectors": sampler(stack, Connectors, External, **settings),
+            }
+            if row in ("Discrete", "LSTM"):
+                contenders["ONNX Runtime alone"] = bare_network(contenders["snapshot"].runner)
+            if row == "Discrete":
+                contenders["face"] = sampler(stack, SingleAgentEnvRunner, External)
+            times = race(contenders, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
+        print(f"--- {row}")
+        for name in list(contenders)[1:]:
+            report(times, name, "stock", {"snapshot": target, "face": 1.5}.get(name))
 
 
 if __name__ == "__main__":

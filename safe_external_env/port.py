@@ -101,6 +101,10 @@ class Port:
         """For a sampler that never waits in ``take``: call ``waker`` once, when there is something to take."""
         self._handoff.notify(waker)
 
+    def take_settled(self, limit: int | None = None) -> list[Step]:
+        """The oldest steps, up to the first that needs an answer. It never waits or raises, so any thread may call."""
+        return self._handoff.take_settled(limit)
+
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
         """Hand out the policy's actions. A bad one, such as NaN, aborts its episode and reaches no motor."""
         good, checked, failure = [], [], None
@@ -160,6 +164,10 @@ class Port:
         self._published = (snapshot, sampling)
         for subscriber in self._subscribers:
             subscriber(snapshot, sampling)
+
+    @property
+    def subscribed(self) -> bool:
+        return bool(self._subscribers)
 
     def subscribe(self, subscriber: Callable[[Any, bool], object]) -> None:
         """Call ``subscriber`` now, and at each ``publish``."""

@@ -6,6 +6,7 @@ import heapq
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from itertools import islice, takewhile
 from typing import Callable, Protocol
 
 from .clock import Clock
@@ -65,6 +66,10 @@ class Handoff:
             self._sleeper = waker
             if self.unread or self._end or self._failure:
                 self.wake()
+
+    def take_settled(self, limit: int | None) -> list[Step]:
+        with self._lock:
+            return self._remove(list(islice(takewhile(_is_settled, self.unread), limit)))
 
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
         """An action that nobody waits for any more goes nowhere."""
@@ -150,9 +155,6 @@ class Handoff:
                 self._worst_latency = seconds
 
     def _pop(self, limit: int | None, bulk: bool) -> list[Step]:
-        while self._spent_indices:
-            heapq.heappush(self._free_indices, self._spent_indices.pop())
-        self.neglected_since = None
         steps: list[Step] = []
         seen = set()
         for step in self.unread:
@@ -160,6 +162,12 @@ class Handoff:
                 break
             steps.append(step)
             seen.add(step.episode)
+        return self._remove(steps)
+
+    def _remove(self, steps: list[Step]) -> list[Step]:
+        self.neglected_since = None
+        while self._spent_indices:
+            heapq.heappush(self._free_indices, self._spent_indices.pop())
         for step in steps:
             record = step.episode
             if record.index < 0:
@@ -181,6 +189,10 @@ class Handoff:
         if self._sleeper:
             self._sleeper()
             self._sleeper = None
+
+
+def _is_settled(step: Step) -> bool:
+    return step.decisions is not None or step.last
 
 
 class _Take:

@@ -15,7 +15,7 @@ from ..values.spaces import kind
 from . import container, plain, structure
 from .draws import Draw, epsilon_greedy, refuse_nan
 from .network import Network
-from .observer import Observer, to_stage
+from .observer import Normalize, Observer, to_stage
 from .scaling import Scaling
 
 
@@ -72,6 +72,12 @@ class Snapshot:
         if self.epsilon:
             return [epsilon_greedy(inputs, self._epsilon_after(steps), random)]
         return self.draw.sample(inputs, random)
+
+    def same_as(self, other: Snapshot) -> bool:
+        """For two snapshots of one module. A filter counts as a difference, since it is costly to compare."""
+        filtered = any(isinstance(stage, Normalize) for own in self.observers.values() for stage in own.stages)
+        settings = [(own.network, own.version, own.explore, own.epsilon) for own in (self, other)]
+        return not filtered and settings[0] == settings[1] and all(map(np.array_equal, self.state, other.state))
 
     def to_bytes(self) -> bytes:
         description = {

@@ -83,6 +83,7 @@ def test_evaluation_on_the_training_runner_counts_only_what_the_new_weights_play
         play_episode(env, 2, reward=1)
         across = env.start_episode()
         env.get_action(across, for_agents(env, obs(0)))
+        runner.env.port.wake()
         eventually(lambda: not env.episode_stats().unread_steps)
         evaluation = Call(runner.sample, num_episodes=1)
         eventually(lambda: runner._collector.server.backlog.dropped == 2)

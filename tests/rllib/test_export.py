@@ -33,6 +33,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from safe_external_env import InvalidPolicyError, UnsupportedError, export_policy, load_policy
 from safe_external_env.policies.observer import Moments
 
+from ..support.envs import Rig
 from ..support.policies import COMMANDS, MIXED, TORQUE, VECTOR, assert_same
 from ..support.samplers import built, configure
 
@@ -230,6 +231,22 @@ def test_one_module_of_several_keeps_the_filter_of_each_of_its_agents(tmp_path):
         assert_same({agent: pair(observations[agent], agent) for agent in "ac"}, {a: actions[a] for a in "ac"})
     with pytest.raises(InvalidPolicyError, match=r"each of the agents \['a', 'c'\]"):
         pair(observations["a"])
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param({"runners": 1, "create_local_env_runner": False}, marks=slow)])
+def test_a_checkpoint_exports_with_no_device_and_keeps_the_starts(settings, tmp_path, monkeypatch):
+    observations, actions = spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[5, -7])
+    with built(configure("runner", lambda _: Rig(actions=actions, observations=observations), **settings)) as algorithm:
+        module = algorithm.get_module()
+        logits = module.forward_inference({"obs": torch.eye(3)})["action_dist_inputs"].numpy()
+        saved = algorithm.save(str(tmp_path / "checkpoint"))
+    monkeypatch.setattr(Rig, "__init__", lambda *_, **__: pytest.fail("the env was built"))
+    export_policy(saved, tmp_path / "policy.onnx")
+    policy = load_policy(tmp_path / "policy.onnx")
+    assert (policy.observation_space, policy.action_space) == (observations, actions)
+    for number, row in zip((-1, 0, 1), logits):
+        assert policy(number).tolist() == [row[:2].argmax() + 5, row[2:].argmax() - 7]
+    assert b"site-packages" not in (tmp_path / "policy.onnx").read_bytes()
 
 
 @slow

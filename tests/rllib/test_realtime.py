@@ -98,12 +98,7 @@ def test_inference_never_sees_half_loaded_weights(monkeypatch):
         update = Call(runner.set_state, state={"rl_module": runner.module.get_state(), "weights_seq_no": 1})
         loading.wait(20)
         action = Call(env.get_action, env.start_episode(), obs(0))
-        eventually(
-            lambda: (
-                any(r.pending for r in env._safe_external_env.lifecycle.open.values())
-                and not env.episode_stats().unread_steps
-            )
-        )
+        eventually(lambda: env.episode_stats().unread_steps)
         action.join(0.1)  # Time for a server that ignored the lock to show it.
         finish.set()
         update.result(), action.result()

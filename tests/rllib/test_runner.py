@@ -34,8 +34,6 @@ from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvTo
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from safe_external_env.rllib.runner.direct_policy import DirectPolicy
-
 
 class Nothing(ConnectorV2):
     """Its presence makes the runner use the pipelines."""
@@ -92,7 +90,7 @@ def test_requests_that_wait_together_share_one_forward_pass(path):
 
 @pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.Box(0, 10, (2,)), spaces.MultiDiscrete([2, 3])], ids=str)
 @pytest.mark.parametrize("explore", [True, False])
-def test_the_direct_path_gives_what_the_pipelines_give(space, explore):
+def test_standing_in_for_the_default_connectors_gives_what_they_give(space, explore):
     def sampled(path):
         given = []
 
@@ -102,10 +100,10 @@ def test_the_direct_path_gives_what_the_pipelines_give(space, explore):
                     given.append(episode.get_action(obs(1)))
 
         with sampling("runner", Rig(script, actions=space), config(**path).debugging(seed=0)) as runner:
-            assert DirectPolicy.serves(runner) == (not path)
             with torch.no_grad():
                 runner.module.pi.net.mlp[0].bias.copy_(torch.linspace(-1, 0, runner.module.pi.net.mlp[0].out_features))
             [episode] = runner.sample(num_timesteps=1500, explore=explore)
+            assert (runner._collector.server._policy._preprocessors is None) == bool(path)
             if explore:
                 inputs = torch.from_numpy(column([episode], "action_dist_inputs"))
                 dist = runner.module.get_exploration_action_dist_cls().from_logits(inputs)

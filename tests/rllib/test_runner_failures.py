@@ -139,7 +139,7 @@ def test_a_batch_for_which_the_trainer_has_stopped_waiting_is_kept_for_the_call_
         stands_still.append(200) if when == "in a call" else clock.advance(200)
         for _ in range(3):
             chunks, metrics = call()
-            assert (chunks, metrics.get("num_env_steps_sampled", 0)) == ([], 0)
+            assert (chunks, metrics["num_env_steps_sampled"]) == ([], 0)
         chunks, metrics = next(reply for reply in (call() for _ in range(2)) if reply[0])
     assert [row.observation[0] for row in rows(chunks)] == [1, 1, 1]
     assert (metrics["num_env_steps_sampled"], metrics["external_env"]["steps_dropped"]) == (3, 0)

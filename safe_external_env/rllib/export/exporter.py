@@ -55,6 +55,7 @@ class Exporter:
         self.preprocessors = connectors.preprocessors(source.inward, source.outward)
         if not isinstance(module, TorchRLModule):
             raise UnsupportedError(f"{self._name} is not a TorchRLModule")
+        module.eval()
         self._observation_space = self._shared(source.inward.input_observation_space)
         self._action_space = self._shared(source.inward.input_action_space)
         self._scaling = Scaling(connectors.scaling_mode(source.outward), self._action_space)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from ...core.ledger import AgentId
 from ...errors import UnsupportedError
+from .connectors import FLATTEN, preprocessors
 
 _OLD_STACK = "it is from RLlib's old API stack, which has no RLModule. Train it on the new one"
 _TRIES = 32  # A mapping may choose by chance, or by the episode's id.
@@ -33,7 +35,7 @@ def find(origin: Any, module_id: str | None) -> Source:
     if isinstance(origin, Algorithm):
         return _in_algorithm(origin, module_id)
     directory = getattr(origin, "checkpoint", origin)  # What Algorithm.save() and Tune return hold one.
-    directory = directory if isinstance(directory, (str, os.PathLike)) else getattr(directory, "path", None)
+    directory = getattr(directory, "path", directory)
     if not isinstance(directory, (str, os.PathLike)):
         raise TypeError(f"export_policy needs an algorithm or a checkpoint's directory, but got {origin!r}.")
     return _in_checkpoint(Path(directory).resolve(), module_id)
@@ -94,6 +96,10 @@ def _for_inference(module: Any, weights: dict[str, Any]) -> Any:
 def _source(module: Any, inward: Any, outward: Any, module_id: str) -> Source:
     mapping = next((c for c in inward.connectors if isinstance(c, AgentToModuleMapping)), None)
     if mapping is None:
+        if inward.observation_space != module.observation_space and not preprocessors(inward, outward):
+            # Our runners add this by themselves, and an algorithm with no local runner has not heard of it.
+            inward = copy.deepcopy(inward)
+            inward.prepend(FLATTEN())
         return Source(module, inward, outward)
     seen, acted = mapping.input_observation_space, inward.input_action_space
     fitting = [a for a in seen.spaces if (seen[a], acted[a]) == (module.observation_space, module.action_space)]

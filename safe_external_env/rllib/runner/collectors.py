@@ -8,9 +8,14 @@ import time
 from typing import Any
 
 from ...core.clock import Signal
+from ...core.records import Step
+from ...core.terms import Terms
 from ...port import STOPS, Port
 from . import freezing
 from .server import Order, Server, Waiting
+
+# How many decided steps gather before they are written. In real time, the writing must fit between two ticks.
+_BULK, _REALTIME_BULK = 512, 8
 
 
 class Collector:
@@ -21,11 +26,12 @@ class Collector:
         self._port = port
         self._lock = threading.RLock()
         self._deferred: list[Waiting] = []
+        port.attach(Terms("The runner", closed=lambda _: port.wake()))  # An ending may be what fills the batch.
 
     def collect(self, order: Order) -> list[Any]:
-        with self.between_steps():
-            self.server.begin(order)
         try:
+            with self.between_steps():
+                self.server.begin(order)
             self._fill(order)
         except STOPS:
             chunks = self._hand_over(order)
@@ -69,19 +75,38 @@ class Collector:
         return chunks
 
     def _fill(self, order: Order) -> None:
-        self._port.begin()
         port, server = self._port, self.server
         waiting, self._deferred = self._deferred, []
-        while not self._filled(order):
-            with self._lock:
-                server.answer(waiting)
-            steps = port.take(order.deadline)
-            with self._lock:
-                waiting = server.absorb(steps)
-            if order.deadline is not None and port.clock.now() >= order.deadline:
-                break
+        try:
+            self._allow(order, waiting)
+            port.begin()
+            while not self._filled(order):
+                with self._lock:
+                    server.snapshots.decider.batch = min(_BULK, self._lacking(order))
+                    server.answer(waiting)
+                port.take(order.deadline, limit=0)  # Only waits.
+                with self._lock:
+                    server.catch_up(None if order.steps is None else self._lacking(order))
+                    waiting = [] if self._filled(order) else server.absorb(port.take(deadline=0))
+                    if waiting:
+                        self._allow(order, waiting)
+                if order.deadline is not None and port.clock.now() >= order.deadline:
+                    break
+        finally:
+            server.snapshots.pause()
         # The next batch's first actions are for the next weights to choose.
         self._deferred = waiting
+
+    def _allow(self, order: Order, waiting: list[Waiting]) -> None:
+        """Let drivers decide what this batch has room for, and no more, so that the data stays on-policy."""
+        decider = self.server.snapshots.decider
+        if order.steps is None:
+            decider.allow(0 if self._filled(order) else None, starts=False)
+        else:
+            decider.allow(self._lacking(order) - sum(len(group.steps) for group in waiting))
+
+    def _lacking(self, order: Order) -> int:
+        return _BULK if order.steps is None else order.steps - self.server.backlog.steps
 
     def _filled(self, order: Order) -> bool:
         backlog = self.server.backlog
@@ -133,16 +158,22 @@ class RealtimeCollector(Collector):
         if not self._serving:
             self._begin(order)
         with self.between_steps():
+            self._after_round()  # For the decided steps that have just been caught up with.
             self._order, self._wanted = order, True
             # Overflow is dropped by the chunk, so no chunk may be a large part of the backlog.
             self.server.longest_chunk = None if order.steps is None else max(self._room(order) // 4, 1)
+            self._set_bulk(order)
+        self._port.wake()
         clock = self._port.clock
         while True:
             with self.between_steps():
                 failure, self._failure = self._failure, None
                 if failure is not None:
                     raise failure
-                if self._filled(order) or (order.deadline is not None and clock.now() >= order.deadline):
+                if self._filled(order):
+                    return
+                if order.deadline is not None and clock.now() >= order.deadline:
+                    self.server.catch_up()
                     return
                 if self._stop is not None:
                     raise self._stop.with_traceback(None)
@@ -164,25 +195,45 @@ class RealtimeCollector(Collector):
             self._serving = True
         while True:
             try:
-                steps = self._port.take()
+                # Steps are taken only under the lock, so that another thread can catch up without changing their order.
+                self._port.take(limit=0)
             except STOPS as stop:
                 self._stop = stop
                 self._news.put(None)
                 return
+            except Exception as error:  # The snapshot's, in a driver's thread.
+                self._fail(error)
+                continue
             if self._contended:  # Python's locks are not fair, and a busy driver would starve them.
                 time.sleep(0)
             with self._lock:
                 try:
-                    self.server.answer(self.server.absorb(steps))
+                    self.server.catch_up()
+                    self.server.answer(self.server.absorb(self._take_now()))
                     self._after_round()
                 except BaseException as error:
-                    self._failure = self._failure or error
-                    if self._wanted:
-                        self._news.put(None)
+                    self._fail(error)
+
+    def _take_now(self) -> list[Step]:
+        try:
+            return self._port.take(deadline=0)
+        except STOPS:  # The next wait raises it again.
+            return []
+
+    def _fail(self, error: BaseException) -> None:
+        with self._lock:
+            self._failure = self._failure or error
+            if self._wanted:
+                self._news.put(None)
+
+    def _set_bulk(self, order: Order) -> None:
+        lacking = self._lacking(order) if self._wanted else 0
+        self.server.snapshots.decider.batch = lacking if 0 < lacking < _REALTIME_BULK else _REALTIME_BULK
 
     def _after_round(self) -> None:
         order = self._order
         assert order is not None
+        self._set_bulk(order)
         if not self._wanted:
             self.server.backlog.trim(self._room(order), finished_only=order.steps is None)
         elif self._filled(order) and self._news.empty():

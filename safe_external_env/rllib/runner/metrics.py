@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter, deque
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -54,7 +55,7 @@ class Reporter:
         self._recent: deque[float] = deque(maxlen=_RECENT)
         port.drain_latencies()
 
-    def log(self, logger: Any, dropped_steps: int) -> None:
+    def log(self, logger: Any, dropped_steps: int, served: Mapping[str, int]) -> None:
         stats = self._port.stats()
         lost, idlest = self._port.leaks()
         totals: Counter[tuple[str, ...]] = Counter()
@@ -64,6 +65,8 @@ class Reporter:
         totals["late_actions",] = stats.late_actions
         totals["steps_lost",] = stats.lost_steps
         totals["steps_dropped",] = dropped_steps
+        for path in ("snapshot", "connectors"):
+            totals[f"actions_from_{path}",] = served.get(path, 0)
         for line, count in lost.items():
             totals["leaked_at", _short(line)] += count
         for key, total in totals.items():

@@ -7,26 +7,39 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import tree
 from gymnasium.spaces import Box
 from ray.rllib.connectors.common.flatten_observations import FlattenObservations
 from ray.rllib.connectors.env_to_module import AgentToModuleMapping
 from ray.rllib.connectors.module_to_env import GetActions, NormalizeAndClipActions
 from ray.rllib.core.columns import Columns
-from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, unbatch
+from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.utils.numpy import convert_to_numpy
+from ray.rllib.utils.spaces.space_utils import unbatch
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from ...core.ledger import SOLO, AgentId
 from ...core.records import Step
 from ...errors import UnsupportedError
+from ...policies import structure
+from ...policies.draws import refuse_nan
+from ...policies.scaling import Scaling
+from ..export.connectors import preprocessors, scaling_mode
+from ..export.forward import draw_of
 from .tracks import Decision, Track
 
 
 class Policy:
-    """Runs every connector as the stock runner does, less the timer around each."""
+    """Runs the connectors as the stock runner does, less the timer around each.
 
-    def __init__(self, runner: Any) -> None:
+    RLlib's default ones only stack rows, draw and scale, but cost several times a small network's forward pass. Where
+    no connector of the user's could tell, that is done here in NumPy.
+    """
+
+    def __init__(self, runner: Any, random: np.random.Generator) -> None:
         self._runner = runner
+        self._random = random
         self.module = runner.module
         self._multi_agent = runner.env.port.schema.multi_agent
         self._inward = list(runner._env_to_module.connectors)
@@ -36,14 +49,26 @@ class Policy:
         self._shared: dict[str, Any] = runner._shared_data
         if self._undeclared_agents:
             self._admit_any_agent()
+        self._preprocessors = self._only_preprocessors()
+        if self._preprocessors is not None:
+            space = runner.env.action_space
+            self._draw = draw_of(self.module.get_exploration_action_dist_cls(), space)
+            self._scaling = Scaling(scaling_mode(runner._module_to_env), space)
+            self._split, self._join = structure.splitter(space), structure.joiner(space)
 
     def observe(self, steps: Sequence[Step], tracks: Sequence[Track], explore: bool) -> Any:
         """Pass each track's newest observation through the connectors, which must see it exactly once."""
+        if self._preprocessors is not None:
+            if self._preprocessors:
+                self._through(self._preprocessors, {}, tracks, explore)
+            return [track.episode.observations.data[-1] for track in tracks]
         before = dict(self._shared)
         batch = self._through(self._inward, {}, tracks, explore, **self._raw_columns(steps, tracks))
         return batch, {key: value for key, value in self._shared.items() if before.get(key) is not value}
 
     def decide(self, observed: Any, tracks: Sequence[Track], explore: bool, t: int) -> list[dict[AgentId, Decision]]:
+        if self._preprocessors is not None:
+            return self._decide_in_numpy(observed, explore, t)
         batch, notes = observed
         self._shared.update(notes)  # Other episodes may have been observed since.
         output = self.module.forward_exploration(batch, t=t) if explore else self.module.forward_inference(batch)
@@ -89,6 +114,48 @@ class Policy:
             module = self.module[track.episode.module_for(agent_id)] if self._multi_agent else self.module
             extras = {**extras, Columns.ACTION_LOGP: _log_probability(module, extras, stored)}
         return Decision(stored, action, extras)
+
+    def _only_preprocessors(self) -> list[Any] | None:
+        """The connectors that must run, if the default ones need not: for one agent, on vectors or images."""
+        runner, module = self._runner, self.module
+        if self._multi_agent or not isinstance(module, TorchRLModule) or module.is_stateful():
+            return None
+        public = ("forward_exploration", "forward_inference")
+        if any(getattr(type(module), name) is not getattr(TorchRLModule, name) for name in public):
+            return None
+        try:
+            module.get_exploration_action_dist_cls()
+            found = preprocessors(runner._env_to_module, runner._module_to_env)
+        except (UnsupportedError, ValueError):  # The latter, from a module that has no distribution.
+            return None
+        return found if isinstance(runner._env_to_module.observation_space, Box) else None
+
+    def _decide_in_numpy(self, observed: list[Any], explore: bool, t: int) -> list[dict[AgentId, Decision]]:
+        module, rows = self.module, np.array(observed)
+        observations = torch.from_numpy(rows.astype(np.float32) if rows.dtype == np.float64 else rows)
+        batch = {Columns.OBS: observations.to(self._runner._device)}
+        if module.training:  # The public methods add only a walk over all submodules, to do this.
+            module.eval()
+        output = module._forward_exploration(batch, t=t) if explore else module._forward_inference(batch)
+        draw = self._draw if explore and Columns.ACTIONS not in output else None
+        if not explore:
+            choose_best(output, module)
+        elif draw is None:
+            self._outward[0]._get_actions(output, module, explore)
+        columns = {name: _to_numpy(values) for name, values in output.items()}
+        if draw is None:
+            leaves = self._split(columns.pop(Columns.ACTIONS))
+        else:
+            inputs = columns[Columns.ACTION_DIST_INPUTS]
+            refuse_nan(inputs)
+            leaves = draw.sample(inputs, self._random)
+            columns.setdefault(Columns.ACTION_LOGP, draw.logp(inputs, leaves))
+        for_env = self._scaling(leaves)
+        extras = [(name, own if isinstance(own, np.ndarray) else unbatch(own)) for name, own in columns.items()]
+        return [
+            {SOLO: Decision(self._join([leaf[i] for leaf in leaves]), for_env[i], {n: own[i] for n, own in extras})}
+            for i in range(len(observed))
+        ]
 
     def _admit_any_agent(self) -> None:
         """Undeclared agents share their spaces, but these connectors look them up by id."""
@@ -178,8 +245,10 @@ def choose_best(output: dict[str, Any], module: Any) -> None:
         output[Columns.ACTION_LOGP] = module.get_exploration_action_dist_cls().from_logits(inputs).logp(best)
 
 
-def has_box(space: Any) -> bool:
-    return any(isinstance(part, Box) for part in tree.flatten(get_base_struct_from_space(space)))
+def _to_numpy(values: Any) -> Any:
+    if type(values) is torch.Tensor and values.dtype is torch.float32:
+        return values.numpy(force=True)
+    return convert_to_numpy(values)
 
 
 def _squash(action: Any, space: Any) -> Any:

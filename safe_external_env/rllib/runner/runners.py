@@ -27,11 +27,12 @@ from . import settings
 from .collectors import Collector, RealtimeCollector
 from .evaluation import comes_from_evaluate
 from .flattening import flatten_if_needed
-from .metrics import AgentNames, Reporter, Score
+from .metrics import KEY, AgentNames, Reporter, Score
 from .recording import Recorder
-from .replies import SHARE_OF_TIMEOUT, Replies, StopFlag
+from .replies import SHARE_OF_TIMEOUT, Replies, StopFlag, no_metrics
 from .served_env import ServedEnv
 from .server import Order, Server
+from .snapshots import Snapshots
 
 REPLAY_BACKLOG = 10_000
 MAX_FRUITLESS_RESTARTS = 10
@@ -50,10 +51,13 @@ class _ExternalRunner:
     max_backlog_bytes = 128_000_000
     #: Settings that a later Ray has added, and that may be left without effect.
     ignored_settings: Collection[str] = ()
+    #: False serves every action through the connectors, even where a snapshot would give the same data.
+    use_snapshots = True
 
     _multi_agent: bool
     _collector: Collector | None = None
     _reporter: Reporter | None = None
+    _snapshots: Snapshots | None = None
     _recorder: Recorder | None = None
     _replies: Replies | None = None
     _stop_flag: StopFlag | None = None
@@ -88,6 +92,8 @@ class _ExternalRunner:
             super().__init__(config=config, **kwargs)  # type: ignore[call-arg]
             if config.output and self.env is not None:
                 self._recorder = Recorder(self.config, type(self.env.envs[0]).__name__, self.worker_index or 0)
+            if self.env is not None and self.module is not None:
+                self._snapshots = Snapshots(self)  # Now, while no timeout runs.
             if config.num_env_runners or self.worker_index:
                 self._meet_trainer(kwargs.get("log_dir"))
         except BaseException:
@@ -107,7 +113,7 @@ class _ExternalRunner:
         )
         self.env = ServedEnv(self.config, context, self._multi_agent)
         self.num_envs = 1
-        self._collector = None
+        self._collector = self._snapshots = None
         self._reporter = Reporter(self.env.port, self.config.num_env_runners or 1)
         if self._multi_agent and self.env.agents_declared:
             self.agent_names.named.update(self.env.observation_space)
@@ -158,9 +164,9 @@ class _ExternalRunner:
             raise
 
     def get_metrics(self) -> Any:
-        if self._metrics_in_doubt:  # They wait with the batch. RLlib's sampling loop reads this key without looking.
+        if self._metrics_in_doubt:  # They wait with the batch.
             self._metrics_in_doubt = False
-            return {keys.NUM_AGENT_STEPS_SAMPLED: {}}
+            return no_metrics()
         evaluation = self._collector.server.evaluation if self._collector else None
         if evaluation and evaluation.result is not None:  # The env's totals would be missed by the training results.
             scores, evaluation.result = evaluation.result, None
@@ -179,8 +185,12 @@ class _ExternalRunner:
             state = {**state, COMPONENT_RL_MODULE: ray.get(state[COMPONENT_RL_MODULE])}
         with self._between_steps():
             super().set_state(state)  # type: ignore[misc]
-            if self._collector and self.config.in_evaluation and COMPONENT_RL_MODULE in state:
-                self._collector.server.evaluation.begin(self.config.evaluation_duration_unit == "episodes")
+            server = self._collector.server if self._collector else None
+            if server:
+                server.refresh()
+            if server and self.config.in_evaluation and COMPONENT_RL_MODULE in state:
+                server.catch_up()
+                server.evaluation.begin(self.config.evaluation_duration_unit == "episodes")
 
     def stop(self) -> None:
         self._close_env()
@@ -281,13 +291,14 @@ class _ExternalRunner:
             if hasattr(module, "eval"):  # Or each forward pass would switch to it and back.
                 module.eval()
         port = self.env.port
+        server = Server(self, self._snapshots or Snapshots(self))
         if not port.realtime:
-            return Collector(Server(self), port)
+            return Collector(server, port)
         limit = self.max_backlog_steps
         if limit is None:
             share = self.config.total_train_batch_size // (self.config.num_env_runners or 1)
             limit = REPLAY_BACKLOG if getattr(self.config, "replay_buffer_config", None) else share
-        return RealtimeCollector(Server(self), port, limit)
+        return RealtimeCollector(server, port, limit)
 
     # Metrics
 
@@ -302,7 +313,9 @@ class _ExternalRunner:
                 server.scores.clear()
             self._log_scores(scores)
         if self._reporter:
-            self._reporter.log(self.metrics, server.backlog.dropped if server else 0)
+            self._reporter.log(self.metrics, server.backlog.dropped if server else 0, server.served if server else {})
+            if server and server.snapshots.reason:
+                self.metrics.log_value((KEY, "no_snapshot", server.snapshots.reason), 1, reduce="max")
 
     def _log_scores(self, scores: list[Score]) -> None:
         config = self.config

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
-from collections.abc import Sequence
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+import tree
+from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ...core.ledger import AgentId
+from ...core.ledger import SOLO, AgentId
 from ...core.records import ByAgent, Record, Step
 from ...port import Port
 from .backlog import Backlog
 from .callbacks import EpisodeCallback
-from .direct_policy import DirectPolicy
 from .evaluation import Evaluation
 from .metrics import Score
 from .policy import Policy
-from .tracks import MultiAgentTrack, SingleAgentTrack, Track
+from .snapshots import Snapshots
+from .tracks import ROW_BYTES, MultiAgentTrack, Rows, SingleAgentTrack, Track
 
 MAX_SCORES = 10_000
 _UNKEPT_CHUNK = 100  # An episode that is not trained on is let go in chunks of this many steps.
@@ -52,8 +56,9 @@ class Server:
     device is safe while RLlib deals with the error.
     """
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, snapshots: Snapshots) -> None:
         config = runner.config
+        self.snapshots = snapshots
         self._runner = runner
         self._port: Port = runner.env.port
         self._track_class = MultiAgentTrack if self._port.schema.multi_agent else SingleAgentTrack
@@ -72,15 +77,21 @@ class Server:
         self.scores: deque[Score] = deque(maxlen=MAX_SCORES)
         self.evaluation = Evaluation(self.backlog, self._tracks.values(), self.scores, config.in_evaluation)
         self.longest_chunk: int | None = None
+        self.served: Counter[str] = Counter()  # Steps, by the path that decided them.
 
     # One call of ``sample()``
 
     def begin(self, order: Order) -> None:
         runner, whole = self._runner, order.episodes is not None
         switched = order.explore != self._explore
+        self._policy = Policy(runner, self._random)
+        if self._port.realtime:
+            self.catch_up()  # For the filter of the next snapshot.
+        self.snapshots.begin(order.steps, order.explore, order.random_actions, self._timestep())
+        if order.evaluates or switched:
+            self.catch_up()  # What was decided before must not count as played from here on.
         self._explore, self._random_actions, self._whole_episodes = order.explore, order.random_actions, whole
         self._explore_changed |= switched
-        self._policy = DirectPolicy(runner, self._random) if DirectPolicy.serves(runner) else Policy(runner)
         if order.evaluates:
             self.evaluation.begin(whole)
         elif switched and whole:
@@ -99,6 +110,11 @@ class Server:
         if order.evaluates:
             self.evaluation.end(order.episodes)
 
+    def refresh(self) -> None:
+        """The module or the connectors have a new state."""
+        if self._port.realtime:
+            self.snapshots.refresh(self._timestep())
+
     def cut_short(self) -> None:
         """End each episode at the last step that was written, since the next may be lost."""
         for track in list(self._tracks.values()):
@@ -106,10 +122,21 @@ class Server:
 
     # One round
 
+    def catch_up(self, limit: int | None = None) -> None:
+        """Write the steps that drivers have decided for themselves."""
+        if self.snapshots.reader:
+            self.absorb(self._port.take_settled(limit))
+
     def absorb(self, steps: Sequence[Step]) -> list[Waiting]:
-        """Write steps, at most one for each episode, and pass their observations through the connectors."""
+        """Write steps, and pass those that no snapshot decided, at most one an episode, through the connectors."""
         try:
-            return self._absorb(steps)
+            groups = []
+            for undecided, run in groupby(steps, _is_undecided):
+                if undecided:
+                    groups += self._absorb(list(run))
+                else:
+                    self._absorb_decided(run)
+            return groups
         except Exception as error:
             self._port.abort(None, error)
             for step in steps:  # Their chunks may be half written, or half preprocessed.
@@ -162,6 +189,50 @@ class Server:
             self._finish(track)
         return groups
 
+    def _absorb_decided(self, steps: Iterable[Step]) -> None:
+        by_episode: dict[Record, list[Step]] = defaultdict(list)
+        for step in steps:
+            by_episode[step.episode].append(step)
+        assert self.snapshots.reader is not None
+        rows, stop = self.snapshots.reader.read(list(chain.from_iterable(by_episode.values()))), 0
+        self.served["snapshot"] += len(rows.steps)
+        for own in by_episode.values():
+            for plain, run in groupby(own, _is_plain):
+                row, stop = stop, stop + len(list(run))
+                while row < stop:
+                    row += (plain and self._write_many(rows, row, stop)) or self._write_one(rows, row)
+
+    def _write_many(self, rows: Rows, start: int, stop: int) -> int:
+        """How many it wrote, from the start. Zero, if the first needs the care of ``_write_one``."""
+        step = rows.steps[start]
+        track = self._tracks.get(step.episode)
+        if not (isinstance(track, SingleAgentTrack) and track.follows(step)):
+            return 0
+        if self._explore_changed and track.changes_columns(step):
+            return 0
+        count, longest = stop - start, self.longest_chunk if track.kept else _UNKEPT_CHUNK
+        if longest is not None or self._whole_episodes:  # Up to where ``_bound`` would cut.
+            room = self._max_bytes // (1 if longest is None else 4) - track.nbytes
+            count = min(count, math.ceil(room / (step.nbytes + ROW_BYTES)))
+            count = max(count if longest is None else min(count, longest - len(track.episode)), 1)
+        track.extend(rows, start, start + count)
+        self._count(track, count, count)
+        self._bound(track)
+        return count
+
+    def _write_one(self, rows: Rows, row: int) -> int:
+        step = rows.steps[row]
+        track = self._track_for(step)
+        if isinstance(track, SingleAgentTrack):
+            self._write(step, track)
+            track.adopt(rows, row)
+            if step.first:
+                self._on_start(track)
+            if step.chooser == "driver" and step.actions:
+                track.decisions[SOLO] = self._policy.overrule(track.decisions[SOLO], track, SOLO, step.actions[SOLO])
+            self._bound(track)
+        return 1
+
     # Writing
 
     def _track_for(self, step: Step) -> Track | None:
@@ -194,10 +265,13 @@ class Server:
             track.refit_columns(step)
         rows = track.write(step)
         if rows is not None and not step.first:
-            self._steps_since += 1
-            steps = rows if self._count_agent_steps else 1
-            self.backlog.add(track, steps) if track.kept else self.evaluation.passed_over(track.record, steps)
+            self._count(track, 1, rows)
         return rows is not None
+
+    def _count(self, track: Track, env_steps: int, agent_steps: int) -> None:
+        self._steps_since += env_steps
+        steps = agent_steps if self._count_agent_steps else env_steps
+        self.backlog.add(track, steps) if track.kept else self.evaluation.passed_over(track.record, steps)
 
     def _bound(self, track: Track) -> None:
         if not track.has_rows:
@@ -251,6 +325,7 @@ class Server:
         """Note each step's decisions in its track, and return its actions as the driver takes them."""
         runner, policy, may_explore = self._runner, waiting.policy, waiting.tracks[0].record.explore
         decided = policy.decide(waiting.observed, waiting.tracks, may_explore and self._explore, self._timestep())
+        self.served["connectors"] += len(decided)
         actions = []
         for step, track, decisions in zip(waiting.steps, waiting.tracks, decided):
             for_env = {}
@@ -264,6 +339,8 @@ class Server:
                 decisions[agent_id] = decision
                 for_env[agent_id] = decision.for_env
             track.decisions = decisions
+            if self.snapshots.reader and Columns.STATE_OUT in decisions[SOLO].extras:  # For the episode's next step.
+                track.record.memory = tree.flatten(decisions[SOLO].extras[Columns.STATE_OUT])
             actions.append(runner.env.to_driver(for_env))
         return actions
 
@@ -281,3 +358,11 @@ class Server:
             seeded = self._random_spaces[id(space)] = copy.deepcopy(space)
             seeded.seed(int(self._random.integers(2**31)))
         return seeded.sample()
+
+
+def _is_undecided(step: Step) -> bool:
+    return step.decisions is None
+
+
+def _is_plain(step: Step) -> bool:
+    return step.number > 0 and step.applied is None and step.chooser == "policy"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 import copy
+import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
@@ -13,14 +14,14 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
 from ...core.ledger import SOLO, AgentId, Turn
-from ...core.records import Record, Step
+from ...core.records import Record, Step, weigh
 from .joining import Sequel
 
 # RLlib's id is a fresh one, because drivers on different runners may use the same names.
 DRIVERS_ID = "external_episode_id"
 
 # Roughly the bytes that RLlib's classes take beside the observations and infos.
-_ROW_BYTES = 1_000
+ROW_BYTES = 1_000
 _AGENT_BYTES = 3_000
 
 
@@ -28,6 +29,19 @@ class Decision(NamedTuple):
     action: Any  # On the policy's scale, as it is stored.
     for_env: Any
     extras: dict[str, Any]
+
+
+class Rows(NamedTuple):
+    """Steps that a snapshot decided, and what to store for them, by column."""
+
+    steps: Sequence[Step]
+    actions: list[Any]
+    extras: dict[str, list[Any]]
+    seen: list[Any] | None  # The observations, where connectors would have rewritten them.
+    seen_space: Any
+
+    def decision(self, row: int) -> Decision:
+        return Decision(self.actions[row], None, {name: values[row] for name, values in self.extras.items()})
 
 
 class Track(abc.ABC):
@@ -75,7 +89,7 @@ class Track(abc.ABC):
         rows = self._write(step)
         if rows:
             self.has_rows = True
-            self.nbytes += step.nbytes + rows * _ROW_BYTES
+            self.nbytes += step.nbytes + rows * ROW_BYTES
         return rows
 
     def changes_columns(self, step: Step) -> bool:
@@ -124,6 +138,35 @@ class SingleAgentTrack(Track):
         env = runner.env
         episode = SingleAgentEpisode(observation_space=env.observation_space, action_space=env.action_space)
         super().__init__(record, episode, env)
+
+    def extend(self, rows: Rows, start: int, stop: int) -> None:
+        """As ``write`` and then ``adopt`` for each row. None is a first step, and no action among them is replaced."""
+        episode, pending, count = self.episode, self.decisions[SOLO], stop - start
+        turns = [self._env.turns_of(step)[SOLO] for step in rows.steps[start:stop]]
+        observations, rewards, infos, *_ = zip(*turns)
+        episode.observations.data += observations if rows.seen is None else rows.seen[start:stop]
+        episode.rewards.data += rewards
+        episode.infos.data += infos
+        episode.actions.data += [pending.action, *rows.actions[start : stop - 1]]
+        for name, values in rows.extras.items():
+            if name not in episode.extra_model_outputs:
+                episode.extra_model_outputs[name] = InfiniteLookbackBuffer()
+            episode.extra_model_outputs[name].data += [pending.extras[name], *values[start : stop - 1]]
+        episode.t += count
+        episode._last_step_time = time.perf_counter()
+        episode._start_time = episode._start_time or episode._last_step_time
+        self.decisions = {SOLO: rows.decision(stop - 1)}
+        self.written += count
+        self.chosen_by_policy += count
+        self.has_rows = True
+        self.nbytes += count * (weigh(observations[0]) + ROW_BYTES) + sum(map(weigh, filter(None, infos)))
+
+    def adopt(self, rows: Rows, row: int) -> None:
+        """Give the step that was just written the observation and the decision of its snapshot."""
+        if rows.seen is not None:
+            self.episode.observations.data[-1] = rows.seen[row]
+            self.episode.observation_space = rows.seen_space
+        self.decisions = {SOLO: rows.decision(row)}
 
     def _write(self, step: Step) -> int | None:
         turn, episode = self.turns[SOLO], self.episode

@@ -1,0 +1,142 @@
+"""Chooses the path that serves, and keeps the snapshot that drivers' threads decide from up to date."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...policies import Decider, Snapshot
+from ...port import Port
+from ..export.exporter import Exporter, missing_packages
+from ..export.forward import is_plain_dqn
+from ..export.sources import Source
+from .callbacks import EpisodeCallback
+from .decided import Reader
+
+SWITCH = "SAFE_EXTERNAL_ENV_SNAPSHOTS"
+_REASONS = {
+    "turned_off": f"use_snapshots is False, or {SWITCH} is 0",
+    "several_agents": "the env has several agents",
+    "step_callback": "on_episode_step must run before each action",
+    "no_extra": "the extra is not installed: pip install 'safe_external_env[onnx]'",
+    "random_actions": "RLlib asked for random actions",
+    "one_step_batches": "each batch is one step, so every action waits for new weights anyway",
+}
+
+logger = logging.getLogger("safe_external_env")
+
+
+class Snapshots:
+    """Not thread-safe: the runner's lock guards it.
+
+    Attributes:
+        reason: Why the connectors serve, as a key of the metrics; None while a snapshot does.
+        reader: For decided steps. It outlives the snapshots, since their steps may come late.
+    """
+
+    def __init__(self, runner: Any) -> None:
+        """Export the module, which may take seconds."""
+        self._runner = runner
+        self._port: Port = runner.env.port
+        self._exporter: Exporter | None = None
+        self._current: Snapshot | None = None
+        self._said: set[str | None] = set()
+        self._explore, self._sampling = False, False
+        # A stream of its own, so that a seed gives the same draws however the threads interleave.
+        self.decider = Decider(np.random.default_rng(np.random.SeedSequence(runner._seed).spawn(1)[0]))
+        self.reader: Reader | None = None
+        self.reason: str | None = None
+        self._export()
+
+    def begin(self, steps: int | None, explore: bool, random_actions: bool, timestep: int) -> None:
+        """At the start of each ``sample()``, which wants so many ``steps``."""
+        self._explore, self._sampling = explore, True
+        if self._exported != self._parts():
+            self._export()
+        if self._exporter:
+            pointless = steps == 1 and not (self._port.realtime or self._port.subscribed)
+            self.reason = "random_actions" if random_actions else "one_step_batches" if pointless else None
+        self.refresh(timestep)
+
+    def refresh(self, timestep: int) -> None:
+        """Serve from the module and the filter as they are now."""
+        previous = self._current
+        try:
+            self._current = None if self.reason else self._take(timestep)
+        except UnsupportedError as error:
+            self._give_up(error)
+        if self._current is not previous:
+            self.decider.swap(self._current)
+            if previous is None or self._current is None:
+                self._port.decide_inline(self.decider if self._current else None)
+        self._port.publish(self._current, self._sampling)
+        if self.reason not in self._said:
+            self._said.add(self.reason)
+            self._say()
+
+    def pause(self) -> None:
+        """Until the next ``begin``, every caller waits."""
+        self.decider.allow(0)
+        self._sampling = False
+        self._port.publish(self._current, False)
+
+    def _parts(self) -> list[Any]:
+        runner = self._runner
+        return [runner.module, *runner._env_to_module.connectors, *runner._module_to_env.connectors]
+
+    def _export(self) -> None:
+        runner = self._runner
+        self._exported, self._exporter, self.reason = self._parts(), None, self._obstacle()
+        if self.reason is None:
+            try:
+                self._exporter = Exporter(Source(runner.module, runner._env_to_module, runner._module_to_env), True)
+                self.reader = Reader(runner, self._exporter.snapshot(), self._exporter.preprocessors)
+            except UnsupportedError as error:
+                self._give_up(error)
+
+    def _obstacle(self) -> str | None:
+        runner = self._runner
+        if not runner.use_snapshots or os.environ.get(SWITCH) == "0":
+            return "turned_off"
+        if self._port.schema.multi_agent:
+            return "several_agents"
+        if EpisodeCallback(runner, "on_episode_step"):
+            return "step_callback"
+        return "no_extra" if missing_packages() else None
+
+    def _take(self, timestep: int) -> Snapshot:
+        assert self._exporter is not None
+        version, epsilon, old = int(self._runner._weights_seq_no), self._epsilon(timestep), self._current
+        new = self._exporter.snapshot(version=version, explore=self._explore, epsilon=epsilon)
+        self._exporter.spot_check(new)
+        if old and old.same_as(new):  # Or clients would fetch it again.
+            return old
+        return new
+
+    def _epsilon(self, timestep: int) -> Sequence[tuple[float, float]]:
+        """DQN's schedule from here on, in this runner's own steps."""
+        module = self._runner.module
+        if not is_plain_dqn(module):
+            return ()
+        scheduler, runners = module.epsilon_schedule, self._runner.config.num_env_runners or 1
+        points = scheduler._schedule.endpoints if scheduler.use_schedule else ()
+        ahead = [((t - timestep) / runners, float(chance)) for t, chance in points if t > timestep]
+        return [(0.0, float(scheduler.update(timestep))), *ahead]
+
+    def _give_up(self, error: UnsupportedError) -> None:
+        self._exporter = self._current = None
+        self.reason, self._why = "not_exportable", str(error)
+
+    def _say(self) -> None:
+        if self.reason is None:
+            logger.info("Actions come from a snapshot of the policy, in the caller's thread.")
+        else:
+            surprising = self.reason == "not_exportable" and (self._port.realtime or self._port.subscribed)
+            why = _REASONS.get(self.reason) or self._why
+            level = logging.WARNING if surprising else logging.INFO
+            logger.log(level, "Actions come from the connectors, not from a snapshot, because %s.", why)

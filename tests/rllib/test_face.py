@@ -14,7 +14,7 @@ from safe_external_env.rllib.versions import HAS_RUNNER, RAY
 
 from ..support.clock import Call
 from ..support.drivers import Gearbox
-from ..support.envs import MultiRig, Rig, endless, eventually, obs
+from ..support.envs import OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
 from ..support.samplers import built, configure, mean_return, needs_face, rows, sampling
 
 pytestmark = [needs_face] if RAY else []  # With no Ray, the face still serves any other Gymnasium trainer.
@@ -119,6 +119,24 @@ def test_any_info_passes_through_rllibs_vector_env():
     with sampling("face", Rig(script)) as runner:
         [row] = rows(runner.sample(num_timesteps=1))
     assert row.info == {"joints": {"0": 1.5, "1": {"None": 2**100}}, "serial": -(2**127), "loop": {"again": "..."}}
+
+
+@needs_face
+@pytest.mark.parametrize("start", [0, 1])
+def test_the_migration_pages_two_ways_to_flatten_give_rllib_an_observation_that_it_can_read(start):
+    from ray.rllib.connectors.env_to_module import FlattenObservations
+
+    def script(env):
+        with env.episode() as episode:
+            for _ in range(3):
+                episode.get_action({"gear": start + 2, "speed": obs(7)})
+
+    space = gymnasium.spaces.Dict(gear=gymnasium.spaces.Discrete(3, start=start), speed=OBSERVATIONS)
+    config, wrap = configure("face"), gymnasium.wrappers.FlattenObservation if start else gymnasium.Wrapper
+    if not start:
+        config.env_runners(env_to_module_connector=lambda *args, **kwargs: FlattenObservations())
+    with sampling("face", Rig(script, observations=space), config, wrap) as runner:
+        assert rows(runner.sample(num_timesteps=1))[0].observation == [0, 0, 1, 7, 0, 0]
 
 
 GEARS = gymnasium.spaces.Discrete(3, start=-1)

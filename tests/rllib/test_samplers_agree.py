@@ -13,6 +13,7 @@ from safe_external_env import ActionTimeoutError, DriverStoppedError, Unsupporte
 from safe_external_env.rllib.versions import RAY
 
 from ..support import samplers
+from ..support.drivers import Gearbox
 from ..support.envs import MultiRig, Rig, endless, eventually, obs
 from ..support.samplers import rows, sampling
 
@@ -106,3 +107,13 @@ def test_log_applied_says_once_that_it_is_not_trained_on(sampler, caplog):
         worker.sample()
     [message] = [record.message for record in caplog.records if record.name == "safe_external_env"]
     assert re.search('(?s)"applied_action".*env_runner_cls=ExternalEnvRunner', message)
+
+
+@pytest.mark.parametrize("sampler", samplers.ALL)
+def test_a_batch_can_leave_the_process_whatever_its_infos_held(sampler, caplog):
+    from ray import cloudpickle
+
+    with sampling(sampler, Gearbox({}), batch_mode="complete_episodes", rollout_fragment_length=1) as worker:
+        arrived = cloudpickle.loads(cloudpickle.dumps(worker.sample()))
+    assert [row.reward for row in rows(arrived)] == [1] * 5
+    assert "info['rig'][0] holds a function that cannot be pickled" in caplog.text

@@ -1,4 +1,5 @@
 import pickle
+import re
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -25,8 +26,14 @@ HIDDEN = np.ma.masked_equal(F32(0.5, -1), -1)
 GRID = spaces.Box(-1, 1, (1, 2), np.float32)
 
 
+def rig_for(space):
+    if SPACES is not spaces and re.search("Text|Sequence|Graph", repr(space)):
+        pytest.skip("this Ray's gym has no such space")
+    return Rig(observations=space)
+
+
 def recorded(space, value):
-    with Rig(observations=space) as env:
+    with rig_for(space) as env:
         env.log_action(env.start_episode(), value, 0)
         return waiting_steps(env)[0].turns["agent0"].observation
 
@@ -125,7 +132,7 @@ def typed(value):
 def test_a_bad_observation_is_named_and_loses_nothing(space, bad, says, method):
     if bad is None and method == "end_episode":
         bad = [None, None]
-    with Rig(observations=space) as env:
+    with rig_for(space) as env:
         env.log_action(env.start_episode("a"), space.sample(), 0)
         env.log_returns("a", 3, {"k": 1})
         arguments = {"get_actions": ({"a": bad},), "log_action": ("a", bad, 0)}.get(method, ("a", bad))

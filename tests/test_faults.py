@@ -1,14 +1,15 @@
+import importlib.util
+
 import pytest
 
 from .support import samplers
 from .support.faults import inject
 
-CASES = [
-    (sampler, on_limit)
-    for sampler in ("play", "face", "base_env", "runner")
-    for on_limit in (["wait"] if sampler == "face" else ["raise", "wait", "evict"])
-    if sampler in ("play", *samplers.ALL)
-]
+ANY = ["raise", "wait", "evict"]
+LIMITS = {"play": ANY, "face": ["wait"], "base_env": ANY, "runner": ["raise", "evict"], "snapshot": ["wait"]}
+CAN_EXPORT = samplers.HAS_RUNNER and all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript")))
+AVAILABLE = ["play", *samplers.ALL, *(["snapshot"] if CAN_EXPORT else [])]
+CASES = [(sampler, on_limit) for sampler, own in LIMITS.items() if sampler in AVAILABLE for on_limit in own]
 
 
 @pytest.mark.parametrize(("sampler", "on_limit"), CASES)
@@ -16,4 +17,4 @@ def test_the_promises_hold_under_a_mix_of_faults(sampler, on_limit):
     faults, outcomes = inject(sampler, episodes=500, seed=1, on_limit=on_limit, rate=0.03)
     assert len(faults) >= 10
     assert outcomes["ended"] and outcomes["actions"]
-    assert bool(outcomes["fallbacks"]) == (sampler in ("play", "runner"))
+    assert bool(outcomes["fallbacks"]) == (sampler in ("play", "runner", "snapshot"))

@@ -7,10 +7,12 @@ applied action and the runner's best action each lie at a distance of their own 
 import asyncio
 import contextlib
 import itertools
+import os
 import random
 import threading
 import time
 from collections import Counter, deque
+from unittest import mock
 
 import numpy as np
 
@@ -26,7 +28,7 @@ from safe_external_env import (
 )
 
 from .clock import Call
-from .envs import ACTIONS, OBSERVATIONS
+from .envs import ACTIONS, OBSERVATIONS, port
 from .samplers import configure, sampling
 
 IDLE_TIMEOUT, ACTION_TIMEOUT = 0.02, 0.04
@@ -67,7 +69,7 @@ class Faulty(SafeExternalEnv):
         super().__init__(ACTIONS, OBSERVATIONS, self.limit, on_limit=on_limit, **timeouts)
         self.total, self.base_seed, self.rate = episodes, seed, rate
         self.refuses = sampler in ("face", "base_env")
-        self.best = 0 if sampler == "play" else BEST
+        self.best = BEST if sampler == "runner" else 0
         self.numbers, self.lock = itertools.count(), threading.Lock()
         self.holding, self.most_held, self.faults = set(), 0, Counter()
         names = ("started", "acted", "paid", "late", "applied", "hooks", "ended", "reported steps", "reported reward")
@@ -304,9 +306,30 @@ def through_the_runner(env, learner):
     read_the_runner(env, learner, config.env_runners(env_to_module_connector=lambda *args, **kwargs: Note()))
 
 
-def read_the_runner(env, learner, config):
+def through_a_snapshot(env, learner):
+    """Threads decide for themselves, and tasks wait for the runner. An exported policy has no faults to inject."""
+    import torch
+    from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
+    from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+    from ray.rllib.core.rl_module.torch import TorchRLModule
+
+    class Module(TorchRLModule):
+        def setup(self):
+            self.action_dist_cls = TorchCategorical
+
+        def _forward(self, batch, **kwargs):
+            right = batch["obs"][:, :2].sum(1, keepdim=True).long() % 10
+            return {"action_dist_inputs": 100.0 * (right == torch.arange(10))}
+
+    config = configure("runner").rl_module(rl_module_spec=RLModuleSpec(module_class=Module))
+    with mock.patch.dict(os.environ, SAFE_EXTERNAL_ENV_SNAPSHOTS="1"):
+        read_the_runner(env, learner, config, snapshot=True)
+
+
+def read_the_runner(env, learner, config, snapshot=False):
     with sampling("runner", env, config) as runner:
         while True:
+            learner.hesitate()  # An update, through which the callers wait.
             with contextlib.suppress(InjectedError):
                 for chunk in runner.sample(num_timesteps=50):
                     for t, observation in enumerate(chunk.get_observations()[:-1]):
@@ -314,6 +337,7 @@ def read_the_runner(env, learner, config):
                         ending = (last and chunk.is_terminated, last and chunk.is_truncated)
                         learner.row(observation, chunk.get_rewards(t), *ending, chunk.get_infos(t + 1))
                         learner.actions[int(observation[0]), int(observation[1])] = chunk.get_actions(t)
+            assert (port(env)._handoff.decider is not None) == snapshot
 
 
 ROUTES = {
@@ -321,6 +345,7 @@ ROUTES = {
     "face": through_the_face,
     "base_env": through_the_base_env,
     "runner": through_the_runner,
+    "snapshot": through_a_snapshot,
 }
 
 

@@ -82,6 +82,7 @@ class Ratios:
             self.learner = runner.config.build_learner(spaces=runner.get_spaces())
             weights = runner.module.get_state()
             self.learner.module.set_state(weights if runner.config.is_multi_agent else {"default_policy": weights})
+        self.from_a_snapshot = runner.env.port._handoff.decider is not None
         modules, self.rows = self.learner.module, self.rows + len(samplers.rows(episodes))
         pipeline = {"rl_module": modules, "batch": {}, "shared_data": {}, "metrics": self.learner.metrics}
         with torch.no_grad():
@@ -99,6 +100,10 @@ class Ratios:
 )
 @pytest.mark.parametrize("script", conformance.LATE, ids=lambda script: script.name)
 def test_the_batch_holds_what_the_motor_got_and_ppos_ratio_is_one(script, actions, lstm):
+    holds_what_the_motor_got(script, actions, lstm)
+
+
+def holds_what_the_motor_got(script, actions, lstm):
     model = {"fcnet_hiddens": [16], "use_lstm": lstm, "lstm_cell_size": 8, "max_seq_len": 3}
     ratios = Ratios()
     options = {"actions": actions, "adjust": lambda config: config.rl_module(model_config=model), "inspect": ratios}
@@ -107,3 +112,14 @@ def test_the_batch_holds_what_the_motor_got_and_ppos_ratio_is_one(script, action
     assert len(kinds) == 4
     assert len(ratios.values) == ratios.rows
     np.testing.assert_allclose(ratios.values, 1, atol=1e-4)
+    return ratios
+
+
+@samplers.needs_runner
+@pytest.mark.slow
+@pytest.mark.parametrize("lstm", [False, True], ids=["box", "lstm"])
+def test_the_same_holds_when_a_snapshot_serves(lstm, monkeypatch):
+    pytest.importorskip("onnxscript")
+    monkeypatch.setenv("SAFE_EXTERNAL_ENV_SNAPSHOTS", "1")
+    ratios = holds_what_the_motor_got(conformance.LATE[0], spaces.Box(0, 9, (1,)), lstm)
+    assert ratios.from_a_snapshot

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
 from .core.handoff import Decider
+from .core.ledger import SOLO
 from .core.lifecycle import Lifecycle
 from .core.records import ByAgent, Record, Step
 from .core.reports import EpisodeStats, OpenEpisode
@@ -90,6 +91,7 @@ class Port:
     def take(self, deadline: float | None = None, limit: int | None = None, *, bulk: bool = False) -> list[Step]:
         """Wait for steps, and return the oldest: at most one for each episode, unless in ``bulk``.
 
+        With ``limit=0`` it only waits, as long as the decider's ``batch`` allows.
         Returns nothing once ``deadline`` has passed. After a stop, it delivers what is queued, then raises. After
         an interrupt, the last step of an episode may come whose earlier one the sampler never got to see.
         """
@@ -223,7 +225,13 @@ class _Checked:
         port = self._port
         try:
             choices = self._decider(steps, timeout)
-            return choices and [(port._checked(step, own[0]), own[1]) for step, own in zip(steps, choices)]
+            if not choices or steps[0].actions is not None:
+                return choices
+            schema = port.schema
+            if schema.multi_agent:
+                return [(port._checked(step, own[0]), own[1]) for step, own in zip(steps, choices)]
+            convert = schema.policy_action.converter(SOLO)
+            return [({SOLO: convert(actions[SOLO])}, decisions) for actions, decisions in choices]
         except Exception as error:
             port._handoff.fail(error)
             port.abort([step.episode for step in steps], error)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from .records import ByAgent, Chooser, Record, Step
 from .waiting import Waker, here, wait
 
 MAX_LATE_RUN = 10_000  # Each leaves a step for the sampler to read.
+
+# A third of the cost of the class's own constructor, which is written in Python.
+_step: Callable[[tuple[Any, ...]], Step] = partial(tuple.__new__, Step)
 
 
 class Actions(dict[str, Any]):
@@ -137,7 +141,7 @@ class Ask:
         return not self.unanswered
 
     def _make_steps(self) -> list[Step]:
-        lifecycle, records = self._lifecycle, []
+        lifecycle, records, actions, fallback = self._lifecycle, [], self._actions, self._fallback
         for episode_id, by_agent in self._observations.items():
             record = lifecycle.renew(episode_id)
             if record.pending:
@@ -145,28 +149,29 @@ class Ask:
                     f"Episode {episode_id!r} is already waiting for an action in another thread or task. An episode "
                     "takes one step at a time; give each its own."
                 )
-            record.ledger.check(by_agent, self._actions, self._fallback)
+            record.ledger.check(by_agent, actions, fallback)
             records.append(record)
         if lifecycle.terms.lacks:
             lifecycle.terms.check_step(records, self._actions is not None, self._fallback is not None)
-        steps = []
+        steps, result, chooser, decisions = [], self.result, self._chooser, self._decisions
         for record, by_agent in zip(records, self._observations.values()):
-            self.result[record.episode_id] = {}
+            result[record.episode_id] = {}
             turns = record.ledger.observe(by_agent)
             if turns:
-                chosen = (self._actions, self._chooser, self._decisions)
-                steps.append(Step(record, turns, record.steps, False, *chosen, record.applied, record.late_run > 0))
+                applied, late = record.applied, record.late_run > 0
+                steps.append(_step((record, turns, record.steps, False, actions, chooser, decisions, applied, late)))
                 record.steps += 1
                 record.given = record.applied = None
         return steps
 
     def _hold(self, steps: list[Step]) -> None:
+        records, drop = self.records, self._lifecycle.leases.drop
         for step in steps:
             record = step.episode
-            self.records.append(record)
+            records.append(record)
             self.unanswered += 1
             record.pending, record.request = step, self
-            self._lifecycle.leases.drop(record)
+            drop(record)
         bound = self._lifecycle.action_timeout
         if self._fallback is not None and bound is not None and self.deadline is not None and steps:
             end_of_run = self._late_since(steps[0].episode) + bound
@@ -197,23 +202,22 @@ class Ask:
         with lifecycle.lock:
             now = lifecycle.clock.now()
             in_time = self.deadline is None or now < self.deadline
-            for row, step in enumerate(steps):
-                record = step.episode
-                if record.pending is not step:
-                    continue  # It closed meanwhile.
-                if choices is None:
-                    if step.actions is not None:
-                        self.deliver(record, step.actions)
+            own, chooser, decided = self._actions, self._chooser or "policy", []
+            for step, (actions, decisions) in zip(steps, choices or ()):
+                record, turns, number, _, _, _, _, applied, late = step
+                if record.pending is step:  # Or else it closed meanwhile.
+                    step = _step((record, turns, number, False, own or actions, chooser, decisions, applied, late))
+                    record.pending = step
+                    decided.append(step)
+                    if in_time or own is not None:
+                        self._answers[record] = own or actions
+                        self.unanswered -= 1
+            handoff.put_decided(decided)
+            for step in steps if choices is None else ():
+                if step.episode.pending is step:
+                    if own is not None:
+                        self.deliver(step.episode, own)
                     handoff.put(step)
-                    continue
-                actions, decisions = choices[row]
-                chosen: tuple[ByAgent, Chooser | None] = (step.actions or actions, step.chooser or "policy")
-                previous = (step.applied, step.late)
-                record.pending = Step(record, step.turns, step.number, False, *chosen, decisions, *previous)
-                handoff.put(record.pending)
-                if in_time or step.actions is not None:
-                    self._answers[record] = chosen[0]
-                    self.unanswered -= 1
             if not self.unanswered:
                 self._collect(now)
                 return True
@@ -259,7 +263,9 @@ class Ask:
                 if record.applied is None:
                     record.late_run = 0
                 # The driver may clamp its action in place.
-                result[record.episode_id] = {agent_id: _copy(action) for agent_id, action in given.items()}
+                copies = result[record.episode_id]
+                for agent_id, action in given.items():
+                    copies[agent_id] = action if isinstance(action, np.generic) else _copy(action)
                 record.pending = record.request = None
                 lifecycle.leases.renew(record, now)
                 continue
@@ -283,6 +289,4 @@ class Ask:
 
 
 def _copy(action: Any) -> Any:
-    if type(action) is np.ndarray:
-        return action.copy()
-    return action if isinstance(action, np.generic) else copy.deepcopy(action)
+    return action.copy() if type(action) is np.ndarray else copy.deepcopy(action)

@@ -6,7 +6,7 @@ import heapq
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Callable, Protocol
 
 from .clock import Clock
@@ -44,6 +44,7 @@ class Handoff:
         self._end: ErrorMaker | None = None
         self._failure: BaseException | None = None
         self._bytes = 0
+        self._urgent = False  # Until the queue is next empty: a step needs an answer, or ``wake`` was called.
         self._indices_made = 0
         self._free_indices: list[int] = []
         self._spent_indices: list[int] = []  # Free from the next take on, so that none appears twice in one.
@@ -69,7 +70,12 @@ class Handoff:
 
     def take_settled(self, limit: int | None) -> list[Step]:
         with self._lock:
-            return self._remove(list(islice(takewhile(_is_settled, self.unread), limit)))
+            steps = []
+            for step in islice(self.unread, limit):
+                if step.decisions is None and not step.last:
+                    break
+                steps.append(step)
+            return self._remove(steps)
 
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
         """An action that nobody waits for any more goes nowhere."""
@@ -119,10 +125,28 @@ class Handoff:
         self._bytes += size
         if step.decisions is not None and step.episode.answered == step.number:
             step.episode.answered += 1
-        batch = self.decider.batch if self.decider and not step.needs_answer else 1
+        self._urgent = self._urgent or step.needs_answer
+        self._wake_if_due()
+
+    def put_decided(self, steps: Sequence[Step]) -> None:
+        """As ``put`` for each, where the decider has just decided them in one call."""
+        unread, total = self.unread, 0
+        for step in steps:
+            size = unread[step] = step.nbytes + _STEP_BYTES
+            total += size
+            step.episode.answered += 1
+        self._bytes += total
+        self._wake_if_due()
+
+    @property
+    def due(self) -> bool:
+        """Whether the unread steps are worth a thread switch."""
+        return self._urgent or not self.decider or len(self.unread) >= self.decider.batch or self.full
+
+    def _wake_if_due(self) -> None:
         # Callers that are waking may be about to ask again. The last of them wakes the sampler, which
         # then finds one large batch, not many small ones.
-        if self._sleeper and not self._waking and (len(self.unread) >= batch or self.full):
+        if self._sleeper and not self._waking and self.due:
             self.wake()
 
     def resumed(self, request: object) -> None:
@@ -168,31 +192,29 @@ class Handoff:
         self.neglected_since = None
         while self._spent_indices:
             heapq.heappush(self._free_indices, self._spent_indices.pop())
+        unread = self.unread
         for step in steps:
             record = step.episode
             if record.index < 0:
                 self.renumber(record)
             if record.pending is step and step.actions is not None and record.request:
                 record.request.deliver(record, step.actions)  # It only waited for room.
-            owed = step.needs_answer
             # No call from here to the del, so that Ctrl-C cannot leave a step both taken and unread.
-            if owed:
+            if step.decisions is None and not step.last:
                 self.unanswered[step] = None
             record.read = step.number + 1
-            self._bytes -= self.unread[step]
-            del self.unread[step]
+            self._bytes -= unread[step]
+            del unread[step]
             if step.last:
                 self._spent_indices.append(record.index)
+        self._urgent = self._urgent and bool(unread)
         return steps
 
     def wake(self) -> None:
+        self._urgent = bool(self.unread)
         if self._sleeper:
             self._sleeper()
             self._sleeper = None
-
-
-def _is_settled(step: Step) -> bool:
-    return step.decisions is not None or step.last
 
 
 class _Take:
@@ -216,7 +238,7 @@ class _Take:
             failure, handoff._failure = handoff._failure, None
             if failure is not None:
                 raise failure
-            if handoff.unread:
+            if handoff.unread and (self._limit != 0 or handoff.due or handoff._end):
                 self.steps = handoff._pop(self._limit, self._bulk)
                 return True
             if handoff._end:

@@ -72,6 +72,8 @@ class Decider:
         if observer.learns:
             with self._lock:
                 seen = [observer(step.turns[SOLO].observation, True) for step in steps]
+        elif observer.is_idle:
+            seen = [[step.turns[SOLO].observation] for step in steps]
         else:
             seen = [observer(step.turns[SOLO].observation) for step in steps]
         if snapshot.recurrent:
@@ -89,8 +91,8 @@ class Decider:
             )
             choices.append(({SOLO: for_env[0]}, {SOLO: decision}))
         else:
-            rows = map(Decision, zip(*actions), seen if observer.stages else repeat(()), zip(*outputs), repeat(version))
-            choices.extend([({SOLO: action}, {SOLO: decision}) for action, decision in zip(for_env, rows)])
+            rows = zip(zip(*actions), seen if observer.stages else repeat(()), zip(*outputs), repeat(version))
+            choices = [({SOLO: action}, {SOLO: tuple.__new__(Decision, row)}) for action, row in zip(for_env, rows)]
         if snapshot.recurrent:
             for step, (_, decisions) in zip(steps, choices):
                 step.episode.memory = decisions[SOLO].outputs[-len(snapshot.state) :]

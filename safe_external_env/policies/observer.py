@@ -108,6 +108,7 @@ class Observer:
         self._split = structure.splitter(space)
         starts = [start_of(leaf) for leaf in structure.leaves(space)]
         self._starts = [(index, start) for index, start in enumerate(starts) if start is not None]
+        self.is_idle = not (stages or self._starts or kind(space) in ("Dict", "Tuple"))  # It only wraps in a list.
 
     def __call__(self, observation: Any, learn: bool = False) -> list[Any]:
         """With ``learn``, which is not thread-safe, a running filter first takes the observation in."""

@@ -8,14 +8,15 @@ import time
 from typing import Any
 
 from ...core.clock import Signal
-from ...core.records import Step
+from ...core.records import Record, Step
 from ...core.terms import Terms
 from ...port import STOPS, Port
 from . import freezing
 from .server import Order, Server, Waiting
 
-# How many decided steps gather before they are written. In real time, the writing must fit between two ticks.
-_BULK, _REALTIME_BULK = 512, 8
+# How many decided steps gather before they are written. Few, if the writing must fit between two ticks, or
+# callbacks wait for it.
+_BULK, _PROMPT_BULK = 768, 8
 
 
 class Collector:
@@ -26,7 +27,8 @@ class Collector:
         self._port = port
         self._lock = threading.RLock()
         self._deferred: list[Waiting] = []
-        port.attach(Terms("The runner", closed=lambda _: port.wake()))  # An ending may be what fills the batch.
+        self._awaits_endings = True
+        port.attach(Terms("The runner", closed=self._closed))
 
     def collect(self, order: Order) -> list[Any]:
         try:
@@ -77,12 +79,14 @@ class Collector:
     def _fill(self, order: Order) -> None:
         port, server = self._port, self.server
         waiting, self._deferred = self._deferred, []
+        self._awaits_endings = order.episodes is not None or server.has_callbacks
+        bulk = _PROMPT_BULK if server.has_callbacks else _BULK
         try:
             self._allow(order, waiting)
             port.begin()
             while not self._filled(order):
                 with self._lock:
-                    server.snapshots.decider.batch = min(_BULK, self._lacking(order))
+                    server.snapshots.decider.batch = min(bulk, self._lacking(order))
                     server.answer(waiting)
                 port.take(order.deadline, limit=0)  # Only waits.
                 with self._lock:
@@ -96,6 +100,10 @@ class Collector:
             server.snapshots.pause()
         # The next batch's first actions are for the next weights to choose.
         self._deferred = waiting
+
+    def _closed(self, episode: Record) -> None:
+        if self._awaits_endings:
+            self._port.wake()
 
     def _allow(self, order: Order, waiting: list[Waiting]) -> None:
         """Let drivers decide what this batch has room for, and no more, so that the data stays on-policy."""
@@ -228,7 +236,7 @@ class RealtimeCollector(Collector):
 
     def _set_bulk(self, order: Order) -> None:
         lacking = self._lacking(order) if self._wanted else 0
-        self.server.snapshots.decider.batch = lacking if 0 < lacking < _REALTIME_BULK else _REALTIME_BULK
+        self.server.snapshots.decider.batch = lacking if 0 < lacking < _PROMPT_BULK else _PROMPT_BULK
 
     def _after_round(self) -> None:
         order = self._order

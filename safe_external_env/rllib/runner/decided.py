@@ -15,6 +15,7 @@ from ...core.ledger import SOLO
 from ...core.records import Step
 from ...policies import Snapshot, structure
 from ...policies.observer import Observer
+from ...values.spaces import to_zero, zero_based
 from ..export import connectors
 from ..export.forward import is_plain_dqn
 from .tracks import Rows
@@ -26,7 +27,9 @@ class Reader:
     def __init__(self, runner: Any, snapshot: Snapshot, preprocessors: Sequence[Any]) -> None:
         module, names = runner.module, snapshot.network.outputs
         dqn = is_plain_dqn(module)
-        self._seen_space = runner._env_to_module.observation_space if preprocessors else None
+        self._seen_space = runner._env_to_module.observation_space
+        self._space, self._rewritten = snapshot.observation_space, bool(snapshot.observers[None].stages)
+        self._shifted = zero_based(self._space) is not self._space
         self._join_seen = structure.joiner(module.observation_space)
         self._join_action = structure.joiner(snapshot.action_space)
         first = int(dqn) if snapshot.draw else len(structure.leaves(snapshot.action_space))
@@ -52,7 +55,11 @@ class Reader:
         extras[WEIGHTS_SEQ_NO] = list(versions)
         if self._filter is not None and self._filter._update_stats:
             self._teach_filter(steps)
-        observations = None if self._seen_space is None else list(map(self._join_seen, seen))
+        observations = None
+        if self._rewritten:
+            observations = list(map(self._join_seen, seen))
+        elif self._shifted:
+            observations = [to_zero(step.turns[SOLO].observation, self._space) for step in steps]
         return Rows(steps, list(map(self._join_action, actions)), extras, observations, self._seen_space)
 
     def _teach_filter(self, steps: Sequence[Step]) -> None:

@@ -33,6 +33,7 @@ from .replies import SHARE_OF_TIMEOUT, Replies, StopFlag, no_metrics
 from .served_env import ServedEnv
 from .server import Order, Server
 from .snapshots import Snapshots
+from .tracks import to_numpy
 
 REPLAY_BACKLOG = 10_000
 MAX_FRUITLESS_RESTARTS = 10
@@ -256,7 +257,7 @@ class _ExternalRunner:
             self._recorder.add(chunks)
         if self.config.episodes_to_numpy:
             for chunk in chunks:
-                chunk.to_numpy()
+                to_numpy(chunk)
                 collector.give_way()
         steps = sum(map(len, chunks))
         if steps:

@@ -69,6 +69,7 @@ class Server:
         self._on_created, self._on_start, self._on_step, self._on_end = (
             EpisodeCallback(runner, f"on_episode_{event}") for event in ("created", "start", "step", "end")
         )
+        self.has_callbacks = bool(self._on_created or self._on_start or self._on_end)
         self._tracks: dict[Record, Track] = {}
         self._lifetime_seen, self._steps_since = 0, 0
         self._explore: bool = config.explore
@@ -131,11 +132,11 @@ class Server:
         """Write steps, and pass those that no snapshot decided, at most one an episode, through the connectors."""
         try:
             groups = []
-            for undecided, run in groupby(steps, _is_undecided):
-                if undecided:
+            for kind, run in groupby(steps, _kind):
+                if kind is None:
                     groups += self._absorb(list(run))
                 else:
-                    self._absorb_decided(run)
+                    self._absorb_decided(run, kind == "plain")
             return groups
         except Exception as error:
             self._port.abort(None, error)
@@ -189,7 +190,7 @@ class Server:
             self._finish(track)
         return groups
 
-    def _absorb_decided(self, steps: Iterable[Step]) -> None:
+    def _absorb_decided(self, steps: Iterable[Step], plain: bool) -> None:
         by_episode: dict[Record, list[Step]] = defaultdict(list)
         for step in steps:
             by_episode[step.episode].append(step)
@@ -197,10 +198,9 @@ class Server:
         rows, stop = self.snapshots.reader.read(list(chain.from_iterable(by_episode.values()))), 0
         self.served["snapshot"] += len(rows.steps)
         for own in by_episode.values():
-            for plain, run in groupby(own, _is_plain):
-                row, stop = stop, stop + len(list(run))
-                while row < stop:
-                    row += (plain and self._write_many(rows, row, stop)) or self._write_one(rows, row)
+            row, stop = stop, stop + len(own)
+            while row < stop:
+                row += (plain and self._write_many(rows, row, stop)) or self._write_one(rows, row)
 
     def _write_many(self, rows: Rows, start: int, stop: int) -> int:
         """How many it wrote, from the start. Zero, if the first needs the care of ``_write_one``."""
@@ -360,9 +360,8 @@ class Server:
         return seeded.sample()
 
 
-def _is_undecided(step: Step) -> bool:
-    return step.decisions is None
-
-
-def _is_plain(step: Step) -> bool:
-    return step.number > 0 and step.applied is None and step.chooser == "policy"
+def _kind(step: Step) -> str | None:
+    """None if no snapshot decided it. A plain one only adds a row of the policy's own."""
+    if step.decisions is None:
+        return None
+    return "plain" if step.number and step.applied is None and step.chooser == "policy" else "special"

@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
@@ -37,7 +38,7 @@ class Rows(NamedTuple):
     steps: Sequence[Step]
     actions: list[Any]
     extras: dict[str, list[Any]]
-    seen: list[Any] | None  # The observations, where connectors would have rewritten them.
+    seen: list[Any] | None  # The observations, where they are shifted, or connectors would have rewritten them.
     seen_space: Any
 
     def decision(self, row: int) -> Decision:
@@ -142,8 +143,7 @@ class SingleAgentTrack(Track):
     def extend(self, rows: Rows, start: int, stop: int) -> None:
         """As ``write`` and then ``adopt`` for each row. None is a first step, and no action among them is replaced."""
         episode, pending, count = self.episode, self.decisions[SOLO], stop - start
-        turns = [self._env.turns_of(step)[SOLO] for step in rows.steps[start:stop]]
-        observations, rewards, infos, *_ = zip(*turns)
+        observations, rewards, infos, *_ = zip(*[step.turns[SOLO] for step in rows.steps[start:stop]])
         episode.observations.data += observations if rows.seen is None else rows.seen[start:stop]
         episode.rewards.data += rewards
         episode.infos.data += infos
@@ -293,3 +293,12 @@ class MultiAgentTrack(Track):
                 ):
                     getattr(successor, held)[agent_id] = getattr(chunk, held)[agent_id]
         return successor
+
+
+def to_numpy(chunk: Any) -> None:
+    """RLlib's own method, but that stacks arrays in a Python loop."""
+    if isinstance(chunk, SingleAgentEpisode) and len(chunk):
+        for buffer in (chunk.observations, chunk.actions, *chunk.extra_model_outputs.values()):
+            if not buffer.finalized and type(buffer.data[0]) is np.ndarray:
+                buffer.data, buffer.finalized = np.array(buffer.data, buffer.data[0].dtype), True
+    chunk.to_numpy()

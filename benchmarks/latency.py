@@ -14,18 +14,20 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 from safe_external_env import ExternalEnvRunner, SafeExternalEnv
 
-from .steps import BOX, OBSERVATIONS, observe
+from .steps import BOX, OBSERVATIONS, Connectors, observe
+
+PATHS = {"snapshot": ExternalEnvRunner, "connectors": Connectors}
 
 
 class Loop(SafeExternalEnv):
     def __init__(self, config):
         for thread in os.listdir("/proc/self/task") if config["core"] is not None else ():
             os.sched_setaffinity(int(thread), {config["core"]})
-        self.hertz, self.waits = config["hertz"], array("d")
+        self.hertz, self.waits, self.began = config["hertz"], array("d"), None
         super().__init__(BOX, OBSERVATIONS, max_concurrent=1, realtime=config["realtime"])
 
     def run(self):
-        tick = RateLimiter(self.hertz, warn=False)
+        tick, self.began = RateLimiter(self.hertz, warn=False), time.perf_counter()
         while True:
             with self.episode() as episode:
                 for t in range(200):
@@ -37,32 +39,39 @@ class Loop(SafeExternalEnv):
                 episode.end(observe(200), truncated=True)
 
 
-def measure(hertz, realtime, updates, core):
-    config = PPOConfig().environment(Loop, env_config={"hertz": hertz, "realtime": realtime, "core": core})
-    algorithm = config.env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=1).build_algo()
+def measure(path, hertz, updates, core, options):
+    settings = {"hertz": hertz, "realtime": not options.no_realtime, "core": core}
+    config = PPOConfig().environment(Loop, env_config=settings).training(num_epochs=options.epochs)
+    algorithm = config.env_runners(env_runner_cls=PATHS[path], num_env_runners=1).build_algo()
     stolen = psutil.cpu_times().steal
     try:
         for _ in range(updates):
-            dropped = algorithm.train()["env_runners"]["external_env"]["steps_dropped"]
-        [waits] = algorithm.env_runner_group.foreach_env_runner(lambda r: r.env.waits[:], local_env_runner=False)
+            health = algorithm.train()["env_runners"]["external_env"]
+        [(waits, seconds)] = algorithm.env_runner_group.foreach_env_runner(
+            lambda runner: (runner.env.waits[:], time.perf_counter() - runner.env.began), local_env_runner=False
+        )
     finally:
         algorithm.stop()
+    assert health[f"actions_from_{path}"] > 0.9 * len(waits), health
     milliseconds = 1e3 * np.array(waits)
-    p50, p99 = np.percentile(milliseconds, [50, 99])
+    (p50, p99), late = np.percentile(milliseconds, [50, 99]), np.mean(milliseconds > 1e3 / hertz)
     print(
-        f"{hertz} Hz, realtime={realtime}, {updates} updates, {len(waits)} actions: p50 {p50:.2f} ms, "
-        f"p99 {p99:.2f} ms, worst {milliseconds.max():.1f} ms, "
-        f"{np.mean(milliseconds > 1e3 / hertz):.3%} longer than a tick, {dropped:.0f} steps dropped; "
-        f"the hypervisor took {psutil.cpu_times().steal - stolen:.2f} s",
+        f"{hertz} Hz, {path}, {updates} updates, {len(waits)} actions at {len(waits) / seconds:.0f} a second: "
+        f"p50 {p50:.3f} ms, p99 {p99:.3f} ms, worst {milliseconds.max():.1f} ms, {late:.3%} longer than a tick, "
+        f"{health['steps_dropped']:.0f} steps dropped; the hypervisor took {psutil.cpu_times().steal - stolen:.2f} s",
         flush=True,
     )
+    return p50
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hertz", type=int, nargs="+", default=[1000, 2000])
     parser.add_argument("--updates", type=int, default=10)
-    parser.add_argument("--hertz", type=int, nargs="+", default=[250, 500])
+    parser.add_argument("--connector-updates", type=int, default=2, help="for the comparison; 0 leaves it out")
+    parser.add_argument("--epochs", type=int, default=PPOConfig().num_epochs, help="fewer make an update shorter")
     parser.add_argument("--no-pinning", action="store_true", help="let the system place the processes")
+    parser.add_argument("--no-realtime", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     os.environ.setdefault("RAY_worker_niceness", "0")
@@ -71,10 +80,12 @@ def main():
         *others, core = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, others)
     ray.init(num_cpus=2, include_dashboard=False)
-    print("Target at 250 Hz with realtime: at most 0.2% longer than a tick, and none longer than 25 ms.")
+    print("Target at 1000 Hz: at most 0.1% longer than a tick, and a p50 of at most 0.25 of the connectors'.")
     for hertz in options.hertz:
-        measure(hertz, True, options.updates, core)
-    measure(options.hertz[0], False, 2, core)
+        p50 = measure("snapshot", hertz, options.updates, core, options)
+        if options.connector_updates:
+            baseline = measure("connectors", hertz, options.connector_updates, core, options)
+            print(f"{hertz} Hz: ratio of p50 {p50 / baseline:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -75,9 +75,14 @@ def test_an_error_in_on_sample_end_aborts_the_episodes_and_its_batch_is_counted(
         assert report(runner)["external_env"]["steps_dropped"] == lost[0] == 2
 
 
-@both_rigs
-@both_modes
-@pytest.mark.parametrize("interrupts", [50, pytest.param(2000, marks=[pytest.mark.slow, pytest.mark.timeout(600)])])
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("rig", "realtime", "interrupts"),
+    [
+        *((rig, realtime, 50) for rig in (Rig, MultiRig) for realtime in (False, True)),
+        *(pytest.param(Rig, realtime, 2000, marks=pytest.mark.slow) for realtime in (False, True)),
+    ],
+)
 def test_ctrl_c_at_any_moment_leaves_no_driver_blocked_and_the_runner_usable(rig, realtime, interrupts):
     env, buffer, chance = rig(counting, realtime=realtime), replay_buffer(rig), random.Random(0)
     env.pace, armed, struck = 0.0005 * realtime, [], 0

@@ -194,6 +194,7 @@ class Exporter:
         module = self._module
         with torch.no_grad():
             output = module.forward_inference(self._forward.batch(self._tensors(rows, states)))
+            output[Columns.ACTION_LOGP] = None  # RLlib cannot compute it for the best of several nested actions.
             GetActions()._get_actions(output, module, False)
         real = convert_to_numpy(output[Columns.ACTIONS])
         struct = get_base_struct_from_space(module.action_space)

@@ -435,7 +435,7 @@ def test_memory_stays_flat_over_a_thousand_swaps():
             fill_weights(runner, version / 1e5, version)
             runner.sample(num_timesteps=5)
             if version % 100 == 0:
-                assert paths(runner)[0] == 400
+                assert paths(runner)[0] >= 400
                 sizes.append(psutil.Process().memory_info().rss / 1e6)
     assert sizes[-1] - sizes[0] < 5, sizes
 

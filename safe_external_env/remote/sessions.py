@@ -209,6 +209,8 @@ class Session:
         lane.running, lane.task = "", None
         if lane.record is None:
             self._lanes.pop(lane.name, None)
+        if not self._unanswered:  # No other reply is coming that could share the frame.
+            self.visitor.flush()
 
     def _answer(self, lane: Lane, message: Message) -> None:
         kind, requests, episode_id = message["type"], self._sessions.requests, lane.episode_id

@@ -16,7 +16,7 @@ from ..support.envs import MultiRig, Rig
 from ..support.policies import COMMANDS, MIXED
 from .ends import READING, local_server, say
 
-LONGEST = 1800  # No child outlives this, whatever becomes of its parent.
+LONGEST = 3600  # No child outlives this, whatever becomes of its parent.
 
 
 warnings = []

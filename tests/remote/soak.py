@@ -13,7 +13,7 @@ from ..support.envs import eventually
 from .ends import Child, local_server
 from .proxy import Proxy
 
-LIMIT, LINK_TIMEOUT, THREADS = 8, 1.0, 4
+LIMIT, LINK_TIMEOUT, THREADS = 48, 1.0, 24
 CLIENTS = ("local", "local", "remote")
 
 
@@ -28,7 +28,7 @@ def soak(episodes, seed, faultiness=1):
         if stats.started != stats.open + stats.ended + stats.aborted:
             unbalanced.append(stats)
 
-    chances = {"jitter": 2e-3 * faultiness, "stall": 1e-4 * faultiness, "cut": 5e-4 * faultiness}
+    chances = {"jitter": 1e-2 * faultiness, "stall": 5e-4 * faultiness, "cut": 2e-3 * faultiness}
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(local_server(on_step=on_step, max_concurrent=LIMIT, on_limit="wait"))
         proxy = stack.enter_context(Proxy(server.port, seed=seed, stall_for=LINK_TIMEOUT, **chances))

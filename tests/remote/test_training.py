@@ -1,0 +1,154 @@
+"""RLlib behind the server, and clients in processes that have no Ray."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from safe_external_env import PolicyServer, connect
+from safe_external_env.parts import port_of
+
+from ..support import conformance, samplers
+from ..support.policies import needs
+from ..support.samplers import built, configure, mean_return, needs_ray, needs_runner, rows, sampling, steps_sampled
+from .ends import ROOT, Child, MultiServer, Server, answering
+
+pytestmark = needs_ray
+NEWEST = samplers.CONCURRENT[-1] if samplers.CONCURRENT else None
+CARTPOLE = spaces.Box(-np.inf, np.inf, (4,), np.float32)
+LOCAL = pytest.param("local", marks=[needs_runner, needs("onnxruntime", "onnxscript")])
+
+
+@pytest.fixture(autouse=True)
+def snapshots_only_where_needed(request, monkeypatch):
+    """An export takes seconds."""
+    monkeypatch.setenv("SAFE_EXTERNAL_ENV_SNAPSHOTS", str(int("local" in request.node.name)))
+
+
+def conformance_cases():
+    for script in conformance.SCRIPTS:
+        marks = [needs_runner] * (script in conformance.LATE)
+        slow = [pytest.mark.slow] * (script is not conformance.GAMES[0])
+        yield pytest.param(script, "remote", marks=marks + slow, id=f"{script.name}-remote")
+        yield pytest.param(script, "local", marks=[*LOCAL.marks, pytest.mark.slow], id=f"{script.name}-local")
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("script", "mode"), conformance_cases())
+def test_conformance(script, mode, port):
+    settings = {"rollout_fragment_length": 7}
+    if script.multi:
+        settings.update(policies={"even", "odd"}, mapping=lambda agent: ("even", "odd")[agent % 2])
+    server = (MultiServer if script.multi else Server)(port=port)
+    actual, filler_rows = defaultdict(list), 0
+    with Child("conform", server.address, mode, script.name) as client, sampling(NEWEST, server, **settings) as worker:
+        while filler_rows < 21 * script.width:
+            for row in rows(worker.sample()):
+                number, agent, _ = map(int, row.observation)
+                if number == conformance.FILLER:
+                    filler_rows += 1
+                else:
+                    actual[number, agent].append(row)
+        told = client.hear()
+    expected = defaultdict(list, {tuple(key): own for key, own in told["expected"]})
+    assert actual and told["local"] == (mode == "local" and not script.multi)
+    for key in {*expected, *actual}:
+        conformance.compare(NEWEST, actual[key], expected[key])
+
+
+@samplers.needs_face
+@pytest.mark.slow
+def test_the_server_needs_no_runner_of_ours_for_one_episode_at_a_time(port):
+    @contextlib.contextmanager
+    def link(env):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(connect, env, f"127.0.0.1:{port}", inference_mode="remote", link_timeout=60)
+            try:
+                yield Server(port=port)
+            finally:
+                port_of(env).close()
+
+    conformance.conforms("face", conformance.SERIAL[0], link=link)
+
+
+def test_rllibs_own_client_is_told_which_import_to_change():
+    theirs = pytest.importorskip("ray.rllib.env.policy_client")
+    with answering(Server()) as server:
+        client = theirs.PolicyClient(f"http://127.0.0.1:{server.port}", inference_mode="remote")
+        pytest.raises(OSError, client.start_episode).match("from safe_external_env import PolicyClient")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("ray_cluster")
+def test_each_runner_takes_a_port_of_its_own(port, other_port):
+    def make(config):
+        os.environ["SAFE_EXTERNAL_ENV_SNAPSHOTS"] = "0"  # In the runner's own process.
+        return PolicyServer(spaces.Discrete(2), CARTPOLE, port=(port, port, other_port)[config.worker_index])
+
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(Child("cartpole", f"127.0.0.1:{own}")) for own in (port, other_port)]
+        with built(configure(NEWEST, make, runners=2, train_batch_size=400)) as algorithm:
+            assert steps_sampled(algorithm.train()) >= 400
+        assert all(client.hear()["steps"] for client in clients)
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    with subprocess.Popen(command, cwd=ROOT, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def train_cartpole(port, goal):
+    command = [sys.executable, "examples/cartpole_server.py", f"--port={port}", f"--goal={goal}", "--iterations=20"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=840)
+    assert done.returncode == 0 and "Learned." in done.stdout, done.stdout + done.stderr
+
+
+@needs_runner
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("mode", ["remote", LOCAL])
+def test_ppo_learns_cartpole_from_three_clients(mode, port):
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(Child("cartpole", f"127.0.0.1:{port}", "--inference", mode)) for _ in range(3)]
+        train_cartpole(port, goal=80)
+        for client in clients:
+            best = max(client.heard(), key=lambda episode: episode["steps"])
+            assert best["steps"] > 80 and best["local"] == (mode == "local")
+
+
+@needs_runner
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
+def test_a_client_in_javascript_trains_a_policy(port):
+    client = "examples/cartpole_client.mjs"
+    assert len((ROOT / client).read_text().splitlines()) < 60
+    with running("node", "--experimental-websocket", client, f"ws://127.0.0.1:{port}", stdout=subprocess.DEVNULL):
+        train_cartpole(port, goal=60)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_turn_based_game_trains_two_policies_from_a_client_in_each_mode(port):
+    def make(config):
+        return MultiServer(spaces.Discrete(3), spaces.Box(0, 1, (3,), np.float32), port=port)
+
+    players = {"policies": {"first", "second"}, "mapping": lambda agent: ("first", "second")[agent]}
+    config = configure(NEWEST, make, **players, train_batch_size=200, minibatch=50, epochs=4, lr=0.01, gamma=0.1)
+    address = f"127.0.0.1:{port}"
+    with Child("turn_based", address, "remote"), Child("turn_based", address, "local"), built(config) as algorithm:
+        # The players want different actions for one card, so one policy for both could earn 2 at most.
+        assert any(mean_return(algorithm.train()) > 3.3 for _ in range(40))

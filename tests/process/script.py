@@ -187,8 +187,9 @@ elif route == "sigterm in a hook":
     env.end_episode("idle", None)
     time.sleep(60)
 elif route == "hooks wait for each other":
-    both = threading.Barrier(2)
-    env.on_episode_closed = lambda report: (both.wait(20), note(report.episode_id))
+    extras = [env.start_episode() for _ in range(3)]  # More than the main thread and the driver's could run.
+    everyone = threading.Barrier(5)
+    env.on_episode_closed = lambda report: (everyone.wait(20), report.episode_id in extras or note(report.episode_id))
 elif route == "blocked executor":
     ThreadPoolExecutor().submit(env.get_action, "idle", obs(0))
 elif route == "fork":

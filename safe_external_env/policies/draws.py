@@ -11,7 +11,7 @@ import numpy as np
 from . import structure
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-_ONE, _TWO = np.float32(1), np.float32(2)
+_TWO = np.float32(2)
 _EDGE = np.float32(1 - 1e-6)  # RLlib's bound on a squashed action, whose inverse would be infinite at 1.
 _LOG_STD = np.float32(-5), np.float32(2)  # And on a squashed Gaussian's logarithm of the deviation.
 
@@ -79,8 +79,7 @@ class SquashedGaussian(Gaussian):
         return np.tanh(super().sample(inputs, random))
 
     def logp(self, inputs: Any, actions: Any) -> Any:
-        # Near the edge the last bit of an action matters, so it is rounded as RLlib's rescaling rounds it.
-        raw = np.arctanh(np.clip((actions + _ONE) - _ONE, -_EDGE, _EDGE))
+        raw = np.arctanh(np.clip(actions, -_EDGE, _EDGE))
         slope = _TWO * (math.log(2) - raw - np.logaddexp(np.float32(0), -_TWO * raw))
         return super().logp(inputs, raw) - slope.sum(axis=1)
 
@@ -104,6 +103,8 @@ class Draw:
         if len(kinds) != len(leaves):
             raise ValueError(f"{len(kinds)} distributions do not fit {space}")
         self.kinds = list(kinds)
+        # Near the edges, RLlib's log-probability of a squashed action differs from one version to the next.
+        self.has_rllibs_logp = "squashed_gaussian" not in kinds
         parts = [_KINDS[name](leaf) for name, leaf in zip(kinds, leaves)]
         self.width = sum(part.width for part in parts)
         self._parts = list(zip(parts, _slices([part.width for part in parts])))

@@ -45,6 +45,9 @@ def test_log_probabilities_are_rllibs(space, distribution):
     (draw, distribution), random = both(space, distribution), np.random.default_rng(0)
     inputs = random.normal(0, 1, (DRAWS, draw.width)).astype(np.float32)
     actions = draw.sample(inputs, random)
+    if not draw.has_rllibs_logp:
+        inside = (np.abs(actions[0]) < 0.9).all(axis=1)
+        inputs, actions = inputs[inside], [actions[0][inside]]
     real = distribution.from_logits(torch.from_numpy(inputs))
     nested = tree.unflatten_as(real.sample(), list(map(torch.from_numpy, actions)))
     np.testing.assert_allclose(draw.logp(inputs, actions), real.logp(nested), rtol=1e-5, atol=1e-4)

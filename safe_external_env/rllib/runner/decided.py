@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import tree
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.columns import Columns
@@ -26,6 +27,7 @@ class Reader:
 
     def __init__(self, runner: Any, snapshot: Snapshot, preprocessors: Sequence[Any]) -> None:
         module, names = runner.module, snapshot.network.outputs
+        self._module = module
         dqn = is_plain_dqn(module)
         self._seen_space = runner._env_to_module.observation_space
         self._space, self._rewritten = snapshot.observation_space, bool(snapshot.observers[None].stages)
@@ -50,8 +52,8 @@ class Reader:
         if self._state is not None:
             extras[Columns.STATE_OUT] = [_nest(self._state, own[self._state_at :]) for own in outputs]
         if self._draw:
-            leaves = [np.array(leaf) for leaf in zip(*actions)]
-            extras[Columns.ACTION_LOGP] = list(self._draw.logp(np.array(by_output[0]), leaves))
+            logp = self._draw.logp if self._draw.has_rllibs_logp else self._logp_by_rllib
+            extras[Columns.ACTION_LOGP] = list(logp(np.array(by_output[0]), list(map(np.array, zip(*actions)))))
         extras[WEIGHTS_SEQ_NO] = list(versions)
         if self._filter is not None and self._filter._update_stats:
             self._teach_filter(steps)
@@ -61,6 +63,10 @@ class Reader:
         elif self._shifted:
             observations = [to_zero(step.turns[SOLO].observation, self._space) for step in steps]
         return Rows(steps, list(map(self._join_action, actions)), extras, observations, self._seen_space)
+
+    def _logp_by_rllib(self, inputs: Any, leaves: Sequence[Any]) -> Any:
+        distribution = self._module.get_exploration_action_dist_cls().from_logits(torch.from_numpy(inputs))
+        return distribution.logp(self._join_action(list(map(torch.from_numpy, leaves)))).numpy()
 
     def _teach_filter(self, steps: Sequence[Step]) -> None:
         moments = connectors.stages([self._filter], None)[0].moments  # type: ignore[union-attr]

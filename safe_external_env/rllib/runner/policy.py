@@ -52,7 +52,8 @@ class Policy:
         self._preprocessors = self._only_preprocessors()
         if self._preprocessors is not None:
             space = runner.env.action_space
-            self._draw = draw_of(self.module.get_exploration_action_dist_cls(), space)
+            draw = draw_of(self.module.get_exploration_action_dist_cls(), space)
+            self._draw = draw if draw and draw.has_rllibs_logp else None
             self._scaling = Scaling(scaling_mode(runner._module_to_env), space)
             self._split, self._join = structure.splitter(space), structure.joiner(space)
 

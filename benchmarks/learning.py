@@ -1,16 +1,41 @@
-"""The env steps that each sampler needs to solve a task. Name tasks to run only those."""
+"""The env steps that each sampler needs to solve a task."""
 
-import sys
+import argparse
+import random
 
 import ray
+from gymnasium.spaces import Box
+from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.sac import SACConfig
 
+from safe_external_env import ExternalEnvRunner, SafeExternalEnv
 from safe_external_env.rllib.versions import HAS_RUNNER
 from tests.support import drivers
 from tests.support.samplers import built, configure, mean_return, steps_sampled
 
 PPO = {"train_batch_size": 1000, "minibatch": 125, "epochs": 6, "lr": 1e-3, "vf_loss_coeff": 0.01, "hidden": (32, 32)}
 GIVE_UP = 100_000
+
+
+class Aim(SafeExternalEnv):
+    """Four targets to an episode, and a cost for the distance from each."""
+
+    def __init__(self, config):
+        super().__init__(Box(-1, 1, (1,)), Box(-1, 1, (1,)))
+
+    def run(self):
+        chance = random.Random(0)
+        while True:
+            with self.episode() as episode:
+                for _ in range(4):
+                    target = chance.uniform(-0.8, 0.8)
+                    episode.log_returns(-abs(episode.get_action([target])[0] - target))
+                episode.end([0])
+
+
+class Connectors(ExternalEnvRunner):
+    use_snapshots = False
 
 
 def cartpole(sampler, env=drivers.CartPole, settings=None, **env_config):
@@ -30,6 +55,19 @@ def recall():
     )
 
 
+def sac():
+    settings = {"hidden": (32,), "train_batch_size": 64, "num_steps_sampled_before_learning_starts": 100}
+    quick = {"actor_lr": 1e-2, "critic_lr": 1e-2, "alpha_lr": 1e-2, "initial_alpha": 0.1, "rollout_fragment_length": 10}
+    reports = {"min_time_s_per_iteration": 0, "min_sample_timesteps_per_iteration": 200}
+    return configure("runner", Aim, SACConfig, **settings, **quick, **reports)
+
+
+def appo():
+    settings = {"train_batch_size": 100, "lr": 1e-2, "rollout_fragment_length": 50, "entropy_coeff": 0}
+    reports = {"min_time_s_per_iteration": 0, "min_sample_timesteps_per_iteration": 500}
+    return configure("runner", Aim, APPOConfig, **settings, **reports)
+
+
 def echo(sampler):
     return configure(sampler, drivers.Echo, policies={"p0", "p1"}, mapping="p{}".format, **{**PPO, "lr": 1e-2})
 
@@ -41,6 +79,8 @@ TASKS = {  # The config, the mean return to reach, and how many seeds.
     "realtime": (lambda: cartpole("runner", settings={"runners": 1}, realtime=True, pace=0.001), 150, 1),
     "interleaved": (lambda: cartpole("base_env", settings={"rollout_fragment_length": 200}, width=5), 150, 1),
     "dqn-logged": (dqn, 150, 1),
+    "sac": (sac, -0.8, 1),  # Random actions get about -2.4.
+    "appo": (appo, -0.8, 1),
     "recall": (recall, 0.95, 1),  # Without memory, 0.5 is the most.
     "turns-base-env": (lambda: echo("base_env"), 3.8, 1),
     "turns-runner": (lambda: echo("runner"), 3.8, 1),
@@ -58,11 +98,21 @@ def steps_to_solve(config, target):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS), help=f"some of {list(TASKS)}")
+    parser.add_argument("--seeds", type=int, help="in place of each task's own number")
+    options = parser.parse_args()
     ray.init(num_cpus=4, include_dashboard=False)
-    for name in sys.argv[1:] or TASKS:
+    for name in options.tasks:
         make, target, seeds = TASKS[name]
-        steps = [steps_to_solve(make().debugging(seed=seed), target) for seed in range(1, seeds + 1)]
-        print(f"{name}: a mean return of {target} after {steps} steps", flush=True)
+        usual = make().env_runner_cls
+        paths = {", snapshot": usual, ", connectors": Connectors} if usual is ExternalEnvRunner else {"": usual}
+        for path, runner in paths.items():
+            configs = [make().debugging(seed=seed + 1) for seed in range(options.seeds or seeds)]
+            for config in configs:
+                config.env_runner_cls = runner
+            steps = [steps_to_solve(config, target) for config in configs]
+            print(f"{name}{path}: a mean return of {target} after {steps} steps", flush=True)
 
 
 if __name__ == "__main__":

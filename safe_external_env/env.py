@@ -25,6 +25,7 @@ from .rllib import versions
 from .samplers.face import GymnasiumFace
 from .values import spaces
 from .values.converters import refusal
+from .values.infos import InfoCopier
 from .values.schema import MultiAgentSchema, Schema, flag
 
 if versions.RAY:
@@ -246,6 +247,8 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             DeviceClaimedError: Another driver holds the ``exclusive`` name.
         """
         supervisor = self._safe_external_env.supervisor
+        if versions.RAY and job_exit.in_worker():
+            InfoCopier.in_worker = True
         if supervisor.start() and versions.RAY:
             job_exit.follow(supervisor)
 

@@ -35,9 +35,13 @@ _NAMESPACE = b"safe_external_env"
 _IMPORTED_IN = os.getpid()
 
 
+def in_worker() -> bool:
+    return bool(_mode() == ray.WORKER_MODE)
+
+
 def follow(supervisor: Supervisor) -> None:
     """In a Ray worker, have the env closed when its script or its Ray goes."""
-    if _mode() != ray.WORKER_MODE:
+    if not in_worker():
         return
     node, listed = _worker().node, threading.Event()
     _spawn(_hold, supervisor, _head(), "Ray's head")

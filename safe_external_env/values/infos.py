@@ -19,6 +19,9 @@ _DEEPEST = 32
 class InfoCopier:
     """A part that cannot travel is replaced by text, with a warning, since it would take its batch with it."""
 
+    #: Whether batches leave this process. Where they do not, a callback gets even what cannot be pickled.
+    in_worker = False
+
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
         self._warn_once = warn_once
 
@@ -55,7 +58,8 @@ class InfoCopier:
 
     def _picklable(self, value: Any, name: str) -> Any:
         try:
-            _pickle(value)
+            if self.in_worker:
+                _pickle(value)
         except Exception as error:
             cause = f"holds a {type(value).__name__} that cannot be pickled ({type(error).__name__})"
             return self._replace(name, cause, reprlib.repr(value))

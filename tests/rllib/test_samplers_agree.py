@@ -110,9 +110,10 @@ def test_log_applied_says_once_that_it_is_not_trained_on(sampler, caplog):
 
 
 @pytest.mark.parametrize("sampler", samplers.ALL)
-def test_a_batch_can_leave_the_process_whatever_its_infos_held(sampler, caplog):
+def test_a_batch_can_leave_a_worker_whatever_its_infos_held(sampler, caplog, monkeypatch):
     from ray import cloudpickle
 
+    monkeypatch.setattr("safe_external_env.values.infos.InfoCopier.in_worker", True)
     with sampling(sampler, Gearbox({}), batch_mode="complete_episodes", rollout_fragment_length=1) as worker:
         arrived = cloudpickle.loads(cloudpickle.dumps(worker.sample()))
     assert [row.reward for row in rows(arrived)] == [1] * 5

@@ -228,7 +228,9 @@ def stored(info):
 
 
 @pytest.mark.parametrize("part", [lambda env: lambda: env, weakref.ref], ids=["closure", "weak reference"])
-def test_the_part_of_an_info_that_does_not_pickle_becomes_text_and_is_named_once(part, caplog):
+def test_the_part_of_an_info_that_does_not_pickle_becomes_text_and_is_named_once(part, caplog, monkeypatch):
+    assert callable(stored(lambda env: {"read": part(env)})["read"])  # It is kept where it need not travel.
+    monkeypatch.setattr("safe_external_env.values.infos.InfoCopier.in_worker", True)
     info = pickle.loads(pickle.dumps(stored(lambda env: {"arm": {"read": [part(env), 1], "angle": 0.5}})))
     assert (type(info["arm"]["read"][0]), info["arm"]["read"][1], info["arm"]["angle"]) == (str, 1, 0.5)
     [record] = caplog.records

@@ -113,8 +113,8 @@ class Link:
                 break
             await asyncio.sleep(0.002)
         before = relay.port.stats().lost_steps if relay else 0
-        dialing.cancel()
-        await asyncio.wait([dialing])
+        while dialing.cancel():  # Before Python 3.12, wait_for can swallow a cancellation.
+            await asyncio.wait([dialing], timeout=0.1)
         self._fail(messages.env_closed())
         if relay and relay.port.stats().lost_steps > before:
             lost = relay.port.stats().lost_steps - before

@@ -77,7 +77,8 @@ class LocalPolicy:
                 if next_ask:
                     next_ask.cancel()
                 usable = await self._load(data)
-                self._release_waiters()
+                if self._offers.empty():  # Or a newer one has come meanwhile.
+                    self._release_waiters()
                 if usable and (self._follow or data is None):
                     rest = min(_REST * (loop.time() - began), _LONGEST_REST)
                     next_ask = loop.call_later(rest, connection.send, {"type": "get_policy", "wait": True})

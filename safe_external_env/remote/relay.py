@@ -101,7 +101,7 @@ class Relay:
             table.clear()
         self._unanswered = self._weight = 0
         error = LinkError(f"The link to the server at {self._dialer.name} is lost: {reason}.")
-        self._abort([track.record for track in tracks if track.admission is None], error)
+        self._abort([track.record for track in tracks if track.admission is None and not track.closed], error)
         for track in tracks:
             self._count_lost(sum(sent.counted for sent in track.sent))
             if track.admission is not None and not track.closed:
@@ -135,6 +135,9 @@ class Relay:
                 self.fail(stop)
             except Exception as error:  # From the snapshot, in a driver's thread, whose episode is aborted.
                 self.port.notices.rationed("snapshot", "The server's policy gave no action.", error)
+                self._events.extendleft(reversed(events))  # The steps that they follow are still unread.
+                events = []
+                self._wake()
             backlog.extend(events)
             self._send_backlog()
         if connection is not None:
@@ -169,7 +172,8 @@ class Relay:
         """Renew the server's lease of each episode that the driver has renewed here in the last seconds."""
         now = self.port.clock.now()
         for track in list(self._tracks.values()):
-            if not (track.closed or track.sent) and (track.record.pending or now - track.record.touched <= within):
+            waits = track.record.pending or not track.record.began  # For an action, or for its slot here.
+            if not (track.closed or track.sent) and (waits or now - track.record.touched <= within):
                 self._send(track, {"type": "keep_alive", "episode": track.name})
 
     # From any thread
@@ -322,7 +326,8 @@ class Relay:
     def _close_here(self, track: Track, error: BaseException, raised: bool) -> None:
         """Its remaining steps are sent all the same, so that the server counts them as lost."""
         self._local_episodes.discard(track.record)
-        self._abort([track.record], error, raised)
+        if track.record.began or not track.closed:  # Or else its start was given up, and it will never open.
+            self._abort([track.record], error, raised)
 
     def _abort(self, records: list[Record], error: BaseException, raised: bool = False) -> None:
         self.port.abort(records, error, raised=raised)

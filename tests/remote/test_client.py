@@ -22,9 +22,12 @@ from safe_external_env import (
     connect,
 )
 from safe_external_env.core.ledger import SOLO
+from safe_external_env.core.records import Record
 from safe_external_env.core.terms import Feature, Terms
+from safe_external_env.parts import port_of
 from safe_external_env.remote import client as client_module
 from safe_external_env.remote import relay
+from safe_external_env.remote.dialer import Dialer
 
 from ..support.envs import MultiRig, Rig, endless, eventually, obs
 from .ends import PATIENCE, MultiServer, Server, answering
@@ -321,3 +324,47 @@ def test_connect_returns_and_counts_what_a_busy_server_never_took(monkeypatch, c
         server.sampling.clear()
         assert connect(Rig(script), server.address, inference_mode="remote").lost_steps == 10
     assert "closed with 10 steps" in caplog.text
+
+
+def test_closing_does_not_hang_if_a_cancellation_is_swallowed(monkeypatch):
+    dialing = threading.Event()
+
+    async def dial(self, hello):
+        if not dialing.is_set():
+            dialing.set()
+            with contextlib.suppress(asyncio.CancelledError):  # As wait_for may, before Python 3.12.
+                await asyncio.sleep(PATIENCE)
+        raise OSError("down")
+
+    monkeypatch.setattr(Dialer, "dial", dial)
+    with PolicyClient("127.0.0.1:1") as client:
+        dialing.wait()
+    assert not client._PolicyClient__link._thread.is_alive()
+
+
+def test_a_start_that_waits_for_a_slot_here_keeps_its_lease_on_the_server():
+    def script(env):
+        with ThreadPoolExecutor(1) as pool, env.episode() as first:
+            second = pool.submit(env.start_episode)
+            for _ in range(75):
+                first.keep_alive()
+                time.sleep(0.02)
+            first.end(None)
+        env.end_episode(second.result(), None)
+
+    with answering(Server(idle_timeout=1)) as server:
+        connect(Rig(script, max_concurrent=1, on_limit="wait"), server.address, inference_mode="remote")
+    assert [report.outcome for report in server.reports] == ["ended", "ended"]
+
+
+def test_an_episode_that_never_opened_is_not_watched_for_ever():
+    async def main():
+        own = relay.Relay(port_of(Rig()), Dialer("127.0.0.1:1", None, None, 2), local=False, follow=True, episodes=None)
+        track = own._by_name["a"] = relay.Track(own._admit(Record("a", True, ""), None), "a")
+        track.admission, track.closed = None, True  # Admitted, given up here, and its abort is on its way.
+        track.sent.append(relay.Sent(None, 0, False))
+        own.receive({"type": "closed", "episode": "a", "message": "evicted"})
+        own.lost("cut")
+        return own._doomed
+
+    assert not asyncio.run(main())

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
-from safe_external_env import PolicyClient
+from safe_external_env import PolicyClient, SafeExternalEnvError
 from safe_external_env.core.ledger import SOLO
 from safe_external_env.parts import port_of
 from safe_external_env.remote import relay, wire
+from safe_external_env.remote.local import LocalPolicy
 
 from ..support.envs import eventually
 from ..support.policies import assert_same, needs, sample_episode
@@ -158,3 +161,43 @@ def test_a_client_that_is_never_closed_delivers_its_last_steps_at_exit():
         assert client.process.wait(PATIENCE) == 0
         eventually(lambda: server.reports)
         assert (server.reports[0].outcome, server.reports[0].steps) == ("ended", 5)
+
+
+def test_a_failure_of_the_policy_in_one_episode_does_not_cut_another_short():
+    with pair() as (server, client):
+        good, bad = client.start_episode(), client.start_episode()
+        link, held, gate = client._PolicyClient__link, threading.Event(), threading.Event()
+        link._loop.call_soon_threadsafe(lambda: (held.set(), gate.wait(PATIENCE)))
+        held.wait()
+        client.get_action(good, READING)
+        client.log_returns(good, 100)
+        client.end_episode(good, READING, truncated=True)
+        snapshot = link._relay.local._snapshot
+        network = snapshot.network
+        snapshot.network = lambda rows: [output * np.nan for output in network(rows)]
+        pytest.raises(SafeExternalEnvError, client.get_action, bad, READING)
+        gate.set()
+        eventually(lambda: len(server.reports) == 2)
+        assert [(r.steps, r.total_reward) for r in server.reports if r.outcome == "ended"] == [(1, 100)]
+
+
+def test_an_update_of_the_weights_outlasts_the_load_of_older_ones(monkeypatch):
+    read, loading = LocalPolicy._read, threading.Event()
+
+    def slowly(local, data):
+        snapshot = read(local, data)
+        if snapshot.version == 1:
+            loading.set()
+            eventually(lambda: not local._offers.empty())
+        elif snapshot.version == 2:
+            time.sleep(0.2)
+        return snapshot
+
+    monkeypatch.setattr(LocalPolicy, "_read", slowly)
+    with pair() as (server, client):
+        assert version_in_use(server, client) == 0
+        port_of(server).publish(sample_snapshot(1), True)
+        assert loading.wait(PATIENCE)
+        port_of(server).publish(sample_snapshot(2), True)
+        client.update_policy_weights()
+        assert version_in_use(server, client) == 2

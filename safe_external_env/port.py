@@ -203,8 +203,10 @@ class Port:
     def _checked(self, step: Step, actions: ByAgent) -> ByAgent:
         if step.actions is not None:
             return step.actions
-        converter = self._schema().policy_action.converter
-        return {agent_id: converter(agent_id)(action) for agent_id, action in actions.items()}
+        converter, checked = self._schema().policy_action.converter, {}
+        for agent_id, action in actions.items():
+            checked[agent_id] = converter(agent_id)(action)
+        return checked
 
     def _abort_unanswered(self) -> None:
         with self._lifecycle.lock:

@@ -152,7 +152,7 @@ class Ask:
             record.ledger.check(by_agent, actions, fallback)
             records.append(record)
         if lifecycle.terms.lacks:
-            lifecycle.terms.check_step(records, self._actions is not None, self._fallback is not None)
+            lifecycle.terms.check_step(records, actions is not None, fallback is not None)
         steps, result, chooser, decisions = [], self.result, self._chooser, self._decisions
         for record, by_agent in zip(records, self._observations.values()):
             result[record.episode_id] = {}

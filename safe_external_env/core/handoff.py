@@ -83,7 +83,8 @@ class Handoff:
             self._waking.clear()
             for step, by_agent in zip(steps, actions):
                 record, request = step.episode, step.episode.request
-                record.answered = max(record.answered, step.number + 1)
+                if record.answered <= step.number:
+                    record.answered = step.number + 1
                 awaited = record.pending is step and step.actions is None
                 if awaited and request and request.deliver(record, by_agent) and len(steps) > len(request.records):
                     self._waking.add(request)
@@ -125,7 +126,8 @@ class Handoff:
         self._bytes += size
         if step.decisions is not None and step.episode.answered == step.number:
             step.episode.answered += 1
-        self._urgent = self._urgent or step.needs_answer
+        if step.decisions is None and not step.last:
+            self._urgent = True
         self._wake_if_due()
 
     def put_decided(self, steps: Sequence[Step]) -> None:
@@ -146,7 +148,7 @@ class Handoff:
     def _wake_if_due(self) -> None:
         # Callers that are waking may be about to ask again. The last of them wakes the sampler, which
         # then finds one large batch, not many small ones.
-        if self._sleeper and not self._waking and self.due:
+        if self._sleeper and not self._waking and (self._urgent or self.due):
             self.wake()
 
     def resumed(self, request: object) -> None:
@@ -179,6 +181,8 @@ class Handoff:
                 self._worst_latency = seconds
 
     def _pop(self, limit: int | None, bulk: bool) -> list[Step]:
+        if len(self.unread) == 1 and limit != 0:
+            return self._remove(list(self.unread))
         steps: list[Step] = []
         seen = set()
         for step in self.unread:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import InvalidStepError
@@ -32,6 +33,9 @@ class Turn(NamedTuple):
     @property
     def truncated(self) -> bool:
         return self.done and not self.terminated
+
+
+_turn = partial(tuple.__new__, Turn)  # Its own constructor is Python, and this is on the path of every action.
 
 
 class _Agent:
@@ -124,7 +128,7 @@ class Ledger:
             if agent.terminated is not None:
                 agent.fresh = True
                 continue
-            turns[agent_id] = Turn(observation, agent.reward, agent.info, not agent.acted)
+            turns[agent_id] = _turn((observation, agent.reward, agent.info, not agent.acted, False, False, False))
             agent.acted, agent.reward, agent.rewarded, agent.info = True, 0.0, False, {}
         if turns and self._leaving:
             for agent_id, agent in self._leaving.items():

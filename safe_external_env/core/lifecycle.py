@@ -236,7 +236,7 @@ class Lifecycle:
         except (KeyError, TypeError):
             raise self.history.error(episode_id, now) from None
         if record.pending is None:
-            if self.expire(record, now):
+            if now - record.touched >= self.leases.length and self.expire(record, now):
                 raise self.history.error(episode_id, now)
             self.leases.renew(record, now)
         return record

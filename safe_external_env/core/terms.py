@@ -14,6 +14,8 @@ from .waiting import Operation
 class Feature(enum.Enum):
     """Each value goes on from the sampler's name, and ends with the driver's way out."""
 
+    __hash__ = object.__hash__  # Enum's own is Python, and one is looked up for every action.
+
     REALTIME = "makes the driver wait for the learner. Drop realtime=True"
     SEVERAL_AGENTS = "steps one agent, but the env is multi-agent. Use one agent"
     CONCURRENT_EPISODES = "steps one episode at a time{detail}. End that one first"

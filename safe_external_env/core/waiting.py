@@ -30,6 +30,7 @@ class Operation(Protocol):
 class _Local(threading.local):
     waiter: Callable[[Operation, Clock], None] | None = None  # Set while a call runs on behalf of a task.
     loop: Any = None  # That task's loop.
+    spare: tuple[Signal, Waker] | None = None  # Of the last wait. A stale wake-up only costs the next a poll.
 
 
 here = _Local()
@@ -41,11 +42,19 @@ def wait(operation: Operation, clock: Clock) -> None:
         if here.waiter is not None:
             here.waiter(operation, clock)
             return
-        signal = Signal()
-        done = operation.submit(partial(signal.put, None))
+        # Taken out while in use, since a signal handler may wait in here too.
+        (signal, waker), here.spare = here.spare or _new_signal(), None
+        done = operation.submit(waker)
         while not done:
             clock.wait(signal, operation.deadline)
             done = operation.poll()
+        if signal.empty():
+            here.spare = signal, waker
     except BaseException as error:
         operation.cancel(error)
         raise
+
+
+def _new_signal() -> tuple[Signal, Waker]:
+    signal = Signal()
+    return signal, partial(signal.put, None)

@@ -14,6 +14,8 @@ else:
     Signal = queue.SimpleQueue
 
 _LONGEST_WAIT = 86_400.0  # Locks overflow on a huge timeout; the waiter just waits again.
+# A core that has been idle is slow to wake, which would make a fallback late. So a wait ends in short naps.
+_EARLY, _NAP = 0.0005, 0.00005
 
 
 class Clock:
@@ -27,8 +29,9 @@ class Clock:
         if deadline is None:
             signal.get()
             return
+        left = deadline - self.now()
         try:  # noqa: SIM105 (on the path of every action)
-            signal.get(timeout=min(max(deadline - self.now(), 0.0), _LONGEST_WAIT))
+            signal.get(timeout=min(left - _EARLY, _LONGEST_WAIT) if left > _EARLY + _NAP else min(max(left, 0.0), _NAP))
         except queue.Empty:
             pass
 

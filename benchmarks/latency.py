@@ -52,7 +52,7 @@ def measure(path, hertz, updates, core, options):
         )
     finally:
         algorithm.stop()
-    assert health[f"actions_from_{path}"] > 0.9 * len(waits), health
+    assert health[f"actions_from_{path}"] > 0.9 * sum(health[f"actions_from_{name}"] for name in PATHS), health
     milliseconds = 1e3 * np.array(waits)
     (p50, p99), late = np.percentile(milliseconds, [50, 99]), np.mean(milliseconds > 1e3 / hertz)
     print(

@@ -58,7 +58,7 @@ def seconds(value: Any, name: str, *, may_be_zero: bool = False) -> float | None
     try:
         number = float(value)
     except OverflowError:
-        number = -math.inf if value < 0 else math.inf
+        raise ValueError(f"{name} is too large for a number of seconds. Pass None for no limit.") from None
     if not (number > 0 or (may_be_zero and number == 0)):
         raise ValueError(remedy)
     return None if number == math.inf else number

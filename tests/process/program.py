@@ -101,7 +101,8 @@ class Program:
         ray["raylet"].suspend()
         yield
         with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            eventually(lambda: all(line.status != psutil.CONN_LISTEN for line in head.net_connections()))
+            connections = getattr(head, "net_connections", None) or head.connections  # Ray 2.2 brings an old psutil.
+            eventually(lambda: all(line.status != psutil.CONN_LISTEN for line in connections()))
         with contextlib.suppress(psutil.NoSuchProcess):
             ray["raylet"].resume()
 

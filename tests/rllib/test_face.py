@@ -44,7 +44,8 @@ def test_gymnasiums_wrappers_work():
     assert "the trainer called reset() in mid-episode" in str(rig.last_error)
 
 
-def test_a_vector_env_steps_two_rigs_and_resets_each_by_itself():
+def test_a_vector_env_steps_two_rigs_and_resets_each_by_itself(monkeypatch):
+    monkeypatch.setattr(gymnasium.Env, "metadata", {"render_modes": []})  # Other tests' native envs write to it.
     envs = gymnasium.vector.SyncVectorEnv([lambda n=n: Rig(lambda env: endless(env, n)) for n in (2, 3)])
     envs.reset(seed=0)
     steps = [envs.step(np.array([1, 2])) for _ in range(5)]

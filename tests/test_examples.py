@@ -43,6 +43,7 @@ def test_before_the_swap_it_does_not():
 
 
 @needs_runner
+@pytest.mark.slow
 def test_the_pendulum_survives_its_faults_and_ctrl_c(tmp_path):
     command = [sys.executable, EXAMPLES / "pendulum.py", "--faults", "--plot", tmp_path / "curve.png"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
@@ -61,6 +62,7 @@ def test_the_pendulum_survives_its_faults_and_ctrl_c(tmp_path):
 
 
 @needs_runner
+@pytest.mark.slow
 def test_self_play():
     assert re.search(r"2: \d+ games, \d+% lost by an illegal move", run("self_play.py", "--iterations", "2"))
 

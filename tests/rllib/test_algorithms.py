@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from safe_external_env import SafeExternalEnv
+from safe_external_env.rllib.versions import RAY
 
 from ..support import drivers
 from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
@@ -52,7 +53,8 @@ def test_dqn_with_prioritized_replay_on_interleaved_and_logged_steps(realtime):
     config = configure("runner", drivers.CartPole, DQNConfig, min_sample_timesteps_per_iteration=500)
     config.environment(env_config={"width": 5, "logged": 0.2, "realtime": realtime, "pace": 0.001 * realtime})
     config.env_runners(rollout_fragment_length=8).training(num_steps_sampled_before_learning_starts=50)
-    buffer = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": 200, "alpha": 0.6, "beta": 0.4}
+    capacity = 200 if RAY >= (2, 61) else 50_000  # Ray 2.53 raises when it evicts an episode that is still going.
+    buffer = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": capacity, "alpha": 0.6, "beta": 0.4}
     assert trains(config.training(replay_buffer_config=buffer))
 
 

@@ -5,7 +5,8 @@
     python examples/pendulum.py --serve                        Trains on a rig in another process, which is started by
     python examples/pendulum.py --connect ws://127.0.0.1:9900
 
-The class ``Pendulum`` is the same in all three places. --play and --connect need neither Ray nor PyTorch.
+The class ``Pendulum`` is the same in all three places. --play and --connect need neither Ray nor PyTorch:
+`pip install "./skinny[onnx]" loop-rate-limiters` is enough for them.
 For a real rig, replace the class ``Rig``. The rest stays.
 """
 

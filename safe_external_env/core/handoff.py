@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Callable, Protocol
 
 from .clock import Clock
-from .records import ByAgent, Record, Step
+from .records import ByAgent, Step
 from .waiting import Waker, wait
 
 MAX_UNREAD_STEPS = 1_000
@@ -95,15 +95,6 @@ class Handoff:
         with self._lock:
             self._failure = self._failure or error
             self.wake()
-
-    def renumber(self, record: Record) -> None:
-        with self._lock:
-            if record.index >= 0:
-                self._spent_indices.append(record.index)
-            if not self._free_indices:
-                self._free_indices.append(self._indices_made)
-                self._indices_made += 1
-            record.index = heapq.heappop(self._free_indices)
 
     def drain_latencies(self) -> tuple[Sequence[float], float]:
         with self._lock:
@@ -200,7 +191,7 @@ class Handoff:
         for step in steps:
             record = step.episode
             if record.index < 0:
-                self.renumber(record)
+                record.index = self._free_index()
             if record.pending is step and step.actions is not None and record.request:
                 record.request.deliver(record, step.actions)  # It only waited for room.
             # No call from here to the del, so that Ctrl-C cannot leave a step both taken and unread.
@@ -213,6 +204,12 @@ class Handoff:
                 self._spent_indices.append(record.index)
         self._urgent = self._urgent and bool(unread)
         return steps
+
+    def _free_index(self) -> int:
+        if self._free_indices:
+            return heapq.heappop(self._free_indices)
+        self._indices_made += 1
+        return self._indices_made - 1
 
     def wake(self) -> None:
         self._urgent = bool(self.unread)

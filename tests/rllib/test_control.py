@@ -124,9 +124,9 @@ def test_episodes_that_ask_together_get_the_best_action_or_explore_as_each_chose
         given = driver.result()
         env.end_episode("best", obs(0))
         sample.result()
-    distinct = {name: {str(actions[name]) for actions in given} for name in given[0]}
-    assert len(distinct["best"] | distinct["best too"]) == 1
-    assert len(distinct["exploring"]) > 2
+    best = [actions[name] for actions in given for name in ("best", "best too")]
+    assert np.ptp(best, axis=0).max() < 1e-5  # A batch of another size may round its last digit otherwise.
+    assert len({str(np.round(actions["exploring"], 2)) for actions in given}) > 2
 
 
 @both_rigs

@@ -31,6 +31,7 @@ class Supervisor:
         self.lifecycle = lifecycle
         self.keeper = threading.current_thread()  # The thread that built the env, or that samples it.
         self.stopped = threading.Event()
+        self.released = threading.Event()  # The hooks and close() are done with the device.
         self.failure: BaseException | None = None  # What run() raised, unless only because the env was closed.
         self._exclusive = exclusive
         self._claim: Claim | None = None
@@ -192,6 +193,7 @@ class Supervisor:
             if claim:
                 claim.release()
             shutdown.forget(self)
+            self.released.set()
 
 
 def _only_says_closed(error: BaseException | None) -> bool:

@@ -3,7 +3,7 @@
 Ray kills such runners outright, and a call to one would queue behind its ``sample()``. So a remote env holds
 a lifeline to each process that it cannot outlive, and closes when one breaks. Where Ray is healthy it kills
 within milliseconds, too soon for that; so a script that is exiting first asks its envs to close, through Ray's
-key-value store, and waits.
+key-value store, and waits. A Ray that gets the script's SIGTERM too is held back until they have closed.
 """
 
 from __future__ import annotations
@@ -25,6 +25,9 @@ from ..process import lifelines, shutdown
 from ..process.lifelines import Address
 from .owners import ownership
 
+if os.name == "posix":
+    from ..process import reprieve
+
 if TYPE_CHECKING:
     from ..process.supervisor import Supervisor
 
@@ -33,6 +36,8 @@ _CALL = 2.0  # The limit on each call to the store, which never answers once Ray
 _PATIENCE = 5.0
 _NAMESPACE = b"safe_external_env"
 _IMPORTED_IN = os.getpid()
+
+_watchers: list[reprieve.Watcher] = []
 
 
 def in_worker() -> bool:
@@ -46,12 +51,24 @@ def follow(supervisor: Supervisor) -> None:
     node, listed = _worker().node, threading.Event()
     _spawn(_hold, supervisor, _head(), "Ray's head")
     _spawn(_hold, supervisor, (node.node_ip_address, node.node_manager_port), "Ray on this machine")
+    if os.name == "posix":
+        _spawn(_want_reprieve, supervisor, node.get_session_dir_path())
     if os.getpid() != _IMPORTED_IN or multiprocessing.parent_process():
         # Forked from a runner, as by Gymnasium's async vector env. Any call to Ray would hang here.
         _spawn(_watch_parent, supervisor, os.getppid())
         return
     _spawn(_listen, supervisor, listed)
     listed.wait(_PATIENCE)  # So that a script which exits after its first sample finds the env.
+
+
+def _want_reprieve(supervisor: Supervisor, folder: str) -> None:
+    try:
+        with reprieve.wanted(folder):
+            while not supervisor.released.wait(_POLL):
+                if reprieve.has_begun(folder):
+                    supervisor.close_env()
+    except OSError as error:
+        logger.warning("Cannot lock %s (%s). At a SIGTERM to Ray, the hook may not run.", folder, error)
 
 
 def _watch_parent(supervisor: Supervisor, parent: int) -> None:
@@ -99,6 +116,12 @@ def _listen(supervisor: Supervisor, listed: threading.Event) -> None:
 
 
 @atexit.register  # After Ray's own handler, so it runs before that one.
+def _dismiss_watchers() -> None:
+    while _watchers and os.getpid() == _IMPORTED_IN:
+        _watchers.pop().dismiss()
+
+
+@atexit.register
 def _announce() -> None:
     if os.getpid() != _IMPORTED_IN or _mode() != ray.SCRIPT_MODE:
         return
@@ -116,9 +139,15 @@ def _announce() -> None:
         time.sleep(_POLL / 5)
 
 
-def _announce_at_signals() -> None:
-    if _mode() == ray.SCRIPT_MODE:
-        shutdown.before_fatal_signal(_announce)
+def _prepare_script() -> None:
+    if _mode() != ray.SCRIPT_MODE:
+        return
+    shutdown.before_fatal_signal(_announce)
+    _dismiss_watchers()
+    node = _worker().node
+    killers = [own.process.pid for name in ("gcs_server", "raylet") for own in node.all_processes.get(name, ())]
+    if killers and os.name == "posix":  # This script started them.
+        _watchers.append(reprieve.Watcher(node.get_session_dir_path(), killers))
 
 
 def _was_killed(entry: bytes) -> bool:
@@ -149,5 +178,5 @@ def _worker() -> Any:
 
 
 # The script may build no env of its own, so ray.init() is the one moment that it is sure to pass through.
-ray._private.worker._post_init_hooks.append(_announce_at_signals)
-_announce_at_signals()
+ray._private.worker._post_init_hooks.append(_prepare_script)
+_prepare_script()

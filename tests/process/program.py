@@ -57,8 +57,10 @@ class Program:
     def send(self, number, target="script"):
         self.wait_for("ready")
         self.struck = self.struck or time.time()
-        with self._head_first() if (number, target) == (signal.SIGTERM, "group") else contextlib.nullcontext():
-            (os.killpg if target == "group" else os.kill)(self.process.pid, number)
+        (os.killpg if target == "group" else os.kill)(self.process.pid, number)
+        if (number, target) == (signal.SIGTERM, "group"):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGCONT)  # As `timeout` and systemd do.
 
     def finish(self):
         """Wait until the script and the env's process are gone, and see that the device is free."""
@@ -86,25 +88,6 @@ class Program:
         """Seconds from the signal, or the start of the route, to the end of the last hook."""
         began = self.struck or float(self._entries("ending")[0][0])
         return max(float(when) for when, _, _ in self._entries("busy") + self._entries("idle")) - began
-
-    @contextlib.contextmanager
-    def _head_first(self):
-        """Force the usual order of a race inside Ray. In the other, Ray kills its workers at once."""
-        ray = {}
-        for process in self.descendants:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                ray[process.name()] = process
-        if "raylet" not in ray:
-            yield
-            return
-        head = ray["gcs_server"]
-        ray["raylet"].suspend()
-        yield
-        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            connections = getattr(head, "net_connections", None) or head.connections  # Ray 2.2 brings an old psutil.
-            eventually(lambda: all(line.status != psutil.CONN_LISTEN for line in connections()))
-        with contextlib.suppress(psutil.NoSuchProcess):
-            ray["raylet"].resume()
 
     def _entries(self, text=None):
         entries = [line.split(" ", 2) for line in self.log.read_text().split("\n")[:-1]]

@@ -1,0 +1,87 @@
+"""Holds processes back from acting on a SIGTERM to their group, while others make their devices safe.
+
+Those others each keep a shared lock on one folder, and learn of the signal from a file in it. The watcher is a small
+process in the same group, because it must answer within a millisecond, and a Python that trains cannot. It runs this
+file, so only the standard library is used here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+LONGEST = 5.0
+_NOTICE = "safe_external_env-sigterm"
+
+
+class Watcher:
+    """Ends with this process, or when it is dismissed."""
+
+    def __init__(self, folder: str, pids: Sequence[int]) -> None:
+        command, quiet = [sys.executable, "-I", "-S", __file__, folder, *map(str, pids)], subprocess.DEVNULL
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+
+    def dismiss(self) -> None:
+        """Waits for the end of a reprieve that is under way."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.communicate(b"\n", LONGEST + 1)  # A forked child may hold the pipe open.
+
+
+@contextlib.contextmanager
+def wanted(folder: str) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Also for a forked child's copy.
+    finally:
+        os.close(descriptor)
+
+
+def has_begun(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, _NOTICE))
+
+
+def _is_wanted(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _watch(folder: str, pids: Sequence[int]) -> None:
+    descriptor, notice = os.open(folder, os.O_RDONLY), os.path.join(folder, _NOTICE)
+
+    def send(number: int) -> None:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def hold_back(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if _is_wanted(descriptor):  # Otherwise the processes may be long gone, and their ids those of others.
+            try:
+                send(signal.SIGSTOP)
+                deadline = time.monotonic() + LONGEST
+                os.close(os.open(notice, os.O_CREAT))
+                while _is_wanted(descriptor) and time.monotonic() < deadline:
+                    send(signal.SIGSTOP)  # Again and again: `timeout` and systemd send SIGCONT too.
+                    time.sleep(0.0005)
+            finally:
+                send(signal.SIGCONT)
+        sys.exit()
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The program may go on after Ctrl-C.
+    signal.signal(signal.SIGTERM, hold_back)
+    os.read(0, 1)
+
+
+if __name__ == "__main__":
+    _watch(sys.argv[1], list(map(int, sys.argv[2:])))

@@ -160,7 +160,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             ActionTimeoutError: No action came in time, and the episode is aborted.
         """
         parts, carried = self._safe_external_env, channel.carried(self, "get_action")
-        schema = parts.schema
+        schema = parts.port.schema
         if carried:
             timeout, fallback = carried.get("timeout", timeout), carried.get("fallback", fallback)
         try:
@@ -172,8 +172,10 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         except (ValueError, TypeError):
             parts.lifecycle.keep_alive(episode_id)
             raise
-        actions = Ask(parts.lifecycle, observations, timeout=timeout, fallback=fallback).wait()
-        return schema.for_driver(actions[episode_id])
+        ask = Ask(parts.lifecycle, observations)
+        if timeout is not None:
+            ask.within(timeout, fallback)
+        return schema.for_driver(ask.wait()[episode_id])
 
     def get_actions(self, observations: Mapping[str, Any]) -> dict[str, Any]:
         """As ``get_action`` for many episodes, which share one forward pass. Takes all or none.
@@ -181,7 +183,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         An episode that closes during the wait is left out, and looking it up raises ``EpisodeClosedError``.
         """
         parts = self._safe_external_env
-        schema = parts.schema
+        schema = parts.port.schema
         if not isinstance(observations, Mapping):
             raise refusal("observations", "a dict by episode id", observations, "Pass {episode_id: observation}.")
         converted = {}
@@ -200,20 +202,20 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
     def log_action(self, episode_id: str, observation: Any, action: Any) -> None:
         """Record an observation and the action that the driver chose itself, on the env's scale."""
         parts = self._safe_external_env
-        schema = parts.schema
+        schema = parts.port.schema
         parts.lifecycle.keep_alive(episode_id)
-        Ask(parts.lifecycle, {episode_id: schema.observations(observation)}, actions=schema.actions(action)).wait()
+        Ask(parts.lifecycle, {episode_id: schema.observations(observation)}).given(schema.actions(action)).wait()
 
     def log_applied(self, episode_id: str, action: Any) -> None:
         """Replace the last action with the one that the device really got, as after a clamp or a takeover."""
         parts = self._safe_external_env
         parts.lifecycle.keep_alive(episode_id)
-        parts.lifecycle.replace_actions(episode_id, parts.schema.actions(action))
+        parts.lifecycle.replace_actions(episode_id, parts.port.schema.actions(action))
 
     def log_returns(self, episode_id: str, reward: float, info: Any = None) -> None:
         """Credit the last action. Until the next observation, rewards add up and infos are merged."""
         parts = self._safe_external_env
-        schema = parts.schema
+        schema = parts.port.schema
         try:
             rewards, infos = schema.rewards(reward), schema.infos(info)
         except InvalidStepError:
@@ -231,7 +233,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         parts = self._safe_external_env
         parts.lifecycle.keep_alive(episode_id)
         truncated = flag(channel.carried(self, "end_episode").pop("truncated", truncated), "truncated")
-        parts.lifecycle.end(episode_id, parts.schema.last_observations(observation), truncated)
+        parts.lifecycle.end(episode_id, parts.port.schema.last_observations(observation), truncated)
 
     def episode_stats(self) -> EpisodeStats:
         return self._safe_external_env.lifecycle.stats()

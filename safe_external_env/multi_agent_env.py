@@ -53,7 +53,7 @@ class SafeExternalMultiAgentEnv(SafeExternalEnv, versions.UpstreamMultiAgentEnv)
         terminated, and the key ``"__all__"`` flags every agent. Only ``end_episode`` closes the episode.
         """
         parts = self._safe_external_env
-        schema = parts.schema
+        schema = parts.port.schema
         parts.lifecycle.keep_alive(episode_id)
         flags = endings(multiagent_done_dict, multiagent_terminated_dict, multiagent_truncated_dict)
         parts.lifecycle.credit(episode_id, schema.rewards(reward_dict), schema.infos(info_dict), flags)

@@ -19,16 +19,8 @@ class Parts:
         self.env = env
         self.lifecycle = lifecycle
         self.supervisor = Supervisor(env, lifecycle, exclusive)
-        self.port = Port(lifecycle, self.supervisor, lambda: self.schema, realtime)
-        self._schema = schema_class(env.observation_space, env.action_space, lifecycle.notices)
-
-    @property
-    def schema(self) -> Schema:
-        """The converters for the env's spaces, which a subclass may have replaced since ``__init__``."""
-        schema, env = self._schema, self.env
-        if env.observation_space is not schema.observation.space or env.action_space is not schema.action.space:
-            schema = self._schema = type(schema)(env.observation_space, env.action_space, self.lifecycle.notices)
-        return schema
+        schema = schema_class(env.observation_space, env.action_space, lifecycle.notices)
+        self.port = Port(lifecycle, self.supervisor, schema, realtime)
 
     def close(self, own_close: Callable[..., Any] | None = None, /, *args: Any, **kwargs: Any) -> Any:
         """Code in checkpoints of release 0.1.0 calls this, so it keeps its name and place."""

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
 from .core.handoff import Decider
-from .core.ledger import SOLO
 from .core.lifecycle import Lifecycle
 from .core.records import ByAgent, Record, Step
 from .core.reports import EpisodeStats, OpenEpisode
@@ -22,16 +21,14 @@ STOPS = (DriverStoppedError, EnvClosedError)
 class Port:
     """A step that was taken is answered, or its episode is aborted: by ``serving`` at once, else by the next take."""
 
-    def __init__(
-        self, lifecycle: Lifecycle, supervisor: Supervisor, schema: Callable[[], Schema], realtime: bool
-    ) -> None:
+    def __init__(self, lifecycle: Lifecycle, supervisor: Supervisor, schema: Schema, realtime: bool) -> None:
         self._lifecycle = lifecycle
         self._handoff = lifecycle.handoff
         self._supervisor = supervisor
-        self._schema = schema
         self._subscribers: list[Callable[[Any, bool], object]] = []
         self._published: tuple[Any, bool] = (None, False)
         self.env = supervisor.env
+        self.last_schema = schema  # As of the last call. It is all that a step needs, and costs less than ``schema``.
         self.realtime = realtime
         self.stopped = supervisor.stopped  # Set once the env is being closed.
         self.clock = lifecycle.clock
@@ -40,7 +37,11 @@ class Port:
 
     @property
     def schema(self) -> Schema:
-        return self._schema()
+        """The converters for the env's spaces, which a subclass may have replaced since ``__init__``."""
+        schema, env = self.last_schema, self.env
+        if env.observation_space is not schema.observation.space or env.action_space is not schema.action.space:
+            schema = self.last_schema = type(schema)(env.observation_space, env.action_space, self.notices)
+        return schema
 
     # Beginning and ending
 
@@ -109,10 +110,10 @@ class Port:
 
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
         """Hand out the policy's actions. A bad one, such as NaN, aborts its episode and reaches no motor."""
-        good, checked, failure = [], [], None
+        good, checked, failure, check = [], [], None, self.last_schema.policy_actions
         for step, by_agent in zip(steps, actions):
             try:
-                checked.append(self._checked(step, by_agent))
+                checked.append(check(by_agent) if step.actions is None else step.actions)
                 good.append(step)
             except InvalidStepError as error:
                 failure = error
@@ -200,14 +201,6 @@ class Port:
         with self._lifecycle.lock:
             self._lifecycle.counts["lost_steps"] += steps
 
-    def _checked(self, step: Step, actions: ByAgent) -> ByAgent:
-        if step.actions is not None:
-            return step.actions
-        converter, checked = self._schema().policy_action.converter, {}
-        for agent_id, action in actions.items():
-            checked[agent_id] = converter(agent_id)(action)
-        return checked
-
     def _abort_unanswered(self) -> None:
         with self._lifecycle.lock:
             episodes = [step.episode for step in self._handoff.unanswered]
@@ -229,11 +222,8 @@ class _Checked:
             choices = self._decider(steps, timeout)
             if not choices or steps[0].actions is not None:
                 return choices
-            schema = port.schema
-            if schema.multi_agent:
-                return [(port._checked(step, own[0]), own[1]) for step, own in zip(steps, choices)]
-            convert = schema.policy_action.converter(SOLO)
-            return [({SOLO: convert(actions[SOLO])}, decisions) for actions, decisions in choices]
+            check = port.last_schema.policy_actions
+            return [(check(actions), decisions) for actions, decisions in choices]
         except Exception as error:
             port._handoff.fail(error)
             port.abort([step.episode for step in steps], error)

@@ -55,7 +55,7 @@ class _OpenEpisodes(Mapping[str, object]):
 
 class _EpisodeView:
     def __init__(self, parts: Any, record: Record) -> None:
-        vars(self).update(_parts=parts, _record=record, multiagent=parts.schema.multi_agent)
+        vars(self).update(_parts=parts, _record=record, multiagent=parts.port.schema.multi_agent)
         vars(self).update(episode_id=record.episode_id, training_enabled=record.training_enabled)
 
     def __getattr__(self, name: str) -> Any:

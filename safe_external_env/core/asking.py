@@ -15,9 +15,11 @@ from . import messages
 from .handoff import Decider
 from .lifecycle import Lifecycle
 from .records import ByAgent, Chooser, Record, Step
+from .terms import Feature
 from .waiting import Waker, here, wait
 
 MAX_LATE_RUN = 10_000  # Each leaves a step for the sampler to read.
+_CONCURRENT = Feature.CONCURRENT_EPISODES  # An enum is slow to give its members.
 
 # A third of the cost of the class's own constructor, which is written in Python.
 _step: Callable[[tuple[Any, ...]], Step] = partial(tuple.__new__, Step)
@@ -33,60 +35,42 @@ class Actions(dict[str, Any]):
 
 
 class Ask:
-    """With ``actions``, the step needs none from the policy, and waits only when the sampler is far behind.
+    """Build it, perhaps add ``within`` or ``given``, and then wait for it."""
 
-    Args:
-        actions, chooser, decisions: As on a ``Step``, for one episode.
-        in_step: Wait until the sampler has read those actions.
-        timeout, fallback: After so many seconds, the result is ``fallback``; with none, the episode is aborted.
-    """
+    # Most calls leave these as they are.
+    deadline: float | None = None
+    _timeout: float | None = None
+    _fallback: ByAgent | None = None
+    _actions: ByAgent | None = None
+    _decisions: ByAgent | None = None
+    _chooser: Chooser | None = None
+    _in_step = False
 
-    __slots__ = (
-        "_actions",
-        "_answers",
-        "_began",
-        "_chooser",
-        "_decisions",
-        "_fallback",
-        "_in_step",
-        "_lifecycle",
-        "_observations",
-        "_on_loop",
-        "_timeout",
-        "_waker",
-        "deadline",
-        "records",
-        "result",
-        "unanswered",
-    )
-
-    def __init__(
-        self,
-        lifecycle: Lifecycle,
-        observations: Mapping[str, ByAgent],
-        *,
-        actions: ByAgent | None = None,
-        chooser: Chooser = "driver",
-        decisions: ByAgent | None = None,
-        in_step: bool = False,
-        timeout: float | None = None,
-        fallback: ByAgent | None = None,
-    ) -> None:
+    def __init__(self, lifecycle: Lifecycle, observations: Mapping[str, ByAgent]) -> None:
         self._lifecycle = lifecycle
         self._observations = observations
         self._on_loop = here.loop is not None
-        self._actions, self._decisions = actions, decisions
-        self._chooser = None if actions is None else chooser
-        self._in_step, self._timeout, self._fallback = in_step, timeout, fallback
         self._answers: dict[Record, ByAgent] = {}
         self.records: list[Record] = []  # Those for which it waits.
         self.unanswered = 0
         self.result = Actions()
         self._began = lifecycle.clock.now()
-        bound = lifecycle.action_timeout
-        if timeout is not None and (bound is None or timeout < bound):
-            bound = timeout
-        self.deadline = None if bound is None else self._began + bound
+        if lifecycle.action_timeout is not None:
+            self.deadline = self._began + lifecycle.action_timeout
+
+    def within(self, timeout: float, fallback: ByAgent | None = None) -> Ask:
+        """After so many seconds, the result is ``fallback``; with none, the episode is aborted."""
+        self._timeout, self._fallback = timeout, fallback
+        if self.deadline is None or self._began + timeout < self.deadline:
+            self.deadline = self._began + timeout
+        return self
+
+    def given(
+        self, actions: ByAgent, chooser: Chooser = "driver", decisions: ByAgent | None = None, in_step: bool = False
+    ) -> Ask:
+        """For one episode. It waits only if the sampler is far behind, or with ``in_step`` until it is read."""
+        self._actions, self._chooser, self._decisions, self._in_step = actions, chooser, decisions, in_step
+        return self
 
     @property
     def has_fallback(self) -> bool:
@@ -103,7 +87,7 @@ class Ask:
             steps = self._make_steps()
             decider = handoff.decider
             if decider is None or not steps or not self._may_decide_here(steps):
-                return self._queue(steps, blocks=self._actions is None or self._in_step or handoff.full)
+                return self._queue(steps, self._actions is None or self._in_step or handoff.full)
             self._hold(steps)
         return self._decide_here(decider, steps)
 
@@ -142,6 +126,7 @@ class Ask:
 
     def _make_steps(self) -> list[Step]:
         lifecycle, records, actions, fallback = self._lifecycle, [], self._actions, self._fallback
+        unusual = actions is not None or fallback is not None
         for episode_id, by_agent in self._observations.items():
             record = lifecycle.renew(episode_id)
             if record.pending:
@@ -149,9 +134,10 @@ class Ask:
                     f"Episode {episode_id!r} is already waiting for an action in another thread or task. An episode "
                     "takes one step at a time; give each its own."
                 )
-            record.ledger.check(by_agent, actions, fallback)
+            if unusual or record.ledger.finished:
+                record.ledger.check(by_agent, actions, fallback)
             records.append(record)
-        if lifecycle.terms.lacks:
+        if unusual or _CONCURRENT in lifecycle.terms.lacks:
             lifecycle.terms.check_step(records, actions is not None, fallback is not None)
         steps, result, chooser, decisions = [], self.result, self._chooser, self._decisions
         for record, by_agent in zip(records, self._observations.values()):
@@ -165,15 +151,17 @@ class Ask:
         return steps
 
     def _hold(self, steps: list[Step]) -> None:
-        records, drop = self.records, self._lifecycle.leases.drop
+        records, idle = self.records, self._lifecycle.leases.idle
         for step in steps:
             record = step.episode
             records.append(record)
             self.unanswered += 1
             record.pending, record.request = step, self
-            drop(record)
+            idle.pop(record, None)
+        if self._fallback is None:
+            return
         bound = self._lifecycle.action_timeout
-        if self._fallback is not None and bound is not None and self.deadline is not None and steps:
+        if bound is not None and self.deadline is not None and steps:
             end_of_run = self._late_since(steps[0].episode) + bound
             if end_of_run > self._began:  # After a pause of the driver's, the policy gets one more chance.
                 self.deadline = min(self.deadline, end_of_run)

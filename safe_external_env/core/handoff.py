@@ -11,7 +11,7 @@ from typing import Callable, Protocol
 
 from .clock import Clock
 from .records import ByAgent, Step
-from .waiting import Waker, wait
+from .waiting import Waker, new_signal
 
 MAX_UNREAD_STEPS = 1_000
 MAX_UNREAD_BYTES = 128_000_000
@@ -39,6 +39,7 @@ class Handoff:
     def __init__(self, lock: threading.RLock, clock: Clock) -> None:
         self._lock = lock
         self._clock = clock
+        self._signal, self._ring = new_signal()  # For ``take``.
         self._sleeper: Waker | None = None
         self._waking: set[object] = set()  # Requests that are answered, but whose callers have not run yet.
         self._end: ErrorMaker | None = None
@@ -58,9 +59,26 @@ class Handoff:
     # The sampler's side
 
     def take(self, deadline: float | None = None, limit: int | None = None, bulk: bool = False) -> list[Step]:
-        operation = _Take(self, deadline, limit, bulk)
-        wait(operation, self._clock)
-        return operation.steps
+        gathered = False
+        while True:
+            with self._lock:
+                if self._failure is not None:
+                    failure, self._failure = self._failure, None
+                    raise failure
+                if self.unread and (limit != 0 or self.due or self._end):
+                    one = limit != 0 and len(self.unread) == 1
+                    return self._remove(list(self.unread) if one else self._oldest(limit, bulk))
+                if self._end:
+                    raise self._end()
+                if deadline is not None and self._clock.now() >= deadline:
+                    return []
+                self._sleeper, until = self._ring, deadline
+                if gathered:  # A caller that takes longer to wake, or never will, is not waited for.
+                    self._waking.clear()
+                    gathered = False
+                elif self._waking:
+                    gathered, until = True, self._clock.now() + _LONGEST_GATHERING
+            self._clock.wait(self._signal, until)
 
     def notify(self, waker: Waker) -> None:
         with self._lock:
@@ -82,11 +100,11 @@ class Handoff:
         with self._lock:
             self._waking.clear()
             for step, by_agent in zip(steps, actions):
-                record, request = step.episode, step.episode.request
+                record = step.episode
                 if record.answered <= step.number:
                     record.answered = step.number + 1
-                awaited = record.pending is step and step.actions is None
-                if awaited and request and request.deliver(record, by_agent) and len(steps) > len(request.records):
+                request = record.request if record.pending is step and step.actions is None else None
+                if request and request.deliver(record, by_agent) and len(steps) > len(request.records):
                     self._waking.add(request)
                 self.unanswered.pop(step, None)  # Last, so that Ctrl-C above leaves it owed.
 
@@ -113,12 +131,15 @@ class Handoff:
         return len(self.unread) >= MAX_UNREAD_STEPS or self._bytes >= MAX_UNREAD_BYTES
 
     def put(self, step: Step) -> None:
-        size = self.unread[step] = 0 if step.actions is None and not step.last else step.nbytes + _STEP_BYTES
-        self._bytes += size
-        if step.decisions is not None and step.episode.answered == step.number:
-            step.episode.answered += 1
-        if step.decisions is None and not step.last:
-            self._urgent = True
+        if step.actions is None and not step.last:
+            self.unread[step], self._urgent = 0, True
+        else:
+            size = self.unread[step] = step.nbytes + _STEP_BYTES
+            self._bytes += size
+            if step.decisions is None:
+                self._urgent = self._urgent or not step.last
+            elif step.episode.answered == step.number:
+                step.episode.answered += 1
         self._wake_if_due()
 
     def put_decided(self, steps: Sequence[Step]) -> None:
@@ -171,9 +192,7 @@ class Handoff:
             if seconds > self._worst_latency:
                 self._worst_latency = seconds
 
-    def _pop(self, limit: int | None, bulk: bool) -> list[Step]:
-        if len(self.unread) == 1 and limit != 0:
-            return self._remove(list(self.unread))
+    def _oldest(self, limit: int | None, bulk: bool) -> list[Step]:
         steps: list[Step] = []
         seen = set()
         for step in self.unread:
@@ -181,7 +200,7 @@ class Handoff:
                 break
             steps.append(step)
             seen.add(step.episode)
-        return self._remove(steps)
+        return steps
 
     def _remove(self, steps: list[Step]) -> list[Step]:
         self.neglected_since = None
@@ -216,43 +235,3 @@ class Handoff:
         if self._sleeper:
             self._sleeper()
             self._sleeper = None
-
-
-class _Take:
-    """The operation of waiting for steps."""
-
-    __slots__ = ("_bulk", "_gathered", "_give_up", "_handoff", "_limit", "_waker", "deadline", "steps")
-
-    def __init__(self, handoff: Handoff, deadline: float | None, limit: int | None, bulk: bool) -> None:
-        self._handoff, self._limit, self._bulk = handoff, limit, bulk
-        self.deadline = self._give_up = deadline
-        self._gathered = False
-        self.steps: list[Step] = []
-
-    def submit(self, waker: Waker) -> bool:
-        self._waker = waker
-        return self.poll()
-
-    def poll(self) -> bool:
-        handoff = self._handoff
-        with handoff._lock:
-            failure, handoff._failure = handoff._failure, None
-            if failure is not None:
-                raise failure
-            if handoff.unread and (self._limit != 0 or handoff.due or handoff._end):
-                self.steps = handoff._pop(self._limit, self._bulk)
-                return True
-            if handoff._end:
-                raise handoff._end()
-            if self._give_up is not None and handoff._clock.now() >= self._give_up:
-                return True
-            handoff._sleeper, self.deadline = self._waker, self._give_up
-            if self._gathered:  # A caller that takes longer to wake, or never will, is not waited for.
-                handoff._waking.clear()
-                self._gathered = False
-            elif handoff._waking:
-                self._gathered, self.deadline = True, handoff._clock.now() + _LONGEST_GATHERING
-            return False
-
-    def cancel(self, error: BaseException) -> None:
-        """Steps that it took stay among the unanswered."""

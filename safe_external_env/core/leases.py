@@ -24,9 +24,6 @@ class Leases:
         self.idle[record] = None
         self.idle.move_to_end(record)
 
-    def drop(self, record: Record) -> None:
-        self.idle.pop(record, None)
-
     def expired(self, record: Record, now: float) -> bool:
         return record.touched + self.length <= now and record in self.idle
 

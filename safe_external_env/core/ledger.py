@@ -54,20 +54,20 @@ class _Agent:
 class Ledger:
     """Not thread-safe: the lifecycle calls it under its lock."""
 
-    __slots__ = ("_agents", "_finished", "_leaving", "total_reward")
+    __slots__ = ("_agents", "_leaving", "finished", "total_reward")
 
     def __init__(self) -> None:
         self.total_reward = 0.0
         self._agents: dict[AgentId, _Agent] = {}
         self._leaving: dict[AgentId, _Agent] = {}  # Flagged as done; the next step says so.
-        self._finished: OrderedDict[AgentId, None] = OrderedDict()
+        self.finished: OrderedDict[AgentId, None] = OrderedDict()
 
     def credit(self, rewards: Mapping[AgentId, float], infos: Mapping[AgentId, dict[Any, Any]]) -> bool:
         """Hold rewards and infos for each agent's next turn. False if a reward has no turn left."""
         kept = True
         for agent_id, reward in rewards.items():
             self.total_reward += reward
-            if agent_id in self._finished:
+            if agent_id in self.finished:
                 kept = kept and not reward
                 continue
             agent = self._agents.get(agent_id) or self._join(agent_id)
@@ -75,7 +75,7 @@ class Ledger:
                 agent.reward += reward
                 agent.rewarded = True
         for agent_id, info in infos.items():
-            if agent_id not in self._finished:
+            if agent_id not in self.finished:
                 (self._agents.get(agent_id) or self._join(agent_id)).info.update(info)
         return kept
 
@@ -85,7 +85,7 @@ class Ledger:
             others = (agent_id for agent_id in self._agents if agent_id not in self._leaving)
             endings = {**dict.fromkeys(others, endings[EVERYONE]), **endings}
         for agent_id, terminated in endings.items():
-            if agent_id != EVERYONE and agent_id not in self._finished:
+            if agent_id != EVERYONE and agent_id not in self.finished:
                 agent = self._leaving[agent_id] = self._agents.get(agent_id) or self._join(agent_id)
                 agent.terminated = terminated
 
@@ -100,9 +100,9 @@ class Ledger:
         fallback: Mapping[AgentId, Any] | None,
     ) -> None:
         """Raise if ``observe`` could not take these."""
-        if self._finished:
+        if self.finished:
             for agent_id in observations:
-                if agent_id in self._finished:
+                if agent_id in self.finished:
                     raise InvalidStepError(
                         f"Agent {agent_id!r} finished in an earlier step. Leave it out of the observations, "
                         "or let it rejoin under a new id."
@@ -135,9 +135,9 @@ class Ledger:
                 if agent.acted:
                     turns[agent_id] = _last_turn(agent, terminated=False, expendable=False)
                 del self._agents[agent_id]
-                self._finished[agent_id] = None
-                if len(self._finished) > MAX_FINISHED_AGENTS:
-                    self._finished.popitem(last=False)
+                self.finished[agent_id] = None
+                if len(self.finished) > MAX_FINISHED_AGENTS:
+                    self.finished.popitem(last=False)
             self._leaving.clear()
         return turns
 
@@ -174,7 +174,7 @@ class Ledger:
                 turns[agent_id] = _last_turn(agent, terminated, abandoned or agent_id in unanswered)
         self._agents.clear()
         self._leaving.clear()
-        self._finished.clear()
+        self.finished.clear()
         return turns
 
     def _join(self, agent_id: AgentId) -> _Agent:

@@ -43,7 +43,7 @@ def wait(operation: Operation, clock: Clock) -> None:
             here.waiter(operation, clock)
             return
         # Taken out while in use, since a signal handler may wait in here too.
-        (signal, waker), here.spare = here.spare or _new_signal(), None
+        (signal, waker), here.spare = here.spare or new_signal(), None
         done = operation.submit(waker)
         while not done:
             clock.wait(signal, operation.deadline)
@@ -55,6 +55,6 @@ def wait(operation: Operation, clock: Clock) -> None:
         raise
 
 
-def _new_signal() -> tuple[Signal, Waker]:
+def new_signal() -> tuple[Signal, Waker]:
     signal = Signal()
     return signal, partial(signal.put, None)

@@ -28,7 +28,7 @@ class Requests:
     def __init__(self, parts: Parts, feed: Feed) -> None:
         self._parts, self._feed = parts, feed
         self._env, self._lifecycle = parts.env, parts.lifecycle
-        schema = parts.schema
+        schema = parts.port.schema
         self._multi_agent = schema.multi_agent
         agents = [*(schema.observation.table or ()), *(schema.action.table or ())]
         self._as_text = {str(agent): agent for agent in agents if str(agent) not in agents}  # JSON's keys are text.
@@ -45,7 +45,7 @@ class Requests:
         if message.get("applied") is not None:
             applied = self._field(message, "applied")
             if message.get("late") is True:
-                self._fall_back(episode_id, self._parts.schema.actions(applied))
+                self._fall_back(episode_id, self._parts.port.schema.actions(applied))
             else:
                 self._env.log_applied(episode_id, applied)
         reward, info = self._field(message, "reward"), self._field(message, "info")
@@ -53,7 +53,7 @@ class Requests:
             if reward is not None:
                 self._env.log_returns(episode_id, reward, info)
             elif info is not None:
-                self._lifecycle.credit(episode_id, {}, self._parts.schema.infos(info))
+                self._lifecycle.credit(episode_id, {}, self._parts.port.schema.infos(info))
             return
         flags: dict[str, dict[Any, bool]] = {}
         for agent_id, ending in (self._field(message, "done") or {}).items():
@@ -71,7 +71,8 @@ class Requests:
         if message.get("decision") is None:
             self._env.log_action(episode_id, observation, action)
             return
-        port, schema = self._parts.port, self._parts.schema
+        port = self._parts.port
+        schema = port.schema
         decisions = {SOLO: self._feed.unpack(message["decision"])}
         actions = {SOLO: schema.policy_action.converter(SOLO)(action)}
         # Through an update the reply is held back, which holds the client near the weights that will train on it.
@@ -79,9 +80,7 @@ class Requests:
         if in_step:
             asyncio.get_running_loop().call_soon(port.wake)
         observations = {episode_id: schema.observations(observation)}
-        Ask(
-            self._lifecycle, observations, actions=actions, chooser="policy", decisions=decisions, in_step=in_step
-        ).wait()
+        Ask(self._lifecycle, observations).given(actions, "policy", decisions, in_step).wait()
 
     def end(self, episode_id: str, message: Message) -> None:
         truncated = message.get("truncated", False)
@@ -89,7 +88,7 @@ class Requests:
         channel.call(self._env, "end_episode", episode_id, self._field(message, "observation"), **option)
 
     def abort(self, episode_id: str, message: Message) -> None:
-        observations = self._parts.schema.last_observations(self._field(message, "observation"))
+        observations = self._parts.port.schema.last_observations(self._field(message, "observation"))
         with self._lifecycle.lock:
             record = self._lifecycle.renew(episode_id)
             self._lifecycle.close_episode(record, Outcome.ABORTED, reason_of(message), None, observations)

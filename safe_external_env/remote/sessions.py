@@ -77,7 +77,7 @@ class Sessions:
                 self._arrived.popitem(last=False)
 
     def _welcome(self, hello: Message) -> Message:
-        lifecycle, schema = self.parts.lifecycle, self.parts.schema
+        lifecycle, schema = self.parts.lifecycle, self.parts.port.schema
         lacks = {}
         for feature in (Feature.UNTRAINED_EPISODES, Feature.BEST_ACTIONS, Feature.LOGGED_ACTIONS, Feature.FALLBACKS):
             try:

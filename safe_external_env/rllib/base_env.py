@@ -12,6 +12,7 @@ from ..core.records import ByAgent, Record, Step
 from ..core.terms import Feature, Terms
 from ..port import STOPS, Port
 from ..samplers.undelivered import ACTION_APPLIED, never_delivered
+from ..values.schema import Schema
 from ..values.spaces import from_zero, to_zero, zero_based
 from . import versions
 from .stalls import SamplerWatch, WalkAwayWatch
@@ -133,7 +134,7 @@ class ExternalBaseEnv(BaseEnv):
         except STOPS:
             self._watch.excuse()
             raise
-        poll = _Poll(self._port)
+        poll = _Poll(self._port.last_schema)
         for step in steps:
             self._add(step, poll)
         return poll.result() if poll.observations else self.poll()
@@ -207,8 +208,8 @@ class _Poll:
         "truncated",
     )
 
-    def __init__(self, port: Port) -> None:
-        self._schema = port.schema
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
         self.observations: ByEnv = {}
         self.rewards: ByEnv = {}
         self.terminated: ByEnv = {}

@@ -6,6 +6,7 @@ import copy
 import reprlib
 from collections import OrderedDict
 from collections.abc import Mapping
+from math import hypot
 from typing import Any, Callable
 
 import numpy as np
@@ -18,6 +19,7 @@ Converter = Callable[[Any], Any]
 OnOvershoot = Callable[[str, Any, Any], None]  # The component's name, the value and its Box.
 
 _INTEGERS = (int, np.integer)
+_USUAL_INTEGERS = frozenset({int, np.int32, np.int64})
 _LOOP_UP_TO = 24  # Below this size a Python loop checks bounds faster than NumPy does.
 
 
@@ -125,9 +127,13 @@ def _bounds_test(low: Any, high: Any, dtype: np.dtype[Any]) -> Callable[[Any], b
     if low.size > _LOOP_UP_TO:
         return lambda array: bool(((array >= low) & (array <= high)).all())
     lows, highs = low.ravel().tolist(), high.ravel().tolist()
+    radius = min(-max(lows, default=0), min(highs, default=0))  # Of a ball around zero that is inside the box.
 
     def within(array: Any) -> bool:
-        for lowest, number, highest in zip(lows, array.ravel().tolist(), highs):  # noqa: SIM110 (faster than all())
+        numbers = array.ravel().tolist()
+        if hypot(*numbers) < radius:
+            return True
+        for lowest, number, highest in zip(lows, numbers, highs):  # noqa: SIM110 (faster than all())
             if not lowest <= number <= highest:
                 return False
         return True
@@ -139,14 +145,16 @@ def _discrete(space: Any, name: str) -> Converter:
     first = int(getattr(space, "start", 0))
     last, scalar = first + int(space.n) - 1, np.dtype(space.dtype).type
 
-    members = [scalar(number) for number in range(first, min(last, first + 1023) + 1)]
+    members = {number: scalar(number) for number in range(first, min(last, first + 1023) + 1)}
 
     def convert(value: Any) -> Any:
+        if type(value) in _USUAL_INTEGERS and (member := members.get(value)) is not None:
+            return member
         number = int(value) if isinstance(value, _INTEGERS) else _array(value, space, name).item()
         if not first <= number <= last:
             expected = f"an integer from {first} to {last}, for {space}"
             raise refusal(name, expected, value, "Map it into that range, or widen the space.")
-        return members[number - first] if number - first < len(members) else scalar(number)
+        return scalar(number)
 
     return convert
 

@@ -16,6 +16,8 @@ from . import spaces
 from .converters import Converter, OnOvershoot, as_numbers, clip, converter, refusal
 from .infos import InfoCopier
 
+_LARGEST = 3.4e38  # RLlib trains on float32, in which a larger number is infinite.
+
 
 class Field:
     """One kind of value, in a space that all agents share or in one space for each."""
@@ -73,6 +75,7 @@ class Schema:
         self.policy_action = Field("action from the policy", action_space, tables[1], lambda *_: None)
         if not self.multi_agent:
             self._observation, self._action = self.observation.converter(SOLO), self.action.converter(SOLO)
+            self._policy_action = self.policy_action.converter(SOLO)
 
     def observations(self, observation: Any) -> dict[AgentId, Any]:
         return {SOLO: self._observation(observation)}
@@ -83,8 +86,11 @@ class Schema:
     def actions(self, action: Any) -> dict[AgentId, Any]:
         return {SOLO: self._action(action)}
 
+    def policy_actions(self, actions: Mapping[AgentId, Any]) -> dict[AgentId, Any]:
+        return {SOLO: self._policy_action(actions[SOLO])} if actions else {}
+
     def rewards(self, reward: Any) -> dict[AgentId, float]:
-        return {SOLO: _reward(reward, "reward")}
+        return {SOLO: reward if type(reward) is float and abs(reward) <= _LARGEST else _reward(reward, "reward")}
 
     def infos(self, info: Any) -> dict[AgentId, dict[Any, Any]]:
         return {} if info is None else {SOLO: self._info(info)}
@@ -122,6 +128,9 @@ class MultiAgentSchema(Schema):
 
     def actions(self, action: Any) -> dict[AgentId, Any]:
         return self.action.convert(action)
+
+    def policy_actions(self, actions: Mapping[AgentId, Any]) -> dict[AgentId, Any]:
+        return {agent_id: self.policy_action.converter(agent_id)(action) for agent_id, action in actions.items()}
 
     def rewards(self, reward: Any) -> dict[AgentId, float]:
         if EVERYONE in _by_agent(reward, "reward"):
@@ -175,7 +184,6 @@ def _reward(value: Any, name: str) -> float:
             number = float(number)
         except (OverflowError, TypeError):
             number = math.nan
-    # RLlib trains on float32, in which a larger number is infinite.
-    if not abs(number) <= 3.4e38:
+    if not abs(number) <= _LARGEST:
         raise refusal(name, "one finite number", value, "Check how it is computed.")
     return number  # type: ignore[no-any-return]

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from numpy import ndarray
+
 from .ledger import AgentId, Ledger, Turn
 from .reports import EpisodeReport, OpenEpisode
 
@@ -118,7 +120,10 @@ class Step(NamedTuple):
     def nbytes(self) -> int:
         total = 0
         for turn in self.turns.values():
-            total += weigh(turn.observation) + (weigh(turn.info) if turn.info else 0)
+            observation = turn.observation
+            total += observation.nbytes if type(observation) is ndarray else weigh(observation)
+            if turn.info:
+                total += weigh(turn.info)
         return total
 
 

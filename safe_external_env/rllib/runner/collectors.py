@@ -15,8 +15,8 @@ from . import freezing
 from .server import Order, Server, Waiting
 
 # How many decided steps gather before they are written. Few, if the writing must fit between two ticks, or
-# callbacks wait for it.
-_BULK, _PROMPT_BULK = 768, 8
+# callbacks wait for it. With many more, steps live long enough to bring on full collections of garbage.
+_BULK, _PROMPT_BULK = 256, 8
 
 
 class Collector:

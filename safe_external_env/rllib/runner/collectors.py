@@ -80,26 +80,40 @@ class Collector:
         port, server = self._port, self.server
         waiting, self._deferred = self._deferred, []
         self._awaits_endings = order.episodes is not None or server.has_callbacks
-        bulk = _PROMPT_BULK if server.has_callbacks else _BULK
+        serve = self._serve_with_snapshot if server.snapshots.reader else self._serve_alone
         try:
             self._allow(order, waiting)
             port.begin()
             while not self._filled(order):
-                with self._lock:
-                    server.snapshots.decider.batch = min(bulk, self._lacking(order))
-                    server.answer(waiting)
-                port.take(order.deadline, limit=0)  # Only waits.
-                with self._lock:
-                    server.catch_up(None if order.steps is None else self._lacking(order))
-                    waiting = [] if self._filled(order) else server.absorb(port.take(deadline=0))
-                    if waiting:
-                        self._allow(order, waiting)
+                waiting = serve(order, waiting)
                 if order.deadline is not None and port.clock.now() >= order.deadline:
                     break
         finally:
             server.snapshots.pause()
         # The next batch's first actions are for the next weights to choose.
         self._deferred = waiting
+
+    def _serve_alone(self, order: Order, waiting: list[Waiting]) -> list[Waiting]:
+        """Answer the steps that are waiting, and return the next."""
+        with self._lock:
+            self.server.answer(waiting)
+        steps = self._port.take(order.deadline)
+        with self._lock:
+            return self.server.absorb(steps)
+
+    def _serve_with_snapshot(self, order: Order, waiting: list[Waiting]) -> list[Waiting]:
+        """The same, while drivers decide most steps themselves."""
+        port, server = self._port, self.server
+        with self._lock:
+            server.snapshots.decider.batch = min(_PROMPT_BULK if server.has_callbacks else _BULK, self._lacking(order))
+            server.answer(waiting)
+        port.take(order.deadline, limit=0)  # Only waits.
+        with self._lock:
+            server.catch_up(None if order.steps is None else self._lacking(order))
+            waiting = [] if self._filled(order) else server.absorb(port.take(deadline=0))
+            if waiting:
+                self._allow(order, waiting)
+        return waiting
 
     def _closed(self, episode: Record) -> None:
         if self._awaits_endings:

@@ -181,7 +181,8 @@ class Server:
                 done.append(track)
                 if added:
                     last.append((step, track))
-        self._observe(last)  # Connectors that rewrite observations must rewrite the last one too.
+        if last:
+            self._observe(last)  # Connectors that rewrite observations must rewrite the last one too.
         groups = self._observe(live)
         if self._on_start or self._on_step:
             for step, track in (*last, *live):

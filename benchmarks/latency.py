@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import resource
 import time
 from array import array
 
@@ -19,11 +20,17 @@ from .steps import BOX, OBSERVATIONS, Connectors, observe
 PATHS = {"snapshot": ExternalEnvRunner, "connectors": Connectors}
 
 
+def context_switches():
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_nvcsw + usage.ru_nivcsw
+
+
 class Loop(SafeExternalEnv):
     def __init__(self, config):
         for thread in os.listdir("/proc/self/task") if config["core"] is not None else ():
             os.sched_setaffinity(int(thread), {config["core"]})
         self.hertz, self.waits, self.began = config["hertz"], array("d"), None
+        self.paused_by_host = 0  # Late actions during which this thread neither waited nor gave way to another.
         super().__init__(BOX, OBSERVATIONS, max_concurrent=1, realtime=config["realtime"])
 
     def run(self):
@@ -32,9 +39,10 @@ class Loop(SafeExternalEnv):
             with self.episode() as episode:
                 for t in range(200):
                     tick.sleep()
-                    began = time.perf_counter()
+                    before, began = context_switches(), time.perf_counter()
                     action = episode.get_action(observe(t))
                     self.waits.append(time.perf_counter() - began)
+                    self.paused_by_host += self.waits[-1] > 1 / self.hertz and context_switches() == before
                     episode.log_returns(-abs(action[0]))
                 episode.end(observe(200), truncated=True)
 
@@ -47,8 +55,9 @@ def measure(path, hertz, updates, core, options):
     try:
         for _ in range(updates):
             health = algorithm.train()["env_runners"]["external_env"]
-        [(waits, seconds)] = algorithm.env_runner_group.foreach_env_runner(
-            lambda runner: (runner.env.waits[:], time.perf_counter() - runner.env.began), local_env_runner=False
+        [(waits, paused, seconds)] = algorithm.env_runner_group.foreach_env_runner(
+            lambda runner: (runner.env.waits[:], runner.env.paused_by_host, time.perf_counter() - runner.env.began),
+            local_env_runner=False,
         )
     finally:
         algorithm.stop()
@@ -57,7 +66,8 @@ def measure(path, hertz, updates, core, options):
     (p50, p99), late = np.percentile(milliseconds, [50, 99]), np.mean(milliseconds > 1e3 / hertz)
     print(
         f"{hertz} Hz, {path}, {updates} updates, {len(waits)} actions at {len(waits) / seconds:.0f} a second: "
-        f"p50 {p50:.3f} ms, p99 {p99:.3f} ms, worst {milliseconds.max():.1f} ms, {late:.3%} longer than a tick, "
+        f"p50 {p50:.3f} ms, p99 {p99:.3f} ms, worst {milliseconds.max():.1f} ms, {late:.3%} longer than a tick "
+        f"({paused / len(waits):.3%} with no context switch), "
         f"{health['steps_dropped']:.0f} steps dropped; the hypervisor took {psutil.cpu_times().steal - stolen:.2f} s",
         flush=True,
     )

@@ -17,6 +17,7 @@ from typing import Any, Callable
 from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 
 from .clock import Clock
+from .doorbell import Doorbell
 from .waiting import Operation, here
 
 
@@ -74,26 +75,18 @@ async def _finish(operation: Operation, clock: Clock) -> None:
 
 
 class _Bell:
-    """Wakes any number of a loop's tasks from another thread, with one write to the loop's pipe."""
+    """Wakes any number of a loop's tasks from another thread."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self._events: deque[asyncio.Event] = deque()
-        self._rung = False
+        self._doorbell = Doorbell(loop, self._wake)
 
     def ring(self, event: asyncio.Event) -> None:
         self._events.append(event)
-        if not self._rung:
-            self._rung = True
-            try:
-                self.loop.call_soon_threadsafe(self._wake)
-            except BaseException as error:  # After Ctrl-C in here, the next ring must still get through.
-                self._rung = False
-                if not isinstance(error, RuntimeError):  # Which says that the loop is closed.
-                    raise
+        self._doorbell.ring()
 
     def _wake(self) -> None:
-        self._rung = False
         while self._events:
             self._events.popleft().set()
 

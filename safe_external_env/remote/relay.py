@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Callable, NamedTuple
 
 from .. import errors
+from ..core.doorbell import Doorbell
 from ..core.ledger import SOLO
 from ..core.records import Record, Step
 from ..core.reports import Outcome
@@ -73,7 +74,7 @@ class Relay:
         self.local = LocalPolicy(port, self._local_episodes, follow) if local else None
         self._window = WINDOW
         self._unanswered = self._weight = 0
-        self._woken = False
+        self._wake = Doorbell(self._loop, self.pump).ring
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -119,7 +120,6 @@ class Relay:
 
     def pump(self) -> None:
         """Send what the window has room for, in the order of the driver's calls."""
-        self._woken = False
         backlog, connection = self._backlog, self.connection
         self._send_backlog()
         # While the server is behind, steps stay in the env, which makes its driver wait. With no episode open no
@@ -164,9 +164,8 @@ class Relay:
         if track.closed and not track.sent:
             del self._by_name[track.name], self._tracks[track.record]
             self._local_episodes.discard(track.record)
-        if self._backlog and not self._woken:
-            self._woken = True
-            self._loop.call_soon(self.pump)
+        if self._backlog:
+            self._wake(on_loop=True)
 
     def keep_alive(self, within: float) -> None:
         """Renew the server's lease of each episode that the driver has renewed here in the last seconds."""
@@ -196,16 +195,6 @@ class Relay:
     def _post(self, event: Admission | Record) -> None:
         self._events.append(event)
         self._wake()
-
-    def _wake(self) -> None:
-        if not self._woken:
-            self._woken = True
-            try:
-                self._loop.call_soon_threadsafe(self.pump)
-            except BaseException as error:  # After Ctrl-C in here, the next call must still get through.
-                self._woken = False
-                if not isinstance(error, RuntimeError):  # Which says that the link has closed.
-                    raise
 
     # Out
 

@@ -11,10 +11,10 @@ import contextlib
 import fcntl
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 LONGEST = 5.0
 _NOTICE = "safe_external_env-sigterm"
@@ -23,14 +23,21 @@ _NOTICE = "safe_external_env-sigterm"
 class Watcher:
     """Ends with this process, or when it is dismissed."""
 
-    def __init__(self, folder: str, pids: Sequence[int]) -> None:
-        command, quiet = [sys.executable, "-I", "-S", __file__, folder, *map(str, pids)], subprocess.DEVNULL
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+    def __init__(self, folder: str, processes: Sequence[Popen[bytes]]) -> None:
+        """Raises ``OSError`` if it cannot start."""
+        os.stat(__file__)  # There is none in a zip archive.
+        _remove_notice(folder)  # Ray may use a folder again.
+        command = [sys.executable, "-S", __file__, folder, *(str(process.pid) for process in processes)]
+        self._held = processes
+        self._process = Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL)
 
     def dismiss(self) -> None:
         """Waits for the end of a reprieve that is under way."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with contextlib.suppress(TimeoutExpired):
             self._process.communicate(b"\n", LONGEST + 1)  # A forked child may hold the pipe open.
+        if self._process.returncode != 0:  # It was killed, perhaps while it held them.
+            for process in self._held:
+                process.send_signal(signal.SIGCONT)
 
 
 @contextlib.contextmanager
@@ -46,6 +53,11 @@ def wanted(folder: str) -> Iterator[None]:
 
 def has_begun(folder: str) -> bool:
     return os.path.exists(os.path.join(folder, _NOTICE))
+
+
+def _remove_notice(folder: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(os.path.join(folder, _NOTICE))
 
 
 def _is_wanted(descriptor: int) -> bool:
@@ -76,9 +88,11 @@ def _watch(folder: str, pids: Sequence[int]) -> None:
                     time.sleep(0.0005)
             finally:
                 send(signal.SIGCONT)
+                _remove_notice(folder)
         sys.exit()
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The program may go on after Ctrl-C.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # The program may outlive these.
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, hold_back)
     os.read(0, 1)
 

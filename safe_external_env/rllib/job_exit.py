@@ -66,7 +66,10 @@ def _want_reprieve(supervisor: Supervisor, folder: str) -> None:
         with reprieve.wanted(folder):
             while not supervisor.released.wait(_POLL):
                 if reprieve.has_begun(folder):
+                    logger.warning("%s is closing, because Ray has been sent SIGTERM.", type(supervisor.env).__name__)
                     supervisor.close_env()
+                    supervisor.released.wait(reprieve.LONGEST)  # Another thread may be closing it too.
+                    return
     except OSError as error:
         logger.warning("Cannot lock %s (%s). At a SIGTERM to Ray, the hook may not run.", folder, error)
 
@@ -145,9 +148,12 @@ def _prepare_script() -> None:
     shutdown.before_fatal_signal(_announce)
     _dismiss_watchers()
     node = _worker().node
-    killers = [own.process.pid for name in ("gcs_server", "raylet") for own in node.all_processes.get(name, ())]
+    killers = [own.process for name in ("gcs_server", "raylet") for own in node.all_processes.get(name, ())]
     if killers and os.name == "posix":  # This script started them.
-        _watchers.append(reprieve.Watcher(node.get_session_dir_path(), killers))
+        try:
+            _watchers.append(reprieve.Watcher(node.get_session_dir_path(), killers))
+        except OSError as error:
+            logger.warning("Cannot watch for a SIGTERM to Ray (%s). At one, a remote env's hook may not run.", error)
 
 
 def _was_killed(entry: bytes) -> bool:

@@ -1,6 +1,5 @@
 """The watcher that keeps Ray from killing a runner before its hook has run. A sleeping process stands in for Ray."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -22,7 +21,7 @@ def catches_sigterm(process):
 @pytest.fixture
 def killer():
     with subprocess.Popen(["sleep", "100"]) as process:
-        yield psutil.Process(process.pid)
+        yield process
         process.kill()
 
 
@@ -30,16 +29,15 @@ def killer():
 def watcher(tmp_path, killer):
     if sys.platform != "linux":
         pytest.skip("it reads /proc")
-    watcher = reprieve.Watcher(str(tmp_path), [killer.pid])
+    watcher = reprieve.Watcher(str(tmp_path), [killer])
     eventually(lambda: catches_sigterm(watcher._process))
     yield watcher
     if watcher._process.returncode is None:
         watcher.dismiss()
-    assert watcher._process.returncode == 0
 
 
 def stopped(process):
-    return process.status() == psutil.STATUS_STOPPED
+    return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
 
 
 def test_the_killer_is_held_until_the_last_env_lets_go(tmp_path, killer, watcher):
@@ -49,29 +47,43 @@ def test_the_killer_is_held_until_the_last_env_lets_go(tmp_path, killer, watcher
             assert not reprieve.has_begun(folder)
             watcher._process.terminate()
             eventually(lambda: reprieve.has_begun(folder) and stopped(killer))
-        watcher._process.terminate()
-        os.kill(killer.pid, signal.SIGCONT)  # As `timeout` does.
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGINT):
+            watcher._process.send_signal(number)
+        killer.send_signal(signal.SIGCONT)  # As `timeout` does.
         eventually(lambda: stopped(killer))
-    watcher._process.wait(30)
+    assert watcher._process.wait(30) == 0
     assert not stopped(killer)
+    assert not reprieve.has_begun(folder)
 
 
 def test_a_stuck_env_does_not_hold_it_for_ever(tmp_path, killer, watcher):
     with reprieve.wanted(str(tmp_path)):
         watcher._process.terminate()
-        watcher._process.wait(30)
-        assert reprieve.has_begun(str(tmp_path))
+        eventually(lambda: stopped(killer))
+        assert watcher._process.wait(30) == 0
         assert not stopped(killer)
 
 
-def test_nothing_is_held_for_no_env(tmp_path, watcher):
-    watcher._process.terminate()
-    watcher._process.wait(30)
+def test_a_watcher_that_is_killed_leaves_nothing_behind(tmp_path, killer, watcher):
+    with reprieve.wanted(str(tmp_path)):
+        watcher._process.terminate()
+        eventually(lambda: reprieve.has_begun(str(tmp_path)) and stopped(killer))
+        watcher._process.kill()
+        watcher.dismiss()
+    assert not stopped(killer)
+    reprieve.Watcher(str(tmp_path), [killer]).dismiss()
     assert not reprieve.has_begun(str(tmp_path))
 
 
-def test_ctrl_c_and_a_dismissal_stop_no_env(tmp_path, watcher):
-    with reprieve.wanted(str(tmp_path)):
-        watcher._process.send_signal(signal.SIGINT)
-        watcher.dismiss()
-        assert not reprieve.has_begun(str(tmp_path))
+@pytest.mark.parametrize("case", ["SIGTERM with no env", "Ctrl-C and a dismissal"])
+def test_nothing_else_is_a_cause_to_signal_it(tmp_path, killer, watcher, case):
+    killer.send_signal(signal.SIGSTOP)  # Any reprieve would end in SIGCONT.
+    eventually(lambda: stopped(killer))
+    if case == "SIGTERM with no env":
+        watcher._process.terminate()
+    else:
+        with reprieve.wanted(str(tmp_path)):
+            watcher._process.send_signal(signal.SIGINT)
+            watcher.dismiss()
+    assert watcher._process.wait(30) == 0
+    assert stopped(killer)

@@ -66,8 +66,8 @@ def _want_reprieve(supervisor: Supervisor, folder: str) -> None:
         with reprieve.wanted(folder):
             while not supervisor.released.wait(_POLL):
                 if reprieve.has_begun(folder):
-                    logger.warning("%s is closing, because Ray has been sent SIGTERM.", type(supervisor.env).__name__)
                     supervisor.close_env()
+                    logger.warning("%s is closed, because Ray has been sent SIGTERM.", type(supervisor.env).__name__)
                     supervisor.released.wait(reprieve.LONGEST)  # Another thread may be closing it too.
                     return
     except OSError as error:

@@ -57,7 +57,7 @@ def recall():
 
 def sac():
     settings = {"hidden": (32,), "train_batch_size": 64, "num_steps_sampled_before_learning_starts": 100}
-    quick = {"actor_lr": 1e-2, "critic_lr": 1e-2, "alpha_lr": 1e-2, "initial_alpha": 0.1, "rollout_fragment_length": 10}
+    quick = {"actor_lr": 3e-3, "critic_lr": 1e-2, "alpha_lr": 3e-3, "initial_alpha": 0.1, "rollout_fragment_length": 10}
     reports = {"min_time_s_per_iteration": 0, "min_sample_timesteps_per_iteration": 200}
     return configure("runner", Aim, SACConfig, **settings, **quick, **reports)
 
@@ -92,7 +92,9 @@ def steps_to_solve(config, target):
         while True:
             result = algorithm.train()
             if mean_return(result) >= target:
-                return int(steps_sampled(result))
+                trained = result.get("learners", {}).get("__all_modules__", {}).get("num_env_steps_trained_lifetime", 0)
+                waits = not isinstance(config, APPOConfig)  # APPO samples on while it learns, as fast as it can.
+                return int(steps_sampled(result)) if waits else f"{steps_sampled(result):.0f} ({trained:.0f} trained)"
             if steps_sampled(result) > GIVE_UP:
                 return f"NOT SOLVED ({mean_return(result):.1f})"
 

@@ -178,7 +178,8 @@ def test_thousands_of_tasks_take_no_threads_and_share_their_passes():
     env.start()
     eventually(lambda: env.episode_stats().unread_steps == 5000)
     assert port(env).run_to_end(serve).ended == 5000
-    assert (max(passes), max(threads)) == (5000, before + 2)  # run() and the reaper.
+    assert max(passes) == 5000
+    assert max(threads) <= before + 3  # run(), the reaper, and one that watches the loop if a hook is slow to begin.
 
 
 @pytest.mark.parametrize("route", ["ended", "reaped", "closed", "run raises", "run returns"])

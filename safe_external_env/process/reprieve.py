@@ -14,6 +14,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from select import select
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 LONGEST = 5.0
@@ -69,32 +70,33 @@ def _is_wanted(descriptor: int) -> bool:
 
 
 def _watch(folder: str, pids: Sequence[int]) -> None:
-    descriptor, notice = os.open(folder, os.O_RDONLY), os.path.join(folder, _NOTICE)
+    descriptor = os.open(folder, os.O_RDONLY)
 
     def send(number: int) -> None:
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def hold_back(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if _is_wanted(descriptor):  # Otherwise the processes may be long gone, and their ids those of others.
-            try:
-                send(signal.SIGSTOP)
-                deadline = time.monotonic() + LONGEST
-                os.close(os.open(notice, os.O_CREAT))
-                while _is_wanted(descriptor) and time.monotonic() < deadline:
-                    send(signal.SIGSTOP)  # Again and again: `timeout` and systemd send SIGCONT too.
-                    time.sleep(0.0005)
-            finally:
-                send(signal.SIGCONT)
-                _remove_notice(folder)
-        sys.exit()
-
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # The program may outlive these.
         signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, hold_back)
-    os.read(0, 1)
+    # Python would not run a handler for a signal that comes just before the wait.
+    heard, bell = os.pipe()
+    os.set_blocking(bell, False)
+    signal.set_wakeup_fd(bell)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    select([heard, sys.stdin], [], [])
+    # With no env, the processes may be long gone, and their ids those of others.
+    if select([heard], [], [], 0)[0] and _is_wanted(descriptor):
+        try:
+            send(signal.SIGSTOP)
+            deadline = time.monotonic() + LONGEST
+            os.close(os.open(os.path.join(folder, _NOTICE), os.O_CREAT))
+            while _is_wanted(descriptor) and time.monotonic() < deadline:
+                send(signal.SIGSTOP)  # Again and again: `timeout` and systemd send SIGCONT too.
+                time.sleep(0.0005)
+        finally:
+            send(signal.SIGCONT)
+            _remove_notice(folder)
 
 
 if __name__ == "__main__":

@@ -308,7 +308,7 @@ class Lifecycle:
         for waker in self.slots.line.values():
             waker()
         if self._reaper:
-            self._reaper.put(None)
+            self._reaper.put()
 
     def _stop_if_enough(self) -> None:
         enough = self.terms.episodes

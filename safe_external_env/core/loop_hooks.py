@@ -103,7 +103,7 @@ class LoopHooks:
                 return
             del self._jobs[job]
             if not self._jobs and self._watcher is not None:
-                self._watcher.put(None)
+                self._watcher.put()
         job.finish(failure)
 
     def _watch(self, signal: Signal) -> None:

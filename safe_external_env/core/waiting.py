@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from functools import partial
 from typing import Any, Callable, Protocol
 
 from .clock import Clock, Signal
@@ -57,4 +56,4 @@ def wait(operation: Operation, clock: Clock) -> None:
 
 def new_signal() -> tuple[Signal, Waker]:
     signal = Signal()
-    return signal, partial(signal.put, None)
+    return signal, signal.put

@@ -221,7 +221,7 @@ class RealtimeCollector(Collector):
                 self._port.take(limit=0)
             except STOPS as stop:
                 self._stop = stop
-                self._news.put(None)
+                self._news.put()
                 return
             except Exception as error:  # The snapshot's, in a driver's thread.
                 self._fail(error)
@@ -246,7 +246,7 @@ class RealtimeCollector(Collector):
         with self._lock:
             self._failure = self._failure or error
             if self._wanted:
-                self._news.put(None)
+                self._news.put()
 
     def _set_bulk(self, order: Order) -> None:
         lacking = self._lacking(order) if self._wanted else 0
@@ -259,4 +259,4 @@ class RealtimeCollector(Collector):
         if not self._wanted:
             self.server.backlog.trim(self._room(order), finished_only=order.steps is None)
         elif self._filled(order) and self._news.empty():
-            self._news.put(None)
+            self._news.put()

@@ -150,6 +150,7 @@ def test_a_bad_step_is_refused_here_and_a_huge_one_costs_only_its_episode():
 
 def test_the_limit_holds_over_all_clients_and_names_none_of_them():
     with pair(max_concurrent=1) as (server, first), client_of(server) as second:
+        eventually(lambda: second._PolicyClient__link.attached.done())  # Or its timeout would pass while it connects.
         first.start_episode("private")
         refusal = pytest.raises(TooManyEpisodesError, second.start_episode, "again", timeout=0)
         assert refusal.match("max_concurrent=1") and "private" not in str(refusal.value)

@@ -57,10 +57,10 @@ class Program:
     def send(self, number, target="script"):
         self.wait_for("ready")
         self.struck = self.struck or time.time()
+        remote = int(self._entries("running")[0][1]) != self.process.pid
+        if remote and (number, target) == (signal.SIGTERM, "group"):
+            self._let_the_watcher_go_first()
         (os.killpg if target == "group" else os.kill)(self.process.pid, number)
-        if (number, target) == (signal.SIGTERM, "group"):
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGCONT)  # As `timeout` and systemd do.
 
     def finish(self):
         """Wait until the script and the env's process are gone, and see that the device is free."""
@@ -88,6 +88,13 @@ class Program:
         """Seconds from the signal, or the start of the route, to the end of the last hook."""
         began = self.struck or float(self._entries("ending")[0][0])
         return max(float(when) for when, _, _ in self._entries("busy") + self._entries("idle")) - began
+
+    def _let_the_watcher_go_first(self):
+        """Force the usual order of a race that a busy machine can turn. Only the watcher lets these go on."""
+        for process in self.descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.name() in ("raylet", "gcs_server"):
+                    process.suspend()
 
     def _entries(self, text=None):
         entries = [line.split(" ", 2) for line in self.log.read_text().split("\n")[:-1]]

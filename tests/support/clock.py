@@ -58,7 +58,8 @@ class FakeClock:
         give_up = time.monotonic() + PATIENCE
         with self._changed:
             while True:
-                threads = set(threading.enumerate()) - self._bystanders
+                # The spares of Python 3.12 have work only at exit.
+                threads = {t for t in threading.enumerate() if not t.name.endswith("-spare")} - self._bystanders
                 busy = [t for t in threads if t not in self._waits]
                 busy = busy or [t for t in threads if not self._blocked(t)]
                 if not busy:

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, TooManyEpisodesError, play
-from safe_external_env.core import loop_hooks
+from safe_external_env.core import loop_hooks, spares
 
 from ..support.clock import Call
 from ..support.envs import MultiRig, Rig, answer, eventually, lifecycle, obs, port, waiting_steps
@@ -179,7 +179,8 @@ def test_thousands_of_tasks_take_no_threads_and_share_their_passes():
     eventually(lambda: env.episode_stats().unread_steps == 5000)
     assert port(env).run_to_end(serve).ended == 5000
     assert max(passes) == 5000
-    assert max(threads) <= before + 3  # run(), the reaper, and one that watches the loop if a hook is slow to begin.
+    # run(), the reaper, and one that watches the loop if a hook is slow to begin.
+    assert max(threads) <= before + 3 + spares.COUNT
 
 
 @pytest.mark.parametrize("route", ["ended", "reaped", "closed", "run raises", "run returns"])

@@ -7,6 +7,7 @@ import time
 import tracemalloc
 
 from safe_external_env import EnvClosedError, SafeExternalEnv
+from safe_external_env.core.handoff import MAX_UNREAD_STEPS
 from tests.support.clock import Call
 from tests.support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 
@@ -73,7 +74,7 @@ def log_with_no_sampler(size):
     with Env() as env:
         episode_id = env.start_episode()
         call = Call(lambda: [env.log_action(episode_id, obs(0), 0) for _ in range(size)])
-        eventually(lambda: not call.blocked or env._episodes[episode_id].pending)
+        eventually(lambda: not call.blocked or env.episode_stats().unread_steps >= MAX_UNREAD_STEPS)
     return size
 
 

@@ -8,8 +8,8 @@ import pytest
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, TooManyEpisodesError
 from safe_external_env.core import handoff, starting
 
-from ..support.clock import Latch
-from ..support.envs import Rig, act, answer, lifecycle, obs, waiting_steps
+from ..support.clock import Call, Latch
+from ..support.envs import Rig, act, answer, eventually, lifecycle, obs, waiting_steps
 
 
 def reaper():
@@ -27,11 +27,14 @@ def test_expiry_is_final_though_the_driver_wakes_before_the_reaper(clock, call):
             clock.advance(5)
             arguments = {"log_action": (obs(1), 1), "log_returns": (1,), "keep_alive": ()}.get(call, (obs(1),))
             if call == "close":
-                clock.call(env.close)
+                closing = Call(env.close)  # It joins the reaper, so it cannot settle while that is held.
+                eventually(lambda: env.reports)
             elif call != "leaving":
                 with pytest.raises(EpisodeClosedError, match="reaped"):
                     getattr(episode, call)(*arguments)
         clock.release(thread)
+        if call == "close":
+            closing.result()
         assert [report.outcome for report in env.reports] == ["reaped"]
         assert [step.terminated for step in waiting_steps(env)] == [False]
 

@@ -19,6 +19,7 @@ RAYS = {  # The Python that each runs on, and its tests.
     "2.53.0": ("3.11", [*EVERY_SAMPLER, "tests/rllib", "--ignore=tests/rllib/test_base_env.py"]),
 }
 SHUTDOWN = [f"tests/process/test_{name}.py" for name in ("shutdown", "remote_shutdown", "exclusive", "lifelines")]
+PYTEST = ["pytest", "-m", "not slow or every_version"]
 
 
 @nox.session
@@ -30,7 +31,7 @@ def ray(session, version):
         session.install("--no-deps", "setuptools==69.5.1")
     session.install("-e", ".[test,torch,onnx]" if version == "2.53.0" else ".[test]")
     session.run("python", "-W", "ignore", "-c", f"import ray; assert ray.__version__ == '{version}'")
-    session.run("pytest", *(session.posargs or RAYS[version][1]))
+    session.run(*PYTEST, *(session.posargs or RAYS[version][1]))
 
 
 @nox.session
@@ -40,14 +41,14 @@ def no_ray(session):
     session.run(
         "python", "-c", "from importlib.util import find_spec; assert not any(map(find_spec, ['ray', 'torch']))"
     )
-    session.run("pytest", *session.posargs)
+    session.run(*PYTEST, *session.posargs)
 
 
 @nox.session(python=["3.12", "3.13"])
 def shutdown(session):
     """Each Python ends its threads in its own way. The newest Ray, and no PyTorch."""
     session.install("-e", ".[test]")
-    session.run("pytest", *(session.posargs or SHUTDOWN))
+    session.run(*PYTEST, *(session.posargs or SHUTDOWN))
 
 
 @nox.session(python=False)

@@ -32,6 +32,8 @@ def run(name, *arguments, succeeds=True):
     return process.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_after_the_swap_the_driver_trains():
     assert "Iteration 3: mean return -" in run("before_and_after.py")
 

@@ -18,7 +18,7 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "route", "afterwards"),
     [
-        (DEFAULT, "end", []),
+        pytest.param(DEFAULT, "end", [], marks=[slow, pytest.mark.every_version]),
         pytest.param(DEFAULT, "stop", ["stopped"], marks=slow),
         pytest.param(f"{DEFAULT}, local", "stop", ["stopped"], marks=slow),
         pytest.param("realtime", "evaluate", [], marks=[slow, samplers.needs_runner]),

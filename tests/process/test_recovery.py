@@ -30,7 +30,8 @@ def remotely(algorithm, function):
     return algorithm.env_runner_group.foreach_env_runner(function, local_env_runner=False)
 
 
-@pytest.mark.parametrize("sampler", [pytest.param("face", marks=pytest.mark.slow), "runner"])
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", ["face", pytest.param("runner", marks=pytest.mark.every_version)])
 def test_a_runner_that_is_killed_in_mid_episode_is_restarted_and_claims_the_device_again(sampler):
     config = configure(sampler, Device, runners=1).environment(env_config={"name": uuid.uuid4().hex})
     with built(config.fault_tolerance(env_runner_health_probe_timeout_s=60)) as algorithm:

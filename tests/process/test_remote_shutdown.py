@@ -39,7 +39,7 @@ def assert_safe_stop(program, *afterwards):
         (SIGTERM, "group"),
         pytest.param(SIGHUP, "script", marks=slow),
         pytest.param(SIGHUP, "group", marks=slow),
-        (SIGKILL, "script"),
+        pytest.param(SIGKILL, "script", marks=[slow, pytest.mark.every_version]),
     ],
     ids=name,
 )

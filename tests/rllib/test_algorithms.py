@@ -161,6 +161,8 @@ def test_with_realtime_ppo_trains_on_data_at_most_two_updates_old():
     assert 1 <= max(ages) <= 2
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_a_plant_whose_fragment_outlasts_the_sample_timeout_trains_and_loses_nothing():
     def slow(env):
         with env.episode() as episode:

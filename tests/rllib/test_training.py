@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(300)]
 DEFAULT = "face" if HAS_NEW_STACK_BY_DEFAULT else "base_env"
 
 
-@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("seed", [pytest.param(None, marks=[pytest.mark.slow, pytest.mark.every_version]), 1])
 @pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
 @pytest.mark.parametrize("runners", [0, 1])
 def test_an_upstream_style_driver_trains_on_the_default_sampler(runners, mode, seed):

@@ -104,7 +104,7 @@ def client(whose):
 def crowd(port, size):
     """Many connections, each asking for its next action as soon as it has the last."""
     sys.modules.update(ray=None, torch=None)
-    from safe_external_env.remote.dialer import Dialer
+    from safe_external_env.remote.client.dialer import Dialer
 
     counts = [0] * size
 

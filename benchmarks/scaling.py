@@ -7,7 +7,7 @@ import time
 import tracemalloc
 
 from safe_external_env import EnvClosedError, SafeExternalEnv
-from safe_external_env.core.handoff import MAX_UNREAD_STEPS
+from safe_external_env.core.step_queue import MAX_UNREAD_STEPS
 from tests.support.clock import Call
 from tests.support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 

@@ -26,8 +26,8 @@ from .samplers.play import play
 
 if TYPE_CHECKING:
     from .policies import load_policy
-    from .remote.client import PolicyClient, connect
-    from .remote.server import MultiAgentPolicyServer, PolicyServer
+    from .remote.client.api import PolicyClient, connect
+    from .remote.server.env import MultiAgentPolicyServer, PolicyServer
     from .rllib.export import export_policy
     from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
 

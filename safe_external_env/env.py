@@ -11,13 +11,13 @@ from . import arguments
 from .compat import channel
 from .compat.private_parts import PrivateParts
 from .compat.subclassing import CloseMethod, EnvType, MissingParts, not_picklable
-from .core import starting
-from .core.asking import Ask
 from .core.clock import Clock
+from .core.get_action import Ask
 from .core.hooks import Hook
 from .core.lifecycle import Lifecycle
 from .core.records import Record
 from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode
+from .core.start import open_episode
 from .episode import Episode, users_line
 from .errors import InvalidStepError
 from .parts import PRIVATE_NAME, Parts
@@ -29,7 +29,7 @@ from .values.infos import InfoCopier
 from .values.schema import MultiAgentSchema, Schema, flag
 
 if versions.RAY:
-    from .rllib import job_exit
+    from .rllib.exit import job_exit
 
 
 class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metaclass=EnvType):
@@ -143,7 +143,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         )
         carried.get("_records", []).append(record)
         parts.supervisor.watch()
-        starting.start(parts.lifecycle, record, timeout)
+        open_episode(parts.lifecycle, record, timeout)
         return episode_id
 
     def get_action(

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
-from .core.handoff import Decider
+from .core.capabilities import Capabilities, Feature
 from .core.lifecycle import Lifecycle
 from .core.records import ByAgent, Record, Step
 from .core.reports import EpisodeStats, OpenEpisode
-from .core.terms import Feature, Terms
+from .core.step_queue import Decider
 from .errors import DriverStoppedError, EnvClosedError, InvalidStepError
 from .process.supervisor import Supervisor
 from .values.schema import Schema
@@ -23,7 +23,7 @@ class Port:
 
     def __init__(self, lifecycle: Lifecycle, supervisor: Supervisor, schema: Schema, realtime: bool) -> None:
         self._lifecycle = lifecycle
-        self._handoff = lifecycle.handoff
+        self._step_queue = lifecycle.step_queue
         self._supervisor = supervisor
         self._subscribers: list[Callable[[Any, bool], object]] = []
         self._published: tuple[Any, bool] = (None, False)
@@ -45,18 +45,18 @@ class Port:
 
     # Beginning and ending
 
-    def check(self, terms: Terms) -> None:
-        """Raise if the env was built for more than ``terms`` offer."""
+    def check(self, capabilities: Capabilities) -> None:
+        """Raise if the env was built for more than ``capabilities`` offer."""
         if self.realtime:
-            terms.require(Feature.REALTIME)
+            capabilities.require(Feature.REALTIME)
         if self.schema.multi_agent:
-            terms.require(Feature.SEVERAL_AGENTS)
+            capabilities.require(Feature.SEVERAL_AGENTS)
 
-    def attach(self, terms: Terms) -> None:
-        """Hold the driver to ``terms``. If it was started early and has broken them, it is stopped."""
-        self.check(terms)
+    def attach(self, capabilities: Capabilities) -> None:
+        """Hold the driver to ``capabilities``. If it was started early and has broken them, it is stopped."""
+        self.check(capabilities)
         try:
-            self._lifecycle.impose(terms)
+            self._lifecycle.impose(capabilities)
         except Exception:
             self._supervisor.stop_episodes()
             self._lifecycle.wait_for_hooks()
@@ -96,17 +96,17 @@ class Port:
         Returns nothing once ``deadline`` has passed. After a stop, it delivers what is queued, then raises. After
         an interrupt, the last step of an episode may come whose earlier one the sampler never got to see.
         """
-        if self._handoff.unanswered and not self._lifecycle.terms.overlapping:
+        if self._step_queue.unanswered and not self._lifecycle.capabilities.overlapping:
             self._abort_unanswered()
-        return self._handoff.take(deadline, limit, bulk)
+        return self._step_queue.take(deadline, limit, bulk)
 
     def notify(self, waker: Callable[[], object]) -> None:
         """For a sampler that never waits in ``take``: call ``waker`` once, when there is something to take."""
-        self._handoff.notify(waker)
+        self._step_queue.notify(waker)
 
     def take_settled(self, limit: int | None = None) -> list[Step]:
         """The oldest steps, up to the first that needs an answer. It never waits or raises, so any thread may call."""
-        return self._handoff.take_settled(limit)
+        return self._step_queue.take_settled(limit)
 
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
         """Hand out the policy's actions. A bad one, such as NaN, aborts its episode and reaches no motor."""
@@ -118,7 +118,7 @@ class Port:
             except InvalidStepError as error:
                 failure = error
                 self.abort([step.episode], error)
-        self._handoff.answer(good, checked)
+        self._step_queue.answer(good, checked)
         if failure:
             raise failure
 
@@ -135,7 +135,7 @@ class Port:
             episode.raises = episode.raises or (raised and episode.report is None)
         self._lifecycle.abort(episodes, error, reason)
         with self._lifecycle.lock:
-            unanswered, aborted = self._handoff.unanswered, set(episodes or ())
+            unanswered, aborted = self._step_queue.unanswered, set(episodes or ())
             # Another sampler's thread may be waiting to answer; those answers go nowhere.
             for step in [s for s in unanswered if episodes is None or s.episode in aborted]:
                 del unanswered[step]
@@ -154,13 +154,13 @@ class Port:
     def decide_inline(self, decider: Decider | None) -> None:
         """Have threads get their actions from ``decider``. What it raises aborts the episodes, and ends a ``take``."""
         with self._lifecycle.lock:
-            self._handoff.decider = None if decider is None else _Checked(self, decider)
-            self._handoff.wake()
+            self._step_queue.decider = None if decider is None else _Checked(self, decider)
+            self._step_queue.wake()
 
     def wake(self) -> None:
         """Have a waiting ``take`` return the decided steps that are queued, however few."""
         with self._lifecycle.lock:
-            self._handoff.wake()
+            self._step_queue.wake()
 
     def publish(self, snapshot: Any, sampling: bool) -> None:
         """Offer the sampler's present snapshot, or None, to an env that passes it on."""
@@ -195,7 +195,7 @@ class Port:
 
     def drain_latencies(self) -> tuple[Sequence[float], float]:
         """The latest waits for an action since the previous call, and the worst. Starts the recording."""
-        return self._handoff.drain_latencies()
+        return self._step_queue.drain_latencies()
 
     def count_lost(self, steps: int) -> None:
         with self._lifecycle.lock:
@@ -203,7 +203,7 @@ class Port:
 
     def _abort_unanswered(self) -> None:
         with self._lifecycle.lock:
-            episodes = [step.episode for step in self._handoff.unanswered]
+            episodes = [step.episode for step in self._step_queue.unanswered]
         self.abort(episodes, None, "because the sampler was interrupted before it had answered")
 
 
@@ -225,6 +225,6 @@ class _Checked:
             check = port.last_schema.policy_actions
             return [(check(actions), decisions) for actions, decisions in choices]
         except Exception as error:
-            port._handoff.fail(error)
+            port._step_queue.fail(error)
             port.abort([step.episode for step in steps], error)
             return None

@@ -82,7 +82,7 @@ class Ratios:
             self.learner = runner.config.build_learner(spaces=runner.get_spaces())
             weights = runner.module.get_state()
             self.learner.module.set_state(weights if runner.config.is_multi_agent else {"default_policy": weights})
-        self.from_a_snapshot = runner.env.port._handoff.decider is not None
+        self.from_a_snapshot = runner.env.port._step_queue.decider is not None
         modules, self.rows = self.learner.module, self.rows + len(samplers.rows(episodes))
         pipeline = {"rl_module": modules, "batch": {}, "shared_data": {}, "metrics": self.learner.metrics}
         with torch.no_grad():

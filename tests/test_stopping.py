@@ -26,8 +26,8 @@ def test_when_run_stops_episodes_close_steps_arrive_and_then_the_sampler_raises(
         env.start()
         env.join(20)
         assert [(report.outcome, report.error) for report in env.reports] == [("aborted", error)]
-        assert [lifecycle(env).handoff.take()[0].turns["agent0"].reward for _ in range(2)] == [0, 4]
-        for call in (lifecycle(env).handoff.take, lifecycle(env).handoff.take, env.start_episode):
+        assert [lifecycle(env).step_queue.take()[0].turns["agent0"].reward for _ in range(2)] == [0, 4]
+        for call in (lifecycle(env).step_queue.take, lifecycle(env).step_queue.take, env.start_episode):
             with pytest.raises(DriverStoppedError, match="Serving thread has stopped") as stopped:
                 call()
             assert stopped.value.__cause__ is error
@@ -37,9 +37,9 @@ def test_when_run_stops_episodes_close_steps_arrive_and_then_the_sampler_raises(
 def test_close_wakes_every_blocked_caller(clock):
     env = Rig(max_concurrent=2, on_limit="wait", clock=clock)
     calls = [clock.call(env.get_action, env.start_episode(), obs(0))]
-    lifecycle(env).handoff.take()
+    lifecycle(env).step_queue.take()
     calls += [clock.call(env.get_actions, {env.start_episode(): obs(0)})]
-    lifecycle(env).handoff.take()
+    lifecycle(env).step_queue.take()
     calls += [clock.call(env.start_episode)]
     env.close()
     env.close()
@@ -50,7 +50,7 @@ def test_close_wakes_every_blocked_caller(clock):
 
 def test_close_wakes_the_sampler(clock):
     env = Rig(clock=clock)
-    sampler = clock.call(lifecycle(env).handoff.take)
+    sampler = clock.call(lifecycle(env).step_queue.take)
     env.close()
     pytest.raises(EnvClosedError, sampler.result)
 
@@ -66,7 +66,7 @@ def test_close_unwinds_run_quietly_and_leaves_no_thread(caplog):
 
     env = Rig(script)
     env.start()
-    lifecycle(env).handoff.take()
+    lifecycle(env).step_queue.take()
     env.close()
     assert unwound == [1]
     assert set(threading.enumerate()) <= before

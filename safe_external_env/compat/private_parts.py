@@ -7,8 +7,8 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
-from ..core.ledger import SOLO
 from ..core.records import Record
+from ..core.turns import SOLO
 from ..rllib import versions
 from .subclassing import not_initialised
 

@@ -18,8 +18,8 @@ from .loop_hooks import LoopHooks, running_loop
 from .notices import Notices
 from .records import Record
 from .reports import TAKEN_AWAY, EpisodeReport
+from .threads import Workers
 from .waiting import Waker, here, wait
-from .workers import Workers
 
 HOOK_WAIT = 10.0  # How long a caller waits for the hook of an episode that it closed, and close() for all.
 HOOK_GRACE = 2.0  # How long a caller waits for the hook of an episode that something else closed.

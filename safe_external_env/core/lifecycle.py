@@ -17,19 +17,19 @@ from typing import Callable
 
 from ..errors import InvalidStepError
 from . import messages
+from .capabilities import Capabilities
 from .clock import Clock, Signal
-from .handoff import ErrorMaker, Handoff
 from .history import History
 from .hooks import HOOK_GRACE, HOOK_WAIT, Hook, Hooks
 from .leases import Leases
-from .ledger import AgentId
 from .loop_hooks import running_loop
 from .notices import Notices
 from .records import ByAgent, Record, Step
 from .reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .slots import Slots
-from .terms import Terms
-from .workers import Workers
+from .step_queue import ErrorMaker, StepQueue
+from .threads import Workers
+from .turns import AgentId
 
 PROPOSED, APPLIED, FALLBACK = "proposed_action", "applied_action", "fallback"  # Keys of infos.
 _REAP_AT_ONCE = 100  # So that a mass expiry does not keep live episodes from the lock.
@@ -58,8 +58,8 @@ class Lifecycle:
         self.slots: Slots = Slots(max_concurrent, on_limit, self.open, self.hooks.closing)
         self.leases = Leases(idle_timeout)
         self.history = History()
-        self.handoff = Handoff(self.lock, self.clock)
-        self.terms = Terms()
+        self.step_queue = StepQueue(self.lock, self.clock)
+        self.capabilities = Capabilities()
         self.counts = dict.fromkeys(["started", "late_actions", "lost_steps", *map(str, Outcome)], 0)
         self.stopped: ErrorMaker | None = None  # What every call raises from now on.
         self.closed = False
@@ -137,17 +137,17 @@ class Lifecycle:
 
     # The sampler's and the owner's calls
 
-    def impose(self, terms: Terms) -> None:
+    def impose(self, capabilities: Capabilities) -> None:
         """Apply a sampler's refusals from now on, and to what the driver has done already."""
         with self.lock:
             for record in self.open.values():
-                terms.check_start(record)
-            for step in self.handoff.unread:
+                capabilities.check_start(record)
+            for step in self.step_queue.unread:
                 record = step.episode
                 fallback = step.late or record.late_run > 0 or bool(record.request and record.request.has_fallback)
-                terms.check_start(record)
-                terms.check_step([record], step.actions is not None, fallback)
-            self.terms = terms
+                capabilities.check_start(record)
+                capabilities.check_step([record], step.actions is not None, fallback)
+            self.capabilities = capabilities
             self._stop_if_enough()
 
     def abort(self, records: Sequence[Record] | None, error: BaseException | None, reason: str = "") -> None:
@@ -181,7 +181,7 @@ class Lifecycle:
         returned = bool(self.hooks.running_here) or self.hooks.wait(None, HOOK_WAIT)
         with self.lock:
             assert self.stopped is not None
-            self.handoff.end(self.stopped)
+            self.step_queue.end(self.stopped)
         if not returned:
             self.hooks.report_stuck()
         return returned
@@ -190,9 +190,15 @@ class Lifecycle:
         """In a forked child: the episodes and their hooks are the parent's, and every call raises."""
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self.closed, self.stopped = True, messages.forked
-        for table in (self.open, self.hooks.closing, self.slots.line, self.handoff.unread, self.handoff.unanswered):
+        for table in (
+            self.open,
+            self.hooks.closing,
+            self.slots.line,
+            self.step_queue.unread,
+            self.step_queue.unanswered,
+        ):
             table.clear()
-        self.handoff.end(messages.forked)
+        self.step_queue.end(messages.forked)
 
     def interrupted(self) -> bool:
         """Whether this thread is in a signal handler or finalizer that broke into what a hook needs."""
@@ -208,7 +214,7 @@ class Lifecycle:
 
     def stats(self) -> EpisodeStats:
         with self.lock:
-            queues = {"waiting": len(self.slots.line), "unread_steps": len(self.handoff.unread)}
+            queues = {"waiting": len(self.slots.line), "unread_steps": len(self.step_queue.unread)}
             return EpisodeStats(open=len(self.open), rejected=self.slots.rejected, **queues, **self.counts)
 
     def open_episodes(self) -> list[OpenEpisode]:
@@ -261,7 +267,7 @@ class Lifecycle:
         pending, request = record.pending, record.request
         if pending and request:
             request.deliver(record, {})
-            if self.handoff.withdraw(pending):
+            if self.step_queue.withdraw(pending):
                 record.ledger.retract(pending.turns)
                 record.applied = pending.applied
             else:
@@ -272,7 +278,7 @@ class Lifecycle:
         )
         if turns:
             late = record.late_run > 0 and record.applied is not None
-            self.handoff.put(Step(record, turns, record.steps, True, applied=record.applied, late=late))
+            self.step_queue.put(Step(record, turns, record.steps, True, applied=record.applied, late=late))
 
         now = record.touched = self.clock.now()
         record.steps -= pending is not None
@@ -289,8 +295,8 @@ class Lifecycle:
         self.history.add(record, outcome, now)
         for listener in self.listeners:
             listener(record)
-        if self.terms.closed:
-            self.terms.closed(record)
+        if self.capabilities.closed:
+            self.capabilities.closed(record)
         self._stop_if_enough()
 
     def _close_as_aborted(self, records: Sequence[Record], error: BaseException | None, reason: str) -> list[Record]:
@@ -311,11 +317,11 @@ class Lifecycle:
             self._reaper.put()
 
     def _stop_if_enough(self) -> None:
-        enough = self.terms.episodes
+        enough = self.capabilities.episodes
         if enough is not None and not self.stopped and self.counts["started"] - len(self.open) >= enough:
             self.closed = True
             self._stop(messages.env_closed)
-            self.handoff.end(messages.env_closed)
+            self.step_queue.end(messages.env_closed)
 
     # Reaping
 

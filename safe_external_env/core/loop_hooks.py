@@ -13,8 +13,8 @@ from typing import Any, Callable
 from .clock import Clock, Signal
 from .notices import Notices
 from .records import Record
+from .threads import Workers
 from .waiting import here
-from .workers import Workers
 
 LOOP_PATIENCE = 1.0  # A loop that has not begun a hook by then is reported.
 _LOOK_EVERY = 0.05  # Nothing tells another thread that a loop has stopped.

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from numpy import ndarray
 
-from .ledger import AgentId, Ledger, Turn
 from .reports import EpisodeReport, OpenEpisode
+from .turns import AgentId, Ledger, Turn
 
 if TYPE_CHECKING:
-    from .asking import Ask
+    from .get_action import Ask
 
 ByAgent = Mapping[AgentId, Any]
 Chooser = Literal["policy", "driver"]

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.ledger import SOLO
-from .observer import Observer
+from ..core.turns import SOLO
+from .preprocessing import Observer
 from .snapshot import Decision, Snapshot
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.ledger import SOLO, AgentId
+from ..core.turns import SOLO, AgentId
 from ..errors import InvalidPolicyError
 from ..values.converters import converter
 from ..values.schema import Schema
 from . import plain
-from .observer import Observer
+from .preprocessing import Observer
 from .snapshot import Snapshot
 
 

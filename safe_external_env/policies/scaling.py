@@ -8,7 +8,7 @@ import numpy as np
 
 from ..values.spaces import kind
 from . import structure
-from .observer import start_of
+from .preprocessing import start_of
 
 MODES = ("unsquash", "clip", "none")  # RLlib's normalize_actions, its clip_actions, and neither.
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.ledger import AgentId
+from ..core.turns import AgentId
 from ..errors import InvalidPolicyError, InvalidStepError
 from ..values.spaces import kind
-from . import container, plain, structure
-from .draws import Draw, epsilon_greedy, refuse_nan
+from . import file_format, plain, structure
+from .distributions import Draw, epsilon_greedy, refuse_nan
 from .network import Network
-from .observer import Normalize, Observer, to_stage
+from .preprocessing import Normalize, Observer, to_stage
 from .scaling import Scaling
 
 
@@ -94,11 +94,11 @@ class Snapshot:
             "explore": self.explore,
             "epsilon": self.epsilon,
         }
-        return container.pack(description, self.network.model)
+        return file_format.pack(description, self.network.model)
 
     @staticmethod
     def from_bytes(data: bytes, name: str = "The policy") -> Snapshot:
-        text, model = container.unpack(data, name)
+        text, model = file_format.unpack(data, name)
         try:
             described = json.loads(text)
             observations, actions = (plain.to_space(described[f"{own}_space"]) for own in ("observation", "action"))

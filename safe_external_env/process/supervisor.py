@@ -17,7 +17,7 @@ from ..core.lifecycle import Lifecycle
 from ..core.notices import logger
 from ..errors import EnvClosedError
 from . import shutdown
-from .claim import Claim
+from .device_lock import Claim
 
 UNWIND_WAIT = 3.0
 _UNWIND_BEFORE_OWN_CLOSE = 0.5

@@ -7,15 +7,15 @@ from typing import Any, Callable
 
 from ray.rllib.env.base_env import BaseEnv
 
-from ..core.ledger import EVERYONE, SOLO, AgentId, Turn
+from ..core.capabilities import Capabilities, Feature
 from ..core.records import ByAgent, Record, Step
-from ..core.terms import Feature, Terms
+from ..core.turns import EVERYONE, SOLO, AgentId, Turn
 from ..port import STOPS, Port
-from ..samplers.undelivered import ACTION_APPLIED, never_delivered
 from ..values.schema import Schema
 from ..values.spaces import from_zero, to_zero, zero_based
 from . import versions
 from .stalls import SamplerWatch, WalkAwayWatch
+from .undelivered import ACTION_APPLIED, never_delivered
 
 # RLlib keeps every step of an open episode that it does not train on, and every agent of any open episode. So it
 # is shown a long episode as a series of stretches.
@@ -107,7 +107,7 @@ class ExternalBaseEnv(BaseEnv):
     def __init__(self, port: Port) -> None:
         lacking = (Feature.REALTIME, Feature.FALLBACKS, Feature.BEST_ACTIONS)
         lacks = dict.fromkeys(lacking, lambda problem: versions.needs_runner(problem, port.schema.multi_agent))
-        port.attach(Terms(_NAME, lacks))
+        port.attach(Capabilities(_NAME, lacks))
         self.external_env = port.env
         self._port = port
         self._series: dict[Record, _Series] = {}

@@ -10,14 +10,14 @@ from typing import Any
 import gymnasium
 
 from ..compat.subclassing import caller_module, own_attribute, own_method_refusal
-from ..core.ledger import SOLO
+from ..core.capabilities import Capabilities, Feature
 from ..core.records import Step
-from ..core.terms import Feature, Terms
+from ..core.turns import SOLO
 from ..parts import Parts
 from ..port import Port
 from ..rllib import versions
+from ..rllib.undelivered import ACTION_APPLIED, never_delivered
 from ..values.spaces import from_zero, zero_based
-from .undelivered import ACTION_APPLIED, never_delivered
 
 _NAME = "A Gymnasium trainer"
 _INT64 = 2**63
@@ -64,17 +64,17 @@ class GymnasiumFace(gymnasium.Env[Any, Any]):
         return face.step(action)  # type: ignore[no-any-return]
 
 
-def _terms(port: Port) -> Terms:
+def _capabilities(port: Port) -> Capabilities:
     multi_agent = port.schema.multi_agent
     others = (Feature.SEVERAL_AGENTS, Feature.CONCURRENT_EPISODES, Feature.UNTRAINED_EPISODES, Feature.LOGGED_ACTIONS)
     lacks = dict.fromkeys(Feature, lambda problem: versions.needs_runner(problem, multi_agent))
     lacks.update(dict.fromkeys(others, lambda problem: versions.needs_another_sampler(problem, multi_agent)))
-    return Terms(_NAME, lacks)
+    return Capabilities(_NAME, lacks)
 
 
 def _check_can_serve(port: Port) -> None:
     env = port.env
-    port.check(_terms(port))
+    port.check(_capabilities(port))
     for name in ("reset", "step"):
         if name in vars(env) or own_attribute(type(env), name) is not None:
             raise own_method_refusal(env, name)
@@ -110,7 +110,7 @@ class _Stepper:
         self._port = port
         self.waiting: Step | None = None
         _check_can_serve(port)
-        port.attach(_terms(port))
+        port.attach(_capabilities(port))
         self.has_start = zero_based(port.env.action_space) is not port.env.action_space
 
     def reset(self) -> tuple[Any, dict[str, Any]]:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Callable
 
 from .. import arguments
+from ..core.capabilities import Capabilities
 from ..core.records import ByAgent, Step
 from ..core.reports import EpisodeStats
-from ..core.terms import Terms
 from ..parts import port_of
 from ..port import Port
 from ..values.converters import clip, refusal
@@ -32,7 +32,7 @@ def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None)
         Exception: Whatever ``run()`` or the policy raised.
     """
     port = port_of(env)
-    terms = Terms("play()", episodes=arguments.limit(episodes, "episodes"))
+    capabilities = Capabilities("play()", episodes=arguments.limit(episodes, "episodes"))
     if not callable(policy):
         raise TypeError(f"policy must be a function of an observation, but it is {policy!r}. Use load_policy(path).")
 
@@ -40,7 +40,7 @@ def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None)
         from ..policies import LoadedPolicy  # Not with the package: most users never play.
 
         decide = _Loaded(port, policy) if isinstance(policy, LoadedPolicy) else _Function(port, policy)
-        port.attach(terms)
+        port.attach(capabilities)
         port.begin()
         while True:
             for step in port.take():

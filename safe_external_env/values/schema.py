@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.ledger import EVERYONE, SOLO, AgentId
 from ..core.notices import Notices
+from ..core.turns import EVERYONE, SOLO, AgentId
 from ..errors import InvalidStepError
 from . import spaces
 from .converters import Converter, OnOvershoot, as_numbers, clip, converter, refusal

@@ -379,7 +379,7 @@ def test_a_cancelled_task_does_not_leave_the_sampler_asleep(clock):
         tasks = [asyncio.create_task(one_step(env, name)) for name in "ab"]
         await turns()
         steps = waiting_steps(env)
-        sampler = clock.call(lifecycle(env).handoff.take)
+        sampler = clock.call(lifecycle(env).step_queue.take)
         port(env).answer(steps, [{"agent0": 1}] * 2)
         tasks[1].cancel()
         await asyncio.wait(tasks)

@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError
-from safe_external_env.core import asking, handoff
-from safe_external_env.core.ledger import SOLO
+from safe_external_env.core import get_action, step_queue
+from safe_external_env.core.turns import SOLO
 
 from ..support.envs import MultiRig, Rig, act, answer, obs, waiting_steps
 
@@ -83,7 +83,7 @@ def test_action_timeout_bounds_an_unbroken_run_of_fallbacks(clock):
 
 
 @pytest.mark.parametrize(
-    ("module", "bound", "value"), [(asking, "MAX_LATE_RUN", 3), (handoff, "MAX_UNREAD_BYTES", 12e3)]
+    ("module", "bound", "value"), [(get_action, "MAX_LATE_RUN", 3), (step_queue, "MAX_UNREAD_BYTES", 12e3)]
 )
 def test_fallbacks_that_nothing_reads_are_bounded(monkeypatch, module, bound, value):
     monkeypatch.setattr(module, bound, value)

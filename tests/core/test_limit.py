@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from safe_external_env import EpisodeClosedError, TooManyEpisodesError
-from safe_external_env.core import starting
+from safe_external_env.core import start
 
 from ..support.clock import Call, Latch
 from ..support.envs import Rig, act, obs
@@ -72,7 +72,7 @@ def test_a_wait_times_out_and_the_next_in_line_still_gets_the_slot(clock):
 
 
 def test_waiters_are_bounded(clock, monkeypatch):
-    monkeypatch.setattr(starting, "MAX_WAITERS", 2)
+    monkeypatch.setattr(start, "MAX_WAITERS", 2)
     with Rig(max_concurrent=1, on_limit="wait", clock=clock) as env:
         env.start_episode()
         assert all(clock.call(env.start_episode).blocked for _ in range(2))

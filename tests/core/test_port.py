@@ -7,9 +7,9 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import EpisodeClosedError, InvalidStepError, UnsupportedError
-from safe_external_env.core import handoff
-from safe_external_env.core.ledger import SOLO
-from safe_external_env.core.terms import Feature, Terms
+from safe_external_env.core import step_queue
+from safe_external_env.core.capabilities import Capabilities, Feature
+from safe_external_env.core.turns import SOLO
 
 from ..support.clock import Latch
 from ..support.envs import Rig, answer, obs, port, waiting_steps
@@ -44,7 +44,7 @@ def test_steps_are_read_only():
 
 def test_indices_are_small_and_none_serves_two_episodes_in_one_take():
     with Rig() as env:
-        port(env).attach(Terms(overlapping=True))
+        port(env).attach(Capabilities(overlapping=True))
         seen = []
         for _ in range(3):
             for name in (env.start_episode(), env.start_episode()):
@@ -64,7 +64,7 @@ def test_indices_are_small_and_none_serves_two_episodes_in_one_take():
 )
 def test_what_a_sampler_lacks_is_refused_whether_it_comes_before_or_after_the_call(feature, use, early):
     with Rig() as env:
-        events = [lambda: port(env).attach(Terms("Mine", {feature: UnsupportedError})), lambda: use(env)]
+        events = [lambda: port(env).attach(Capabilities("Mine", {feature: UnsupportedError})), lambda: use(env)]
         events[early]()
         with pytest.raises(UnsupportedError, match=r"^Mine .* Drop "):
             events[not early]()
@@ -76,7 +76,7 @@ def test_unread_frames_are_bounded_in_bytes(clock):
         env.start_episode("a")
         logger = clock.call(lambda: [env.log_action("a", frame, 1) for _ in range(60)])
         assert logger.blocked
-        assert abs(env.episode_stats().unread_steps - handoff.MAX_UNREAD_BYTES / frame.nbytes) < 2
+        assert abs(env.episode_stats().unread_steps - step_queue.MAX_UNREAD_BYTES / frame.nbytes) < 2
         waiting_steps(env)
         logger.result()
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, TooManyEpisodesError
-from safe_external_env.core import handoff, starting
+from safe_external_env.core import start, step_queue
 
 from ..support.clock import Call, Latch
 from ..support.envs import Rig, act, answer, eventually, lifecycle, obs, waiting_steps
@@ -160,7 +160,7 @@ def test_a_start_straight_after_a_reap_waits_for_the_hook_but_not_for_ever(clock
         env.start_episode()
         clock.advance(100)
         refused = clock.call(env.start_episode)
-        clock.advance(starting.HOOK_GRACE)
+        clock.advance(start.HOOK_GRACE)
         with pytest.raises(TooManyEpisodesError, match="on_episode_closed is still running"):
             refused.result()
         admitted = clock.call(env.start_episode, "next")
@@ -169,7 +169,7 @@ def test_a_start_straight_after_a_reap_waits_for_the_hook_but_not_for_ever(clock
 
 
 def test_a_logger_that_outruns_the_sampler_is_made_to_wait(clock, monkeypatch):
-    monkeypatch.setattr(handoff, "MAX_UNREAD_STEPS", 3)
+    monkeypatch.setattr(step_queue, "MAX_UNREAD_STEPS", 3)
     with Rig(clock=clock) as env:
         env.start_episode("a")
         calls = [clock.call(env.log_action, "a", obs(t), 1) for t in range(4)]

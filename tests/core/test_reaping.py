@@ -3,7 +3,7 @@ import inspect
 import pytest
 
 from safe_external_env import EpisodeClosedError
-from safe_external_env.core import history, ledger, notices
+from safe_external_env.core import history, notices, turns
 
 from ..support.envs import MultiRig, Rig, act, answer, obs, waiting_steps
 
@@ -126,7 +126,7 @@ def test_long_ids_are_remembered_up_to_a_bound_in_bytes():
 
 
 def test_agents_that_have_left_an_episode_are_remembered_up_to_a_bound(monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_FINISHED_AGENTS", 2)
+    monkeypatch.setattr(turns, "MAX_FINISHED_AGENTS", 2)
     with MultiRig() as env:
         env.start_episode("a")
         for agent in range(4):

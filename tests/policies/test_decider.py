@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from safe_external_env import InvalidStepError
-from safe_external_env.core.ledger import SOLO
+from safe_external_env.core.turns import SOLO
 from safe_external_env.policies import Decider, Snapshot
 from safe_external_env.values.converters import converter
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from safe_external_env import InvalidPolicyError, InvalidStepError, load_policy, play
 from safe_external_env.core.clock import Clock
 from safe_external_env.core.notices import Notices
-from safe_external_env.policies import container, plain
+from safe_external_env.policies import file_format, plain
 from safe_external_env.values.schema import MultiAgentSchema, Schema
 
 from ..support.envs import MultiRig, Rig
@@ -31,7 +31,7 @@ def refusal(tmp_path, data):
 
 
 def parts():
-    text, model = container.unpack(SAMPLE.read_bytes(), "")
+    text, model = file_format.unpack(SAMPLE.read_bytes(), "")
     return json.loads(text), model
 
 
@@ -109,7 +109,7 @@ def test_without_onnx_runtime_the_error_says_what_to_install(monkeypatch):
 
 def test_a_file_that_is_cut_short_is_refused_wherever_it_ends(tmp_path):
     data = SAMPLE.read_bytes()
-    between_fields = np.cumsum([len(span) for _, _, span in container._fields(memoryview(data))])[:-1]
+    between_fields = np.cumsum([len(span) for _, _, span in file_format._fields(memoryview(data))])[:-1]
     for length in (*range(40), *between_fields, *range(40, len(data), 499), len(data) - 1):
         assert "cut short" in refusal(tmp_path, data[:length])
 
@@ -132,8 +132,8 @@ def test_someone_elses_file_is_refused(tmp_path):
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     described, model = parts()
     with monkeypatch.context() as patch:
-        patch.setattr(container, "FORMAT", 2)
-        data = container.pack(described, model)
+        patch.setattr(file_format, "FORMAT", 2)
+        data = file_format.pack(described, model)
     assert "format version 2, and this release reads up to 1. Upgrade" in refusal(tmp_path, data)
 
 
@@ -159,7 +159,7 @@ def test_a_file_that_refers_to_others_is_refused_even_with_a_right_checksum(plac
             "operator": onnx.helper.make_node("EPContext", [], [], domain="com.microsoft"),
         }
         model.graph.node.append(nodes[place])
-    assert "refers to other files" in refusal(tmp_path, container.pack(described, model.SerializeToString()))
+    assert "refers to other files" in refusal(tmp_path, file_format.pack(described, model.SerializeToString()))
 
 
 @needs("onnx")
@@ -175,7 +175,7 @@ def test_the_file_is_valid_onnx_for_other_tools():
 @pytest.mark.parametrize("change", [{"state": []}, {"agents": []}, {"draw": ["gaussian"]}, {"scaling": "eval"}])
 def test_a_description_that_does_not_fit_its_network_is_refused(change, tmp_path):
     described, model = parts()
-    assert "cannot be run" in refusal(tmp_path, container.pack({**described, **change}, model))
+    assert "cannot be run" in refusal(tmp_path, file_format.pack({**described, **change}, model))
 
 
 def test_an_env_must_have_the_spaces_of_the_file():

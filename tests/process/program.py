@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from safe_external_env.process.claim import Claim
+from safe_external_env.process.device_lock import Claim
 
 from ..support.envs import eventually
 

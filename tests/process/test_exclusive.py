@@ -9,14 +9,14 @@ import psutil
 import pytest
 
 from safe_external_env import DeviceClaimedError
-from safe_external_env.process import claim
+from safe_external_env.process import device_lock
 
 from ..support.envs import Rig
 
 
 @pytest.fixture
 def name(monkeypatch):
-    monkeypatch.setattr(claim, "_HANDOVER", 0)
+    monkeypatch.setattr(device_lock, "_HANDOVER", 0)
     return uuid.uuid4().hex
 
 
@@ -66,7 +66,7 @@ def test_the_claim_ends_with_the_process_whatever_its_temporary_folder(name, tmp
 
 @pytest.mark.parametrize("text", ["../escape", "{folder}/planted", "a\0b", "x" * 5000, "arm \udc80 é"], ids=range(5))
 def test_the_name_does_not_steer_the_path(name, tmp_path, text):
-    held = claim.Claim(text.format(folder=tmp_path) + name, "test")
+    held = device_lock.Claim(text.format(folder=tmp_path) + name, "test")
     path = held._lock.path
     held.release()
     assert path.parent == Path("/tmp")
@@ -84,7 +84,7 @@ def test_the_error_says_when_this_process_is_the_holder_and_how_to_evaluate(name
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can lock a byte of a folder")
 def test_the_claim_survives_a_cleaner_of_the_temporary_folder(name):
-    held = claim.Claim(name, "test")
+    held = device_lock.Claim(name, "test")
     held.release()
     with holding(name), Rig(exclusive=name) as env, Rig(exclusive=f"{name} too") as other:
         held._lock.path.unlink()
@@ -99,10 +99,10 @@ def test_a_forked_helper_does_not_keep_the_claim_of_a_killed_holder(name):
         assert holder.stdout.readline() == "forked\n"
         [helper] = psutil.Process(holder.pid).children()
         with pytest.raises(DeviceClaimedError, match=f"process {holder.pid}"):
-            claim.Claim(name, "too early")
+            device_lock.Claim(name, "too early")
         holder.kill()
         holder.wait()
-        claim.Claim(name, "the next").release()
+        device_lock.Claim(name, "the next").release()
         assert helper.status() != psutil.STATUS_ZOMBIE
 
 
@@ -110,4 +110,4 @@ def test_a_forked_helper_that_exits_leaves_the_claim_with_its_parent(name):
     with holding(name, then="os.fork() or sys.exit(env.close()); os.wait(); print('gone', flush=True)") as holder:
         assert holder.stdout.readline() == "gone\n"
         with pytest.raises(DeviceClaimedError, match=f"process {holder.pid}"):
-            claim.Claim(name, "a rival")
+            device_lock.Claim(name, "a rival")

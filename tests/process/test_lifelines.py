@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from safe_external_env.process import lifelines
+from safe_external_env.rllib.exit import lifelines
 
 
 @pytest.fixture

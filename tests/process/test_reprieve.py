@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from safe_external_env.process import reprieve
+from safe_external_env.rllib.exit import sigterm_watcher
 
 from ..support.envs import eventually
 
@@ -29,7 +29,7 @@ def killer():
 def watcher(tmp_path, killer):
     if sys.platform != "linux":
         pytest.skip("it reads /proc")
-    watcher = reprieve.Watcher(str(tmp_path), [killer])
+    watcher = sigterm_watcher.Watcher(str(tmp_path), [killer])
     eventually(lambda: catches_sigterm(watcher._process))
     yield watcher
     if watcher._process.returncode is None:
@@ -42,22 +42,22 @@ def stopped(process):
 
 def test_the_killer_is_held_until_the_last_env_lets_go(tmp_path, killer, watcher):
     folder = str(tmp_path)
-    with reprieve.wanted(folder):
-        with reprieve.wanted(folder):
-            assert not reprieve.has_begun(folder)
+    with sigterm_watcher.wanted(folder):
+        with sigterm_watcher.wanted(folder):
+            assert not sigterm_watcher.has_begun(folder)
             watcher._process.terminate()
-            eventually(lambda: reprieve.has_begun(folder) and stopped(killer))
+            eventually(lambda: sigterm_watcher.has_begun(folder) and stopped(killer))
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGINT):
             watcher._process.send_signal(number)
         killer.send_signal(signal.SIGCONT)  # As `timeout` does.
         eventually(lambda: stopped(killer))
     assert watcher._process.wait(30) == 0
     assert not stopped(killer)
-    assert not reprieve.has_begun(folder)
+    assert not sigterm_watcher.has_begun(folder)
 
 
 def test_a_stuck_env_does_not_hold_it_for_ever(tmp_path, killer, watcher):
-    with reprieve.wanted(str(tmp_path)):
+    with sigterm_watcher.wanted(str(tmp_path)):
         watcher._process.terminate()
         eventually(lambda: stopped(killer))
         assert watcher._process.wait(30) == 0
@@ -65,14 +65,14 @@ def test_a_stuck_env_does_not_hold_it_for_ever(tmp_path, killer, watcher):
 
 
 def test_a_watcher_that_is_killed_leaves_nothing_behind(tmp_path, killer, watcher):
-    with reprieve.wanted(str(tmp_path)):
+    with sigterm_watcher.wanted(str(tmp_path)):
         watcher._process.terminate()
-        eventually(lambda: reprieve.has_begun(str(tmp_path)) and stopped(killer))
+        eventually(lambda: sigterm_watcher.has_begun(str(tmp_path)) and stopped(killer))
         watcher._process.kill()
         watcher.dismiss()
     assert not stopped(killer)
-    reprieve.Watcher(str(tmp_path), [killer]).dismiss()
-    assert not reprieve.has_begun(str(tmp_path))
+    sigterm_watcher.Watcher(str(tmp_path), [killer]).dismiss()
+    assert not sigterm_watcher.has_begun(str(tmp_path))
 
 
 @pytest.mark.parametrize("case", ["SIGTERM with no env", "Ctrl-C and a dismissal"])
@@ -82,7 +82,7 @@ def test_nothing_else_is_a_cause_to_signal_it(tmp_path, killer, watcher, case):
     if case == "SIGTERM with no env":
         watcher._process.terminate()
     else:
-        with reprieve.wanted(str(tmp_path)):
+        with sigterm_watcher.wanted(str(tmp_path)):
             watcher._process.send_signal(signal.SIGINT)
             watcher.dismiss()
     assert watcher._process.wait(30) == 0

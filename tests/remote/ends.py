@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from safe_external_env import MultiAgentPolicyServer, PolicyServer
-from safe_external_env.core.ledger import SOLO
+from safe_external_env.core.turns import SOLO
 from safe_external_env.parts import port_of
 from safe_external_env.port import STOPS
 
@@ -52,7 +52,7 @@ def echo(step):
 
 
 @contextlib.contextmanager
-def answering(server, policy=echo, terms=None, snapshot=None, on_step=None):
+def answering(server, policy=echo, capabilities=None, snapshot=None, on_step=None):
     """Sample ``server`` in a thread, into ``server.steps``. Clearing ``server.sampling`` is an update."""
     port = port_of(server)
     server.steps, server.sampling = [], threading.Event()
@@ -67,8 +67,8 @@ def answering(server, policy=echo, terms=None, snapshot=None, on_step=None):
                     if step.needs_answer:
                         port.answer([step], [policy(step)])
 
-    if terms:
-        port.attach(terms)
+    if capabilities:
+        port.attach(capabilities)
     port.publish(snapshot, True)
     port.begin()
     thread = threading.Thread(target=sample, daemon=True)

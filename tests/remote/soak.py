@@ -7,7 +7,7 @@ import contextlib
 import sys
 import time
 
-from safe_external_env.core.ledger import SOLO
+from safe_external_env.core.turns import SOLO
 
 from ..support.envs import eventually
 from .ends import Child, local_server

@@ -21,13 +21,13 @@ from safe_external_env import (
     UnsupportedError,
     connect,
 )
-from safe_external_env.core.ledger import SOLO
+from safe_external_env.core.capabilities import Capabilities, Feature
 from safe_external_env.core.records import Record
-from safe_external_env.core.terms import Feature, Terms
+from safe_external_env.core.turns import SOLO
 from safe_external_env.parts import port_of
-from safe_external_env.remote import client as client_module
-from safe_external_env.remote import relay
-from safe_external_env.remote.dialer import Dialer
+from safe_external_env.remote.client import api as client_module
+from safe_external_env.remote.client import relay
+from safe_external_env.remote.client.dialer import Dialer
 
 from ..support.envs import MultiRig, Rig, endless, eventually, obs
 from .ends import PATIENCE, MultiServer, Server, answering
@@ -221,8 +221,10 @@ def test_a_timeout_here_frees_the_slot_though_the_learner_is_busy():
 
 
 def test_what_the_servers_sampler_lacks_is_refused_at_once():
-    terms = Terms("The face", {Feature.LOGGED_ACTIONS: lambda problem: UnsupportedError(f"{problem}, or do this.")})
-    with answering(Server(), terms=terms) as server, client_of(server) as client:
+    capabilities = Capabilities(
+        "The face", {Feature.LOGGED_ACTIONS: lambda problem: UnsupportedError(f"{problem}, or do this.")}
+    )
+    with answering(Server(), capabilities=capabilities) as server, client_of(server) as client:
         pytest.raises(UnsupportedError, client.log_action, client.start_episode(), obs(1), 1).match("or do this")
 
 

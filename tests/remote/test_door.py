@@ -11,8 +11,8 @@ import time
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from safe_external_env.remote import door as doors
-from safe_external_env.remote.door import Door
+from safe_external_env.remote.server import listener as doors
+from safe_external_env.remote.server.listener import Door
 
 from ..support.envs import eventually
 from .raw import PATIENCE, greeted, stranger

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 from safe_external_env import PolicyClient, SafeExternalEnvError
-from safe_external_env.core.ledger import SOLO
+from safe_external_env.core.turns import SOLO
 from safe_external_env.parts import port_of
-from safe_external_env.remote import relay, wire
-from safe_external_env.remote.local import LocalPolicy
+from safe_external_env.remote import wire
+from safe_external_env.remote.client import relay
+from safe_external_env.remote.client.local import LocalPolicy
 
 from ..support.envs import eventually
 from ..support.policies import assert_same, needs, sample_episode

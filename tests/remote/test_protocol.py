@@ -11,8 +11,8 @@ from gymnasium import spaces
 from websockets.exceptions import ConnectionClosed
 
 from safe_external_env import EnvClosedError
-from safe_external_env.core.ledger import SOLO
-from safe_external_env.remote import sessions
+from safe_external_env.core.turns import SOLO
+from safe_external_env.remote.server import sessions
 
 from ..support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from .ends import MultiServer, Server, answering

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
 from benchmarks.fuzz_wire import fuzz
-from safe_external_env.remote import descriptions, wire
+from safe_external_env.remote import wire
+from safe_external_env.values import space_codec
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 dtypes = st.sampled_from(["?", "u1", "i2", ">i4", "u8", "f2", "f4", ">f8"])
@@ -132,7 +133,7 @@ SPACES = [
 
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
 def test_a_space_is_rebuilt_from_a_short_description(space):
-    description = there_and_back(descriptions.describe(space))
-    assert descriptions.build(description) == space
-    assert [other for other in SPACES if descriptions.same(description, descriptions.describe(other))] == [space]
-    assert len(wire.Encoder(False).encode(descriptions.describe(space))) < 300
+    description = there_and_back(space_codec.describe(space))
+    assert space_codec.build(description) == space
+    assert [other for other in SPACES if space_codec.same(description, space_codec.describe(other))] == [space]
+    assert len(wire.Encoder(False).encode(space_codec.describe(space))) < 300

@@ -15,7 +15,7 @@ from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGa
 from ray.rllib.core.models.catalog import Catalog
 from scipy import stats
 
-from safe_external_env.policies.draws import epsilon_greedy
+from safe_external_env.policies.distributions import epsilon_greedy
 from safe_external_env.rllib.export.forward import draw_of
 
 from ..support.policies import COMMANDS, TORQUE

@@ -31,7 +31,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from safe_external_env import InvalidPolicyError, UnsupportedError, export_policy, load_policy
-from safe_external_env.policies.observer import Moments
+from safe_external_env.policies.preprocessing import Moments
 
 from ..support.envs import Rig
 from ..support.policies import COMMANDS, MIXED, TORQUE, VECTOR, assert_same

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import scaling
-from safe_external_env.core.handoff import MAX_UNREAD_STEPS
+from safe_external_env.core.step_queue import MAX_UNREAD_STEPS
 
 pytest.importorskip("ray")  # one_batch uses the BaseEnv.
 

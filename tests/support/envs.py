@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from safe_external_env import SafeExternalEnv, SafeExternalMultiAgentEnv
-from safe_external_env.core.ledger import SOLO
+from safe_external_env.core.turns import SOLO
 
 ACTIONS = spaces.Discrete(10)
 OBSERVATIONS = spaces.Box(-1e6, 1e6, (3,), np.float32)
@@ -58,12 +58,12 @@ def waiting_steps(env):
     """All that is queued for the sampler, without waiting."""
     steps = []
     while lifecycle(env).stats().unread_steps:
-        steps += lifecycle(env).handoff.take()
+        steps += lifecycle(env).step_queue.take()
     return steps
 
 
 def answer(env, step, action):
-    lifecycle(env).handoff.answer([step], [action if isinstance(action, dict) else {SOLO: action}])
+    lifecycle(env).step_queue.answer([step], [action if isinstance(action, dict) else {SOLO: action}])
 
 
 def act(env, clock, episode_id, observation, action=0):

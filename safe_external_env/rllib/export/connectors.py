@@ -11,10 +11,10 @@ from gymnasium import spaces
 from ray.rllib.connectors import env_to_module as into
 from ray.rllib.connectors import module_to_env as out
 
-from ...core.ledger import AgentId
+from ...core.turns import AgentId
 from ...errors import UnsupportedError
 from ...policies import structure
-from ...policies.observer import Flatten, Moments, Normalize, Stage
+from ...policies.preprocessing import Flatten, Moments, Normalize, Stage
 
 # Some Rays export a partial under the class's name.
 FLATTEN = getattr(into.FlattenObservations, "func", into.FlattenObservations)

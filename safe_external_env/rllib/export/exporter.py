@@ -19,11 +19,11 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from ...core.ledger import AgentId
+from ...core.turns import AgentId
 from ...errors import UnsupportedError
 from ...policies import Snapshot, plain, structure
 from ...policies.network import Network
-from ...policies.observer import Moments, Normalize, Observer
+from ...policies.preprocessing import Moments, Normalize, Observer
 from ...policies.scaling import Scaling
 from ...values.converters import converter
 from ...values.spaces import from_zero, to_zero

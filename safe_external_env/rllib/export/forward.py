@@ -15,7 +15,7 @@ from ray.rllib.core.distribution.torch import torch_distribution as distribution
 from ray.rllib.utils.numpy import convert_to_numpy
 
 from ...policies import structure
-from ...policies.draws import Draw
+from ...policies.distributions import Draw
 
 _KINDS = {
     distributions.TorchCategorical: ("categorical", spaces.Discrete),

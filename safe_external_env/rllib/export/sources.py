@@ -16,7 +16,7 @@ from ray.rllib.connectors.env_to_module import AgentToModuleMapping
 from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-from ...core.ledger import AgentId
+from ...core.turns import AgentId
 from ...errors import UnsupportedError
 from .connectors import FLATTEN, preprocessors
 

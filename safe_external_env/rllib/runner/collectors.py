@@ -7,9 +7,9 @@ import threading
 import time
 from typing import Any
 
+from ...core.capabilities import Capabilities
 from ...core.clock import Signal
 from ...core.records import Record, Step
-from ...core.terms import Terms
 from ...port import STOPS, Port
 from . import freezing
 from .server import Order, Server, Waiting
@@ -28,7 +28,7 @@ class Collector:
         self._lock = threading.RLock()
         self._deferred: list[Waiting] = []
         self._awaits_endings = True
-        port.attach(Terms("The runner", closed=self._closed))
+        port.attach(Capabilities("The runner", closed=self._closed))
 
     def collect(self, order: Order) -> list[Any]:
         try:

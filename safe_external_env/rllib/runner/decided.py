@@ -12,10 +12,10 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ...core.ledger import SOLO
 from ...core.records import Step
+from ...core.turns import SOLO
 from ...policies import Snapshot, structure
-from ...policies.observer import Observer
+from ...policies.preprocessing import Observer
 from ...values.spaces import to_zero, zero_based
 from ..export import connectors
 from ..export.forward import is_plain_dqn

@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-from ...core.ledger import AgentId
+from ...core.turns import AgentId
 
 _SKIP = MultiAgentEpisode.SKIP_ENV_TS_TAG
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ...core.ledger import AgentId
+from ...core.turns import AgentId
 from ...port import Port
 
 KEY = "external_env"

@@ -19,11 +19,11 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import unbatch
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from ...core.ledger import SOLO, AgentId
 from ...core.records import Step
+from ...core.turns import SOLO, AgentId
 from ...errors import UnsupportedError
 from ...policies import structure
-from ...policies.draws import refuse_nan
+from ...policies.distributions import refuse_nan
 from ...policies.scaling import Scaling
 from ..export.connectors import preprocessors, scaling_mode
 from ..export.forward import draw_of

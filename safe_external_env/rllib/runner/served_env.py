@@ -8,8 +8,8 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
-from ...core.ledger import AgentId, Turn
 from ...core.records import ByAgent, Step
+from ...core.turns import AgentId, Turn
 from ...errors import UnsupportedError
 from ...parts import PRIVATE_NAME, port_of
 from ...port import Port

@@ -14,8 +14,8 @@ import tree
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ...core.ledger import SOLO, AgentId
 from ...core.records import ByAgent, Record, Step
+from ...core.turns import SOLO, AgentId
 from ...port import Port
 from .backlog import Backlog
 from .callbacks import EpisodeCallback

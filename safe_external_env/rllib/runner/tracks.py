@@ -14,8 +14,8 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
-from ...core.ledger import SOLO, AgentId, Turn
 from ...core.records import Record, Step, weigh
+from ...core.turns import SOLO, AgentId, Turn
 from .joining import Sequel
 
 # RLlib's id is a fresh one, because drivers on different runners may use the same names.

@@ -10,9 +10,9 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any
 
-from ..env import SafeExternalEnv
-from ..multi_agent_env import SafeExternalMultiAgentEnv
-from .door import Door
+from ...env import SafeExternalEnv
+from ...multi_agent_env import SafeExternalMultiAgentEnv
+from .listener import Door
 from .sessions import Sessions
 
 _LOOK_FOR_STOP = 0.05

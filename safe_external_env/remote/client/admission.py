@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from typing import Callable
 
-from ..core.clock import Clock
-from ..core.hooks import HOOK_GRACE
-from ..core.records import Record
-from ..core.waiting import Waker
+from ...core.clock import Clock
+from ...core.hooks import HOOK_GRACE
+from ...core.records import Record
+from ...core.waiting import Waker
 
 
 class Admission:

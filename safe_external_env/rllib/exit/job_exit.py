@@ -20,16 +20,17 @@ from typing import TYPE_CHECKING, Any, Callable
 import ray
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-from ..core.notices import logger
-from ..process import lifelines, shutdown
-from ..process.lifelines import Address
+from ...core.notices import logger
+from ...process import shutdown
+from . import lifelines
+from .lifelines import Address
 from .owners import ownership
 
 if os.name == "posix":
-    from ..process import reprieve
+    from . import sigterm_watcher
 
 if TYPE_CHECKING:
-    from ..process.supervisor import Supervisor
+    from ...process.supervisor import Supervisor
 
 _POLL = 0.25
 _CALL = 2.0  # The limit on each call to the store, which never answers once Ray's head is gone.
@@ -37,7 +38,7 @@ _PATIENCE = 5.0
 _NAMESPACE = b"safe_external_env"
 _IMPORTED_IN = os.getpid()
 
-_watchers: list[reprieve.Watcher] = []
+_watchers: list[sigterm_watcher.Watcher] = []
 
 
 def in_worker() -> bool:
@@ -63,12 +64,12 @@ def follow(supervisor: Supervisor) -> None:
 
 def _want_reprieve(supervisor: Supervisor, folder: str) -> None:
     try:
-        with reprieve.wanted(folder):
+        with sigterm_watcher.wanted(folder):
             while not supervisor.released.wait(_POLL):
-                if reprieve.has_begun(folder):
+                if sigterm_watcher.has_begun(folder):
                     supervisor.close_env()
                     logger.warning("%s is closed, because Ray has been sent SIGTERM.", type(supervisor.env).__name__)
-                    supervisor.released.wait(reprieve.LONGEST)  # Another thread may be closing it too.
+                    supervisor.released.wait(sigterm_watcher.LONGEST)  # Another thread may be closing it too.
                     return
     except OSError as error:
         logger.warning("Cannot lock %s (%s). At a SIGTERM to Ray, the hook may not run.", folder, error)
@@ -151,7 +152,7 @@ def _prepare_script() -> None:
     killers = [own.process for name in ("gcs_server", "raylet") for own in node.all_processes.get(name, ())]
     if killers and os.name == "posix":  # This script started them.
         try:
-            _watchers.append(reprieve.Watcher(node.get_session_dir_path(), killers))
+            _watchers.append(sigterm_watcher.Watcher(node.get_session_dir_path(), killers))
         except OSError as error:
             logger.warning("Cannot watch for a SIGTERM to Ray (%s). At one, a remote env's hook may not run.", error)
 

@@ -10,10 +10,10 @@ import re
 from collections import OrderedDict, deque
 from typing import Any
 
-from ..core import aio
-from ..core.records import Record
-from ..core.terms import Feature
-from ..errors import (
+from ...core import aio
+from ...core.capabilities import Feature
+from ...core.records import Record
+from ...errors import (
     ActionTimeoutError,
     EnvClosedError,
     EpisodeClosedError,
@@ -22,13 +22,13 @@ from ..errors import (
     SafeExternalEnvError,
     TooManyEpisodesError,
 )
-from ..parts import Parts
-from . import wire
-from .descriptions import describe
-from .door import DEFAULT_LINK_TIMEOUT, Visitor
+from ...parts import Parts
+from ...values.space_codec import describe
+from .. import wire
+from ..wire import Message, WireError
 from .feed import Feed
+from .listener import DEFAULT_LINK_TIMEOUT, Visitor
 from .requests import STEPS, Requests, reason_of
-from .wire import Message, WireError
 
 MAX_EPISODES = 10_000
 MAX_UNANSWERED = 20_000
@@ -81,7 +81,7 @@ class Sessions:
         lacks = {}
         for feature in (Feature.UNTRAINED_EPISODES, Feature.BEST_ACTIONS, Feature.LOGGED_ACTIONS, Feature.FALLBACKS):
             try:
-                lifecycle.terms.require(feature)
+                lifecycle.capabilities.require(feature)
             except SafeExternalEnvError as error:
                 lacks[feature.name.lower()] = str(error)
         return {

@@ -14,22 +14,22 @@ from .waiting import Waker, here, wait
 MAX_WAITERS = 10_000
 
 
-def start(lifecycle: Lifecycle, record: Record, timeout: float | None) -> None:
+def open_episode(lifecycle: Lifecycle, record: Record, timeout: float | None) -> None:
     """Open ``record``, once the sampler has admitted it and it has a slot."""
     record.loop = here.loop
-    operation, terms = Start(lifecycle, record, timeout), lifecycle.terms
-    if terms.admit is None:
+    operation, capabilities = Start(lifecycle, record, timeout), lifecycle.capabilities
+    if capabilities.admit is None:
         wait(operation, lifecycle.clock)
         return
     with lifecycle.lock:
         operation.check()
     try:
-        wait(terms.admit(record, timeout), lifecycle.clock)
+        wait(capabilities.admit(record, timeout), lifecycle.clock)
         wait(operation, lifecycle.clock)
     except BaseException:
         with lifecycle.lock:
-            if terms.closed and record.report is None:
-                terms.closed(record)
+            if capabilities.closed and record.report is None:
+                capabilities.closed(record)
         raise
 
 
@@ -100,7 +100,7 @@ class Start:
             )
         if episode_id in lifecycle.history.closed:
             raise lifecycle.history.error(episode_id, lifecycle.clock.now())
-        lifecycle.terms.check_start(self._record)
+        lifecycle.capabilities.check_start(self._record)
 
     def _evict(self) -> list[Record]:
         lifecycle = self._lifecycle

@@ -12,10 +12,10 @@ import numpy as np
 
 from ..errors import ActionTimeoutError, EpisodeClosedError, InvalidStepError
 from . import messages
-from .handoff import Decider
+from .capabilities import Feature
 from .lifecycle import Lifecycle
 from .records import ByAgent, Chooser, Record, Step
-from .terms import Feature
+from .step_queue import Decider
 from .waiting import Waker, here, wait
 
 MAX_LATE_RUN = 10_000  # Each leaves a step for the sampler to read.
@@ -81,13 +81,13 @@ class Ask:
         return self.result
 
     def submit(self, waker: Waker) -> bool:
-        lifecycle, handoff = self._lifecycle, self._lifecycle.handoff
+        lifecycle, step_queue = self._lifecycle, self._lifecycle.step_queue
         self._waker = waker
         with lifecycle.lock:
             steps = self._make_steps()
-            decider = handoff.decider
+            decider = step_queue.decider
             if decider is None or not steps or not self._may_decide_here(steps):
-                return self._queue(steps, self._actions is None or self._in_step or handoff.full)
+                return self._queue(steps, self._actions is None or self._in_step or step_queue.full)
             self._hold(steps)
         return self._decide_here(decider, steps)
 
@@ -97,7 +97,7 @@ class Ask:
             now = lifecycle.clock.now()
             # The answer is looked at before the deadline, and under the lock: it is used or replaced, never both.
             if not self.unanswered:
-                lifecycle.handoff.resumed(self)
+                lifecycle.step_queue.resumed(self)
             elif self.deadline is None or now < self.deadline:
                 return False
             else:
@@ -107,7 +107,7 @@ class Ask:
 
     def cancel(self, error: BaseException) -> None:
         with self._lifecycle.lock:
-            self._lifecycle.handoff.resumed(self)
+            self._lifecycle.step_queue.resumed(self)
         # An episode that went on from here would be handed an action that was meant for this observation.
         self._lifecycle.abort_own(self.records, error)
 
@@ -137,8 +137,8 @@ class Ask:
             if unusual or record.ledger.finished:
                 record.ledger.check(by_agent, actions, fallback)
             records.append(record)
-        if unusual or _CONCURRENT in lifecycle.terms.lacks:
-            lifecycle.terms.check_step(records, actions is not None, fallback is not None)
+        if unusual or _CONCURRENT in lifecycle.capabilities.lacks:
+            lifecycle.capabilities.check_step(records, actions is not None, fallback is not None)
         steps, result, chooser, decisions = [], self.result, self._chooser, self._decisions
         for record, by_agent in zip(records, self._observations.values()):
             result[record.episode_id] = {}
@@ -170,14 +170,14 @@ class Ask:
         if blocks:
             self._hold(steps)
         for step in steps:
-            self._lifecycle.handoff.put(step)
+            self._lifecycle.step_queue.put(step)
             if not blocks:
                 step.episode.given, step.episode.late_run = step.actions, 0
         return not self.records
 
     def _may_decide_here(self, steps: list[Step]) -> bool:
         # A task must not hold up its loop. And recurrent state must see an episode's steps in order.
-        if self._on_loop or self._decisions is not None or self._lifecycle.handoff.full:
+        if self._on_loop or self._decisions is not None or self._lifecycle.step_queue.full:
             return False
         for step in steps:  # noqa: SIM110 (on the path of every action)
             if step.episode.answered != step.number:
@@ -185,7 +185,7 @@ class Ask:
         return True
 
     def _decide_here(self, decider: Decider, steps: list[Step]) -> bool:
-        lifecycle, handoff = self._lifecycle, self._lifecycle.handoff
+        lifecycle, step_queue = self._lifecycle, self._lifecycle.step_queue
         choices = decider(steps, self._timeout)
         with lifecycle.lock:
             now = lifecycle.clock.now()
@@ -200,12 +200,12 @@ class Ask:
                     if in_time or own is not None:
                         self._answers[record] = own or actions
                         self.unanswered -= 1
-            handoff.put_decided(decided)
+            step_queue.put_decided(decided)
             for step in steps if choices is None else ():
                 if step.episode.pending is step:
                     if own is not None:
                         self.deliver(step.episode, own)
-                    handoff.put(step)
+                    step_queue.put(step)
             if not self.unanswered:
                 self._collect(now)
                 return True
@@ -215,7 +215,7 @@ class Ask:
         """When the present run of fallbacks began. It spans episodes while the sampler reads nothing."""
         since, neglected = (
             record.late_since if record.late_run else self._began,
-            self._lifecycle.handoff.neglected_since,
+            self._lifecycle.step_queue.neglected_since,
         )
         return since if neglected is None else min(since, neglected)
 
@@ -226,7 +226,7 @@ class Ask:
             raise messages.no_action(f"action_timeout={bound:g} s", "Raise action_timeout")
         if self._fallback is None:
             raise messages.no_action(f"timeout={self._timeout:g} s", "Raise the timeout, pass a fallback")
-        if record.late_run >= MAX_LATE_RUN or lifecycle.handoff.heavy:
+        if record.late_run >= MAX_LATE_RUN or lifecycle.step_queue.heavy:
             raise ActionTimeoutError(
                 f"No action came in {record.late_run + 1:,} steps, and no more of them can be kept for the sampler, "
                 "so the episode was aborted. See that something samples, or use realtime=True."
@@ -237,9 +237,9 @@ class Ask:
         self._answers[record] = {agent_id: self._fallback[agent_id] for agent_id in acting}
         lifecycle.mark_late(record, self._answers[record])
         record.late_since = since
-        if lifecycle.handoff.unread and lifecycle.handoff.neglected_since is None:
-            lifecycle.handoff.neglected_since = self._began
-        lifecycle.handoff.leave_behind(step)
+        if lifecycle.step_queue.unread and lifecycle.step_queue.neglected_since is None:
+            lifecycle.step_queue.neglected_since = self._began
+        lifecycle.step_queue.leave_behind(step)
 
     def _collect(self, now: float) -> None:
         lifecycle, result = self._lifecycle, self.result
@@ -273,7 +273,7 @@ class Ask:
                 result.closed = {}
             result.closed[record.episode_id] = error  # type: ignore[index]
         if self._actions is None:
-            lifecycle.handoff.record_latency(now - self._began)
+            lifecycle.step_queue.record_latency(now - self._began)
 
 
 def _copy(action: Any) -> Any:

@@ -8,7 +8,7 @@ import ray
 from ray._private import state
 from ray.core.generated.gcs_pb2 import ActorTableData
 
-from ..process.lifelines import Address
+from .lifelines import Address
 
 
 class Ownership(NamedTuple):

@@ -6,14 +6,14 @@ import asyncio
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
-from ..core.ledger import SOLO
-from ..core.records import ByAgent, Record, Step
-from ..errors import InvalidPolicyError
-from ..port import Port
-from .channel import Channel
+from ...core.records import ByAgent, Record, Step
+from ...core.turns import SOLO
+from ...errors import InvalidPolicyError
+from ...port import Port
+from ..connection import Channel
 
 if TYPE_CHECKING:
-    from ..policies import Decider, Snapshot
+    from ...policies import Decider, Snapshot
 
 _REST = 10  # After a snapshot, wait so many times what it took to load: SAC's weights change all the time.
 _LONGEST_REST = 1.0
@@ -108,7 +108,7 @@ class LocalPolicy:
         return True
 
     def _read(self, data: bytes) -> Snapshot:
-        from ..policies import Decider, Snapshot
+        from ...policies import Decider, Snapshot
 
         self._decider = self._decider or Decider()
         return Snapshot.from_bytes(data, "The server's policy")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.ledger import REPEATED, SOLO
-from ..core.records import ByAgent, Step
-from ..core.reports import Outcome
-from . import wire
-from .wire import Message
+from ...core.records import ByAgent, Step
+from ...core.reports import Outcome
+from ...core.turns import REPEATED, SOLO
+from .. import wire
+from ..wire import Message
 
 
 def request(step: Step, name: str, multi_agent: bool) -> Message:

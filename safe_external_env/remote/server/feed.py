@@ -6,12 +6,12 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InvalidStepError
-from ..port import Port
-from .channel import MAX_UNREAD_BYTES, Channel
+from ...errors import InvalidStepError
+from ...port import Port
+from ..connection import MAX_UNREAD_BYTES, Channel
 
 if TYPE_CHECKING:
-    from ..policies import Snapshot
+    from ...policies import Snapshot
 
 
 class Feed:

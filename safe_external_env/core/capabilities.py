@@ -26,7 +26,7 @@ class Feature(enum.Enum):
 
 
 @dataclass
-class Terms:
+class Capabilities:
     """The checks run under the lifecycle's lock, before anything changes.
 
     Attributes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ..values.spaces import kind
+from .spaces import kind
 
 
 def describe(space: Any) -> Any:

@@ -9,20 +9,20 @@ from collections import deque
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
-from .. import errors
-from ..core.doorbell import Doorbell
-from ..core.ledger import SOLO
-from ..core.records import Record, Step
-from ..core.reports import Outcome
-from ..core.terms import Feature, Terms
-from ..errors import EpisodeClosedError, InvalidStepError, LinkError, SafeExternalEnvError, UnsupportedError
-from ..port import STOPS, Port
-from . import wire
+from ... import errors
+from ...core.capabilities import Capabilities, Feature
+from ...core.doorbell import Doorbell
+from ...core.records import Record, Step
+from ...core.reports import Outcome
+from ...core.turns import SOLO
+from ...errors import EpisodeClosedError, InvalidStepError, LinkError, SafeExternalEnvError, UnsupportedError
+from ...port import STOPS, Port
+from .. import wire
+from ..wire import Message
 from .admission import Admission
 from .dialer import Connection, Dialer
 from .local import LocalPolicy
 from .steps import request
-from .wire import Message
 
 # Steps that the server has not answered. Local ones are few, since they were decided by weights that grow old.
 WINDOW, LOCAL_WINDOW = 4096, 256
@@ -50,11 +50,13 @@ class Track:
 
 
 class Relay:
-    """Used on the link's loop, except for the two callbacks of ``terms``. No step is ever sent twice."""
+    """Used on the link's loop, except for the two callbacks of ``capabilities``. No step is ever sent twice."""
 
     def __init__(self, port: Port, dialer: Dialer, *, local: bool, follow: bool, episodes: int | None) -> None:
         self.port = port
-        self.terms = Terms("The link", overlapping=True, episodes=episodes, admit=self._admit, closed=self._closed)
+        self.capabilities = Capabilities(
+            "The link", overlapping=True, episodes=episodes, admit=self._admit, closed=self._closed
+        )
         self.connection: Connection | None = None  # While episodes can start.
         self.failure: BaseException | None = None
         self.trouble = "it has not answered yet"
@@ -84,7 +86,7 @@ class Relay:
     def connected(self, connection: Connection) -> None:
         welcome = connection.welcome
         self.connection, self.unreported = connection, 0
-        self.terms.lacks = {
+        self.capabilities.lacks = {
             feature: partial(_unsupported, welcome["lacks"][feature.name.lower()])
             for feature in Feature
             if feature.name.lower() in welcome["lacks"]

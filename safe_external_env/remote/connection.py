@@ -16,6 +16,8 @@ from websockets.protocol import Protocol, State
 from . import wire
 from .wire import Message, WireError
 
+HELLO_WAIT = 5.0
+LINK_TIMEOUTS = (0.1, 600.0)
 MAX_UNREAD_BYTES = 16 * 2**20  # Sent, but not yet taken by the other end.
 _FRAME_BYTES = 4096  # Short messages share a frame up to this size.
 _LINGER = 1.0  # How long the other end has to read why it was turned away.
@@ -188,3 +190,9 @@ class Channel(asyncio.Protocol):
         if not self.ended:
             when = min(self._heard + timeout, self._spoke + pause)
             self._timer = self.loop.call_at(max(when, now + 0.001), self._look, timeout, False)
+
+
+def checked_token(token: object) -> str | None:
+    if token is None or (isinstance(token, str) and 0 < len(token) <= 1024):
+        return token
+    raise ValueError("token must be a string of 1 to 1,024 characters, such as secrets.token_urlsafe() makes, or None.")

@@ -16,15 +16,13 @@ from typing import Any, Callable, Protocol
 
 from websockets.server import ServerProtocol
 
-from . import wire
-from .channel import PROTOCOL_LOGGER, Channel
-from .wire import Message, WireError
+from .. import wire
+from ..connection import HELLO_WAIT, LINK_TIMEOUTS, PROTOCOL_LOGGER, Channel, checked_token
+from ..wire import Message, WireError
 
 MAX_CLIENTS = 4096
 MAX_STRANGERS = 512  # Connections that have not said a good hello. The oldest makes room.
-HELLO_WAIT = 5.0
 MAX_HELLO_BYTES = 32 * 2**10  # With the HTTP request, whose cookies may be long.
-LINK_TIMEOUTS = (0.1, 600.0)
 DEFAULT_LINK_TIMEOUT = 2.0
 
 _ACCEPT_AT_ONCE = 64
@@ -229,12 +227,6 @@ class Visitor(Channel):
             response.reason_phrase = text
         self.transport.write(response.serialize())
         self.end(text)
-
-
-def checked_token(token: object) -> str | None:
-    if token is None or (isinstance(token, str) and 0 < len(token) <= 1024):
-        return token
-    raise ValueError("token must be a string of 1 to 1,024 characters, such as secrets.token_urlsafe() makes, or None.")
 
 
 def _digest(token: str) -> bytes:

@@ -33,7 +33,7 @@ class Decider(Protocol):
         """Each step's actions and decisions; or None, having changed nothing, to leave them to the sampler."""
 
 
-class Handoff:
+class StepQueue:
     """Shares the lifecycle's lock. The sampler's methods take it; the callers of the others hold it."""
 
     def __init__(self, lock: threading.RLock, clock: Clock) -> None:

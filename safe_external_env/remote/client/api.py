@@ -11,19 +11,19 @@ from collections.abc import Mapping
 from ssl import SSLContext
 from typing import Any, Callable, Literal
 
-from .. import arguments
-from ..core import messages
-from ..core.reports import EpisodeReport, EpisodeStats
-from ..env import SafeExternalEnv
-from ..episode import AsyncEpisode, Episode
-from ..errors import EpisodeClosedError, LinkError, UnsupportedError
-from ..multi_agent_env import SafeExternalMultiAgentEnv
-from ..parts import port_of
-from ..port import Port
-from .descriptions import build, describe, same
+from ... import arguments
+from ...core import messages
+from ...core.reports import EpisodeReport, EpisodeStats
+from ...env import SafeExternalEnv
+from ...episode import AsyncEpisode, Episode
+from ...errors import EpisodeClosedError, LinkError, UnsupportedError
+from ...multi_agent_env import SafeExternalMultiAgentEnv
+from ...parts import port_of
+from ...port import Port
+from ...values.space_codec import build, describe, same
+from ..wire import Message
 from .dialer import Dialer
 from .link import DRAIN_WAIT, Link
-from .wire import Message
 
 _HURRIED_DRAIN = 1.0
 

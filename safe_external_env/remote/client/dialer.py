@@ -10,12 +10,11 @@ from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidURI
 from websockets.uri import parse_uri
 
-from .. import arguments
-from ..errors import LinkError
-from . import wire
-from .channel import PROTOCOL_LOGGER, Channel
-from .door import HELLO_WAIT, LINK_TIMEOUTS, checked_token
-from .wire import Message
+from ... import arguments
+from ...errors import LinkError
+from .. import wire
+from ..connection import HELLO_WAIT, LINK_TIMEOUTS, PROTOCOL_LOGGER, Channel, checked_token
+from ..wire import Message
 
 MAX_POLICY_BYTES = 2**30
 _SCHEMES = {"": "ws", "http": "ws", "https": "wss"}

@@ -5,18 +5,18 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from ..compat import channel
-from ..core.asking import Ask
-from ..core.ledger import SOLO
-from ..core.records import ByAgent, Record
-from ..core.reports import Outcome
-from ..core.terms import Feature
-from ..errors import InvalidStepError
-from ..parts import Parts
-from ..values.converters import refusal
-from . import wire
+from ...compat import channel
+from ...core.capabilities import Feature
+from ...core.get_action import Ask
+from ...core.records import ByAgent, Record
+from ...core.reports import Outcome
+from ...core.turns import SOLO
+from ...errors import InvalidStepError
+from ...parts import Parts
+from ...values.converters import refusal
+from .. import wire
+from ..wire import Message
 from .feed import Feed
-from .wire import Message
 
 STEPS = frozenset({"get_action", "log_action", "end", "abort"})
 _MAX_PADDED_TEXT = 2**22
@@ -100,7 +100,7 @@ class Requests:
     def _fall_back(self, episode_id: str, actions: ByAgent) -> None:
         with self._lifecycle.lock:
             record = self._lifecycle.renew(episode_id)
-            self._lifecycle.terms.require(Feature.FALLBACKS)
+            self._lifecycle.capabilities.require(Feature.FALLBACKS)
             if record.given is None or actions.keys() != record.given.keys():
                 raise InvalidStepError("A fallback replaces the last action, of every agent that had one. Send it so.")
             self._lifecycle.mark_late(record, actions)

@@ -11,13 +11,13 @@ import threading
 from functools import partial
 from typing import Any, Callable
 
-from ..core import messages
-from ..core.notices import logger
-from ..errors import LinkError
-from ..port import Port
+from ...core import messages
+from ...core.notices import logger
+from ...errors import LinkError
+from ...port import Port
+from ..wire import Message
 from .dialer import Connection, Dialer
 from .relay import Relay
-from .wire import Message
 
 DRAIN_WAIT = 10.0  # How long a closing client waits for the server to take its last steps.
 _RETRY = (0.05, 1.0)
@@ -183,7 +183,7 @@ class Link:
 
     def _attach(self, port: Port) -> Relay:
         relay = self._relay = self._make_relay(port)
-        port.attach(relay.terms)
+        port.attach(relay.capabilities)
         asyncio.ensure_future(relay.stopped.wait()).add_done_callback(lambda _: self.finished.set())
         relay.pump()
         if port is self._port:

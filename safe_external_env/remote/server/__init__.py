@@ -1,0 +1,5 @@
+"""The trainer's end of the link: an env whose episodes are driven by clients."""
+
+from .env import MultiAgentPolicyServer, PolicyServer
+
+__all__ = ["MultiAgentPolicyServer", "PolicyServer"]

@@ -13,6 +13,13 @@ from typing import Any
 import msgpack  # type: ignore[import-untyped]
 import numpy as np
 
+# Never msgpack.Packer, Unpacker or unpackb: RLlib calls msgpack_numpy.patch() for some checkpoints, which replaces
+# those for the whole process with ones that write arrays differently, and that unpickle what they read.
+try:
+    from msgpack._cmsgpack import Packer, Unpacker, unpackb  # type: ignore[import-untyped]
+except ImportError:
+    from msgpack.fallback import Packer, Unpacker, unpackb  # type: ignore[import-untyped]
+
 VERSION = 1
 
 MAX_MESSAGE_BYTES = 32 * 2**20
@@ -80,7 +87,7 @@ class Encoder:
 
     def __init__(self, binary: bool) -> None:
         self.binary = binary
-        self._packer = msgpack.Packer(default=_for_msgpack, unicode_errors="backslashreplace")
+        self._packer = Packer(default=_for_msgpack, unicode_errors="backslashreplace")
         self._json = json.JSONEncoder(default=_for_json, allow_nan=False, separators=(",", ":"))
 
     def encode(self, message: Message) -> bytes:
@@ -139,12 +146,12 @@ _JSON = json.JSONDecoder(object_hook=_json_object)
 def _from_msgpack(data: bytes) -> Any:
     if len(data) > _HARMLESS_BYTES:
         _count_values(data)
-    return msgpack.unpackb(data, ext_hook=_extension, strict_map_key=False, timestamp=1)
+    return unpackb(data, ext_hook=_extension, strict_map_key=False, timestamp=1)
 
 
 def _count_values(data: bytes) -> None:
     """Walk the frame without building it: the decoder would make room for whatever its headers declare."""
-    unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+    unpacker = Unpacker(max_buffer_size=len(data))
     unpacker.feed(data)
     declared, read, values = 1, 0, 0
     while read < declared:

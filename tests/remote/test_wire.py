@@ -1,6 +1,8 @@
 import base64
 import json
 import pickle
+import subprocess
+import sys
 import tracemalloc
 
 import msgpack
@@ -75,6 +77,32 @@ def test_the_bound_on_depth_is_exact(binary):
     value = json.loads("[" * (wire.MAX_DEPTH - 1) + "]" * (wire.MAX_DEPTH - 1))
     assert there_and_back(value, binary) == value
     pytest.raises(wire.WireError, there_and_back, [value], binary).match("nested more than 32")
+
+
+PATCHED = """
+import pickle, sys
+sys.modules["ray"] = None
+import msgpack, msgpack_numpy, numpy
+
+field = {b"nd": True, b"kind": b"O", b"data": pickle.dumps(range(3))}
+frames = [msgpack.packb({"type": "hello", "field": field, "padding": "x" * size}) for size in (0, 10_000)]
+if sys.argv[1] == "after":
+    from safe_external_env.remote import wire
+msgpack_numpy.patch()
+from safe_external_env.remote import wire
+
+assert msgpack.unpackb(frames[0])["field"] == range(3), "the patch no longer unpickles, so this test shows nothing"
+assert [wire.decode(frame, True)[0]["field"] for frame in frames] == [field, field]
+print(wire.Encoder(True).encode({"type": "x", "value": numpy.uint8([7, 9])}).hex())
+"""
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_patched_msgpack_neither_unpickles_nor_changes_the_format(when):
+    pytest.importorskip("msgpack_numpy")
+    child = subprocess.run([sys.executable, "-c", PATCHED, when], capture_output=True, text=True, timeout=60)
+    assert child.returncode == 0, child.stderr
+    assert bytes.fromhex(child.stdout) == extension(b"u1\x01\x02\x00\x00\x00\x07\x09")
 
 
 def extension(data, code=1):

@@ -77,9 +77,15 @@ _ON_DEMAND = {
     "MultiAgentPolicyServer": ".remote.server",
     "PolicyClient": ".remote.client",
     "PolicyServer": ".remote.server",
+    "RecordedEpisode": ".recording",
+    "Recorder": ".recording",
+    "Recording": ".recording",
+    "close_all": ".process.shutdown",
     "connect": ".remote.client",
     "export_policy": ".rllib.export",
     "load_policy": ".policies",
+    "load_recording": ".recording",
+    "warm_start": ".rllib.warm_start",
 }
 
 

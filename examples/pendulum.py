@@ -7,32 +7,22 @@
 
 The class ``Pendulum`` is the same in all three places. --play and --connect need neither Ray nor PyTorch:
 `pip install "./skinny[onnx]" loop-rate-limiters` is enough for them.
-For a real rig, replace the class ``Rig``. The rest stays.
+The rig and its training are in pendulum_rig.py, which is the file to copy. This one adds options, progress and a plot.
 """
 
 import argparse
-import functools
 import logging
 import math
 import os
-import random
-import threading
 import time
 from collections import deque
 
 import numpy as np
-from gymnasium.spaces import Box
-from loop_rate_limiters import RateLimiter
+from pendulum_rig import ACTIONS, CONTROL_HZ, EPISODE_SECONDS, OBSERVATIONS, Pendulum, ppo_config
+from pendulum_simulation import FaultyDevice
 
-from safe_external_env import EpisodeClosedError, PolicyServer, SafeExternalEnv, connect, load_policy, play
+from safe_external_env import PolicyServer, connect, load_policy, play
 
-ACTIONS = Box(-1, 1, (1,), np.float32)  # The motor command.
-OBSERVATIONS = Box(-20, 20, (3,), np.float32)  # Angle, target angle, angular velocity.
-CONTROL_HZ = 100
-FALLEN = 0.2  # rad
-UNITS = np.array([0.1, 0.1, 0.3])  # rad, rad, rad/s. On inputs near 1, PPO learns faster and more surely.
-EPISODE_SECONDS = 5.0
-IDLE_TIMEOUT = 0.3  # A driver that is silent for this long is taken for frozen, and the motor is stopped.
 BALANCED = 4.8  # Training stops when the last five episodes stayed up for this many seconds on average.
 
 
@@ -52,109 +42,30 @@ def parse_options():
     return parser.parse_args()
 
 
-class SensorError(OSError):
-    pass
+class WatchedPendulum(Pendulum):
+    """Keeps the lengths of its last episodes, and can say when the motor goes on and off."""
 
-
-class Rig:
-    """REPLACE THIS with your hardware. It moves whether or not anyone is controlling it."""
-
-    def __init__(self):
-        self.lock = threading.Lock()
-        self.angle = self.velocity = self.command = 0.0
-        self.armed = False
-        self.unplugged = threading.Event()
-        self.physics = threading.Thread(target=self.simulate, name="physics", daemon=True)
-        self.physics.start()
-
-    def home(self):
-        """Stand the pendulum up, and arm the motor."""
-        with self.lock:
-            self.angle, self.velocity, self.armed = random.uniform(-0.03, 0.03), 0.0, True
-
-    def read(self):
-        with self.lock:
-            return self.angle, self.velocity
-
-    def drive(self, command):
-        with self.lock:
-            # A driver that thaws after it was reaped may still hold an action. A disarmed motor ignores it.
-            self.command = command if self.armed else 0.0
-
-    def motor_off(self):
-        with self.lock:
-            self.command, self.armed = 0.0, False
-
-    def unplug(self):
-        self.unplugged.set()
-        self.physics.join()
-
-    def simulate(self):
-        before = time.monotonic()
-        while not self.unplugged.wait(0.002):
-            now = time.monotonic()
-            dt, before = min(now - before, 0.02), now
-            with self.lock:
-                self.velocity += (12 * math.sin(self.angle) + 6 * self.command - 0.3 * self.velocity) * dt
-                self.angle += self.velocity * dt
-                if abs(self.angle) > 0.5:  # The end stop.
-                    self.angle, self.velocity = math.copysign(0.5, self.angle), 0.0
-
-
-class Pendulum(SafeExternalEnv):
     def __init__(self, config):
-        super().__init__(ACTIONS, OBSERVATIONS, max_concurrent=1, idle_timeout=IDLE_TIMEOUT, realtime=True)
-        self.faults, self.readings = config.get("faults", False), 0
-        self.say = config.get("say", lambda line: None)
+        super().__init__(config)
+        if config["faults"]:
+            self.device_class = FaultyDevice
+        self.verbose = config.get("verbose", False)
         self.durations = deque(maxlen=config.get("episodes", 5))
-        self.rig = None
-
-    def run(self):
-        self.rig = Rig()  # Not in __init__: RLlib may build copies of an env that it never runs.
-        while True:
-            try:
-                with self.episode() as episode:
-                    self.balance(episode)
-            except (SensorError, EpisodeClosedError):
-                pass  # The episode is aborted or reaped, or the link broke, and the motor is off. Start over.
 
     def balance(self, episode):
         self.say("Motor: on")
-        self.rig.home()
-        target = random.uniform(-0.05, 0.05)
-        tick, time_limit = RateLimiter(CONTROL_HZ, warn=False), time.monotonic() + EPISODE_SECONDS
-        observation, fell = self.observe(target), False
-        while not fell and time.monotonic() < time_limit:
-            self.rig.drive(float(episode.get_action(observation)[0]))
-            tick.sleep()
-            observation = self.observe(target)
-            angle = observation[0] * UNITS[0]
-            fell = abs(angle) > FALLEN
-            episode.log_returns(1 - abs(angle - target) / (2 * FALLEN))
-        episode.end(observation, truncated=not fell)
-
-    def observe(self, target):
-        if self.faults:
-            self.misbehave()
-        angle, velocity = self.rig.read()
-        return np.array([angle, target, velocity]) / UNITS
-
-    def misbehave(self):
-        self.readings += 1
-        if self.readings % 2000 == 100:
-            raise SensorError("the encoder did not answer")
-        if self.readings % 2000 == 200:
-            time.sleep(2 * IDLE_TIMEOUT)
+        super().balance(episode)
 
     def on_episode_closed(self, report):
-        self.rig.motor_off()
+        super().on_episode_closed(report)
         if report.outcome == "ended":  # One that a fault cut short says nothing about the policy.
             self.durations.append(report.duration)
-        self.say(f"Motor: {'ON' if self.rig.armed else 'off'}, episode {report.outcome} after {report.duration:.1f} s")
+        motor = "ON" if self.device.armed else "off"
+        self.say(f"Motor: {motor}, episode {report.outcome} after {report.duration:.1f} s")
 
-    def close(self):
-        if self.rig:
-            self.rig.unplug()
+    def say(self, line):
+        if self.verbose:
+            print(line, flush=True)
 
 
 class PendulumServer(PolicyServer):
@@ -164,7 +75,7 @@ class PendulumServer(PolicyServer):
         address = {"host": config["host"], "port": config["port"], "token": os.environ.get("POLICY_TOKEN")}
         super().__init__(ACTIONS, OBSERVATIONS, realtime=True, **address)
         self.durations = deque(maxlen=5)
-        self.rig = None
+        self.device = None
 
     def on_episode_closed(self, report):
         if report.outcome == "ended":
@@ -172,21 +83,9 @@ class PendulumServer(PolicyServer):
 
 
 def build(options):
-    from ray.rllib.algorithms.ppo import PPOConfig
-
-    from safe_external_env import ExternalEnvRunner
-
+    config = ppo_config(PendulumServer if options.serve else WatchedPendulum)
     env_config = {"faults": options.faults, "host": options.host, "port": options.port}
-    return (
-        PPOConfig()
-        .environment(PendulumServer if options.serve else Pendulum, env_config=env_config)
-        # The control loop gets a process of its own. Short fragments let Ctrl-C through within a second.
-        .env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=1, rollout_fragment_length=100)
-        .training(train_batch_size_per_learner=600, minibatch_size=100, num_epochs=10, lr=3e-3)
-        .training(gamma=0.97, lambda_=0.9, vf_loss_coeff=0.05, vf_clip_param=1000)
-        .rl_module(model_config={"fcnet_hiddens": [64, 64], "free_log_std": True})
-        .build_algo()
-    )
+    return config.environment(env_config=env_config).build_algo()
 
 
 def train(algorithm, seconds, history):
@@ -221,7 +120,7 @@ def on_the_runner(algorithm, function):
 
 def shut_down(runner):
     runner.env.close()
-    return runner.env.episode_stats(), runner.env.rig and runner.env.rig.armed
+    return runner.env.episode_stats(), runner.env.device and runner.env.device.armed
 
 
 def summarise(stats, armed, history=()):
@@ -292,9 +191,7 @@ def run_trainer(options):
 
 
 def run_rig(options):
-    env = Pendulum(
-        {"faults": options.faults, "episodes": options.episodes, "say": functools.partial(print, flush=True)}
-    )
+    env = WatchedPendulum({"faults": options.faults, "episodes": options.episodes, "verbose": True})
     try:
         if options.play:
             play(env, load_policy(options.play), episodes=options.episodes)
@@ -303,7 +200,7 @@ def run_rig(options):
             connect(env, options.connect, token=os.environ.get("POLICY_TOKEN"))
     except KeyboardInterrupt:
         print("Interrupted.")
-    summarise(env.episode_stats(), env.rig and env.rig.armed)
+    summarise(env.episode_stats(), env.device and env.device.armed)
     if options.play and env.durations:
         print(
             f"The deployed policy stayed upright for {np.mean(env.durations):.1f} of {EPISODE_SECONDS:g} s on average"
@@ -312,7 +209,10 @@ def run_rig(options):
 
 def main():
     options = parse_options()
-    run_rig(options) if options.play or options.connect else run_trainer(options)
+    if options.play or options.connect:
+        run_rig(options)
+    else:
+        run_trainer(options)
 
 
 if __name__ == "__main__":

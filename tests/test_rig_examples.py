@@ -24,9 +24,10 @@ WITHOUT_RAY = "import sys; sys.modules.update(ray=None, torch=None, matplotlib=N
 @contextlib.contextmanager
 def example(name, *arguments, before="", changes=""):
     """The example's process, whose ``lines`` fill as it prints."""
-    code = f"{before}\nfrom examples import {name}\n{changes}\n{name}.main()"
+    code = f"{before}\nimport {name}\n{changes}\n{name}.main()"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    path = [str(ROOT / "examples"), str(ROOT), os.environ.get("PYTHONPATH", "")]
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     with subprocess.Popen(
         [sys.executable, "-u", "-c", code, *map(str, arguments)], env=variables, **options
     ) as process:

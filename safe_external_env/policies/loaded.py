@@ -28,11 +28,15 @@ def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
 
 
 class LoadedPolicy:
-    """Give it to ``play``, or call it with an observation."""
+    """Give it to ``play``, or call it with an observation.
+
+    Attributes:
+        snapshot: What a server publishes to the clients that compute their own actions.
+    """
 
     def __init__(self, snapshot: Snapshot, name: str) -> None:
         self.observation_space, self.action_space = snapshot.observation_space, snapshot.action_space
-        self._snapshot, self._name = snapshot, name
+        self.snapshot, self._name = snapshot, name
         self._convert = converter(self.observation_space, "observation", lambda *_: None)
         self._check_action = converter(self.action_space, "action from the policy", lambda *_: None)
         self._memory: dict[AgentId, Any] = {}
@@ -53,7 +57,7 @@ class LoadedPolicy:
         """Actions for observations that are checked already. ``memory`` is their episode's, and empty at its start."""
         if not observations:
             return {}
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         outputs = snapshot.network(
             [[*self._observer(a)(own), *memory.get(a, snapshot.state)] for a, own in observations.items()]
         )
@@ -77,7 +81,7 @@ class LoadedPolicy:
                 self._observer(agent_id)
 
     def _observer(self, agent_id: AgentId) -> Observer:
-        observers = self._snapshot.observers
+        observers = self.snapshot.observers
         if len(observers) == 1:
             return next(iter(observers.values()))
         if agent_id not in observers:

@@ -48,6 +48,10 @@ def test_a_file_of_version_1_gives_the_actions_that_it_gave():
         policy.reset()
 
 
+def test_a_loaded_policys_snapshot_is_written_as_the_very_bytes_of_its_file():
+    assert load_policy(SAMPLE).snapshot.to_bytes() == SAMPLE.read_bytes()
+
+
 def test_episodes_and_agents_each_have_their_own_memory():
     policy, schema = load_policy(SAMPLE), Schema(MIXED, COMMANDS, NOTICES)
     steps = [(*schema.observations(observation).values(), action) for observation, action in sample_episode()]

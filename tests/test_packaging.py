@@ -51,7 +51,13 @@ def test_the_skinny_distribution_differs_only_by_ray():
     needs = ("options", "install_requires")
     assert lines(full, *needs) == lines(skinny, *needs) | {"ray[rllib]>=2.2"}
     assert lines(skinny, "options.extras_require", "onnx") < lines(full, "options.extras_require", "onnx")
-    for same in [("metadata", "version"), ("options", "python_requires"), ("options.extras_require", "test")]:
+    for same in [
+        ("metadata", "version"),
+        ("options", "python_requires"),
+        ("options.entry_points", "console_scripts"),
+        ("options.extras_require", "record"),
+        ("options.extras_require", "test"),
+    ]:
         assert lines(full, *same) == lines(skinny, *same)
 
 

@@ -2,51 +2,102 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
+import ctypes
+import sys
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
-_LONGEST_WAIT = 86_400.0  # Locks overflow on a huge timeout; the waiter just waits again.
-# A core that has been idle is slow to wake, which would make a fallback late. So a wait ends in short naps.
-_EARLY, _NAP = 0.0005, 0.00005
+T = TypeVar("T")
+
+if sys.platform == "win32":
+    # A thread that waits for a lock runs no signal handler there, so it would never see Ctrl-C. It waits in slices.
+    _LONGEST_WAIT = 0.05
+    _now = time.perf_counter  # Before Python 3.13, monotonic() moves in steps of 15.6 ms there.
+    _winmm = ctypes.WinDLL("winmm")
+else:
+    _LONGEST_WAIT = 86_400.0  # A lock refuses a huge timeout.
+    _now = time.monotonic
+
+# A core that has been idle is slow to wake, which would make a fallback late. So the last part of a wait is made of
+# many short ones.
+_LAST_PART = 0.0005
+_SHORT_WAIT = 0.00005
 
 
 class Signal:
-    """A wake-up call for one waiter, which any thread, finalizer or signal handler may send.
+    """Wakes one waiting thread. Any thread, finalizer or handler of a system's signal may ``put`` it.
 
-    One that is sent before the wait is not lost, and a stale one is harmless, because every waiter checks its condition
-    again under the lock. It is no ``SimpleQueue``, whose timed wait never ends if it is held up past its timeout.
+    One that is put before the wait is not lost, and a stale one is harmless, because every waiter checks its condition
+    again. It is no ``SimpleQueue``, whose timed wait never ends if its thread is held up past the timeout.
     """
 
-    __slots__ = ("_unsent", "empty", "get")
+    __slots__ = ("_lock",)
 
     def __init__(self) -> None:
-        unsent = self._unsent = threading.Lock()
-        unsent.acquire()
-        self.get, self.empty = unsent.acquire, unsent.locked
+        self._lock = threading.Lock()  # Free while a wake-up is pending.
+        self._lock.acquire()
 
     def put(self) -> None:
         try:  # noqa: SIM105 (on the path of every action)
-            self._unsent.release()
+            self._lock.release()
         except RuntimeError:
-            pass  # One is waiting to be heard already.
+            pass  # One is pending already.
+
+    def get(self, timeout: float = -1) -> None:
+        """Wait for a wake-up, and use it up."""
+        self._lock.acquire(True, timeout)
+
+    def empty(self) -> bool:
+        return self._lock.locked()
 
 
 class Clock:
-    """Monotonic time."""
+    """Monotonic time. On Windows it cannot be compared with ``time.monotonic()`` or a loop's time."""
 
     def now(self) -> float:
-        return time.monotonic()
+        return _now()
 
     def wait(self, signal: Signal, deadline: float | None) -> None:
-        """Block until ``signal`` is sent or ``deadline`` has passed. May return sooner."""
+        """Block until ``signal`` is put or ``deadline`` has passed. May return sooner."""
         if deadline is None:
-            signal.get()
+            signal.get(_LONGEST_WAIT if sys.platform == "win32" else -1)
             return
         left = deadline - self.now()
-        signal.get(True, min(left - _EARLY, _LONGEST_WAIT) if left > _EARLY + _NAP else min(max(left, 0.0), _NAP))
+        if left > _LAST_PART + _SHORT_WAIT:
+            timeout = min(left - _LAST_PART, _LONGEST_WAIT)
+        else:
+            timeout = min(max(left, 0.0), _SHORT_WAIT)
+        if sys.platform == "win32" and left < 2 * _LONGEST_WAIT:
+            _winmm.timeBeginPeriod(1)  # Otherwise Windows ends a wait only at its next tick, up to 15.6 ms late.
+            try:
+                signal.get(timeout)
+            finally:
+                _winmm.timeEndPeriod(1)
+        else:
+            signal.get(timeout)
 
     def alarm(self, loop: Any, deadline: float, callback: Callable[[], object]) -> Any:
         """Have this thread's asyncio loop call back at ``deadline``, or sooner. The result has a ``cancel()``."""
         # A loop rounds its sleep up to a millisecond, so the last one is spent polling.
         return loop.call_later(deadline - self.now() - 0.001, callback)
+
+
+def wait_for_event(event: threading.Event, timeout: float | None = None) -> bool:
+    """``event.wait(timeout)``, which Ctrl-C can interrupt on Windows too."""
+    deadline = float("inf") if timeout is None else _now() + timeout
+    while not event.wait(min(deadline - _now(), _LONGEST_WAIT)):
+        if _now() >= deadline:
+            return False
+    return True
+
+
+def wait_for_future(future: concurrent.futures.Future[T], timeout: float | None = None) -> T:
+    """``future.result(timeout)``, which Ctrl-C can interrupt on Windows too."""
+    deadline = float("inf") if timeout is None else _now() + timeout
+    while not future.done() and _now() < deadline:
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            future.exception(min(deadline - _now(), _LONGEST_WAIT))
+    return future.result(0)

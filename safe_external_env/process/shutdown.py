@@ -1,165 +1,229 @@
-"""Closes the envs that are still live when the process ends. Nothing is installed before it is needed."""
+"""Closes the envs and clients that are still open when the process ends. Nothing is installed before it is needed."""
 
 from __future__ import annotations
 
 import atexit
-import ctypes
+import contextlib
 import os
-import signal
+import sys
 import threading
 import time
+import weakref
+from collections.abc import Sequence
 from typing import Callable, Protocol
 
-from ..core.lifecycle import Lifecycle
-from ..core.spares import spares
+from ..core.notices import logger
+from ..core.threads import reserve, start_thread
+from ..errors import EnvClosedError
+from .signals import FatalSignals
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_ECHO = 3.0  # `timeout`, systemd and a closed terminal each send two signals. One that comes later is meant.
+DRAIN_AT_EXIT = 1.0  # How long, after the hooks, the clients may take to send their last steps.
 
 
-class Closable(Protocol):
-    keeper: threading.Thread
-    lifecycle: Lifecycle
+class WatchedEnv(Protocol):
+    """An env's ``Supervisor``."""
 
-    def stop_episodes(self) -> None: ...
+    owner_thread: threading.Thread | None
+
+    def stop_episodes(self, cause: BaseException | None = None) -> None: ...
 
     def close_env(self) -> None: ...
 
+    def disown(self) -> None: ...
+
+
+class WatchedClient(Protocol):
+    """The client's end of a link."""
+
+    def hang_up(self, patience: float) -> None:
+        """Close the env if it is open, send its last steps for up to ``patience`` seconds, and disconnect.
+
+        Any thread may call this, several at once, and again afterwards.
+        """
+
+    def disown(self) -> None:
+        """In a forked child: the link is the parent's, and every call must raise. It may take no lock."""
+
 
 _lock = threading.RLock()
-_live: dict[Closable, None] = {}
-_farewells: dict[Callable[[], None], None] = {}
-_installed = False
-_signalled_at: float | None = None
+# These dicts are ordered sets.
+_envs: dict[WatchedEnv, None] = {}  # Those that have started run() or an episode, until they are closed.
+_clients: dict[WatchedClient, None] = {}
+_signal_callbacks: dict[Callable[[], None], None] = {}
+_built: weakref.WeakSet[WatchedEnv] = weakref.WeakSet()
+_exit_handlers_installed = False
+_warned_of_signals = False
 
 
-def watch(env: Closable) -> None:
-    global _installed
+def close_all() -> None:
+    """Close every env and ``PolicyClient`` of this process, as their own ``close()`` does.
+
+    It is for a notebook whose cell has run twice, where nobody holds the first algorithm any more. Envs on RLlib's
+    remote runners live in other processes, and stay open.
+    """
     with _lock:
-        _live[env] = None
-        if not _installed:
-            _installed = True
-            _install()
-        spares.hire()
-    _take_signals()
-    if _signalled_at is not None:  # The program went on to its next env, which would die with its motor on.
-        env.stop_episodes()
+        envs = list({**_envs, **dict.fromkeys(_built)})
+    _close(envs, list(_clients), None)
 
 
-def forget(env: Closable) -> None:
+def register(env: WatchedEnv) -> None:
+    """Let ``close_all`` find an env that may never start. This neither keeps it alive nor installs anything."""
     with _lock:
-        _live.pop(env, None)
-        if not _live:
-            spares.dismiss()
-    if not _live and not _farewells:
-        _give_back_signals()
+        _built.add(env)
 
 
-def before_fatal_signal(farewell: Callable[[], None]) -> None:
-    """Have ``farewell`` called before a SIGTERM or SIGHUP that nobody else handles ends the process."""
-    _farewells[farewell] = None
-    _take_signals()
+def watch(env: WatchedEnv) -> None:
+    """Have the env closed when the process ends, until ``forget``."""
+    with _lock:
+        _envs[env] = None
+    _install()
+    if _signals.received:  # The program went on to its next env, which would die with its motor on.
+        env.stop_episodes(_signal_error(_signals.received))
+
+
+def forget(env: WatchedEnv) -> None:
+    with _lock:
+        _envs.pop(env, None)
+        _built.discard(env)
+        _uninstall_if_unused()
+
+
+def watch_client(client: WatchedClient) -> None:
+    """Have the client hang up when the process ends, after every env's hooks, until ``forget_client``.
+
+    Call it in the thread that builds the client. That is usually the main one, which alone can take the signals.
+    """
+    with _lock:
+        _clients[client] = None
+    _install()
+
+
+def forget_client(client: WatchedClient) -> None:
+    with _lock:
+        _clients.pop(client, None)
+        _uninstall_if_unused()
+
+
+def add_signal_callback(callback: Callable[[], None]) -> None:
+    """Have ``callback`` called before a signal that nobody else handles ends the process."""
+    with _lock:
+        _signal_callbacks[callback] = None
+        _signals.take()
+
+
+def remove_signal_callback(callback: Callable[[], None]) -> None:
+    with _lock:
+        _signal_callbacks.pop(callback, None)
+        _uninstall_if_unused()
 
 
 def _install() -> None:
-    atexit.register(_close, everything=True)
+    global _exit_handlers_installed, _warned_of_signals
+    with _lock:
+        if not _exit_handlers_installed:
+            _exit_handlers_installed = True
+            _install_exit_handlers()
+        reserve.fill()
+        unhandled = _signals.take()
+        if not unhandled or _warned_of_signals:
+            return
+        _warned_of_signals = True
+    logger.warning(
+        "%s will end this process without running on_episode_closed, because Python lets only the main thread "
+        "handle a signal. Start the env, or build the PolicyClient, on the main thread; or set a handler there that "
+        "calls close_all(). (This warning is shown once.)",
+        " or ".join(unhandled),
+    )
+
+
+def _uninstall_if_unused() -> None:
+    if not _envs and not _clients:
+        reserve.release()
+        if not _signal_callbacks:
+            _signals.give_back()
+
+
+def _install_exit_handlers() -> None:
+    atexit.register(_at_exit)
     # Python joins its non-daemon threads and executors before atexit, and one of them may be blocked in
     # get_action. These callbacks run before that, last in first out, so the executors' must be in first.
-    try:
+    with contextlib.suppress(RuntimeError):  # The main thread has finished already; atexit remains.
         import concurrent.futures.thread  # noqa: F401
 
-        threading._register_atexit(_close, everything=False)  # type: ignore[attr-defined]
-    except RuntimeError:
-        pass  # The main thread has finished already; atexit remains.
+        threading._register_atexit(_when_main_thread_ends)  # type: ignore[attr-defined]
 
 
-def _close(*, everything: bool) -> None:
-    envs = [env for env in list(_live) if everything or not _left_to_its_keeper(env)]
+def _close(envs: Sequence[WatchedEnv], clients: Sequence[WatchedClient], cause: BaseException | None) -> None:
     for env in envs:  # Every motor first; the waiting comes after.
-        env.stop_episodes()
+        env.stop_episodes(cause)
     for env in envs:
         env.close_env()
+    deadline = time.monotonic() + DRAIN_AT_EXIT
+    for client in clients:
+        client.hang_up(max(deadline - time.monotonic(), 0.0))
 
 
-def _left_to_its_keeper(env: Closable) -> bool:
-    """If a thread that outlives the main thread trains on ``env``, close it only when that one ends."""
-    keeper = env.keeper
-    if keeper is threading.main_thread() or keeper.daemon or not keeper.is_alive():
-        return False
+def _when_main_thread_ends() -> None:
+    """Close the envs that no other thread goes on using."""
+    error, unused = _uncaught_error(), []
+    for env in list(_envs):
+        owner = env.owner_thread
+        if owner is None:  # Any thread may use it, so it waits for atexit. But Ctrl-C or a crash must stop a motor.
+            if error is not None:
+                unused.append(env)
+        elif owner is threading.main_thread() or owner.daemon or not owner.is_alive():
+            unused.append(env)
+        else:
+            _close_after(owner, env)
+    _close(unused, [], error)
 
-    def close_afterwards() -> None:
-        keeper.join()
+
+def _close_after(thread: threading.Thread, env: WatchedEnv) -> None:
+    def wait_and_close() -> None:
+        thread.join()
         env.close_env()
 
-    _in_background(close_afterwards, "exit", daemon=True)  # Failing that, atexit remains.
-    return True
+    with contextlib.suppress(RuntimeError):  # No thread is left; atexit remains.
+        start_thread(wait_and_close, "exit")
 
 
-def _on_signal(number: int, frame: object) -> None:
-    """Close the envs, then die as the default action would have."""
-    global _signalled_at
-
-    def close_and_die() -> None:
-        try:
-            for env in list(_live):
-                env.stop_episodes()
-            for farewell in list(_farewells):
-                farewell()
-            _close(everything=True)
-        finally:
-            _die(number)
-
-    if signal.getsignal(number) is not _on_signal:
-        return  # The user's own handler is calling the one that it replaced, which was the default.
-    if _signalled_at is None:
-        _signalled_at = time.monotonic()
-        # On a thread, since the interrupted code may hold a lock that a hook needs.
-        if not _in_background(close_and_die, "signal", daemon=False):
-            close_and_die()
-    elif time.monotonic() > _signalled_at + _ECHO:
-        _die(number)
+def _at_exit() -> None:
+    _close(list(_envs), list(_clients), _uncaught_error())
 
 
-def _die(number: int) -> None:
-    # What signal.signal(number, SIG_DFL) does, which only the main thread may call; and that one may be stuck.
-    ctypes.pythonapi.PyOS_setsig(number, None)
-    os.kill(os.getpid(), number)
+def _uncaught_error() -> BaseException | None:
+    """What ended the main thread. At a prompt, Python keeps the last error though the program went on."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def _in_background(job: Callable[[], None], role: str, *, daemon: bool) -> bool:
+def _on_fatal_signal(name: str) -> None:
+    cause = _signal_error(name)
+    for env in list(_envs):
+        env.stop_episodes(cause)
     try:
-        threading.Thread(target=job, name=f"safe_external_env-{role}", daemon=daemon).start()
-    except (RuntimeError, MemoryError) as refusal:
-        return spares.lend(job, refusal)
-    return True
+        for callback in list(_signal_callbacks):
+            callback()
+    finally:
+        _close(list(_envs), list(_clients), cause)
 
 
-def _take_signals() -> None:
-    _replace_handlers(signal.SIG_DFL, _on_signal)
+def _signal_error(name: str) -> EnvClosedError:
+    return EnvClosedError(f"The process got {name}.")
 
 
-def _give_back_signals() -> None:
-    if _signalled_at is None:
-        _replace_handlers(_on_signal, signal.SIG_DFL)
+def _after_fork_in_child() -> None:
+    """The devices and the links belong to the parent."""
+    global _lock
+    _lock = threading.RLock()
+    for env in _envs:
+        env.disown()
+    for client in _clients:
+        client.disown()
+    for table in (_envs, _clients, _signal_callbacks, _built):
+        table.clear()
+    _signals.reset_in_child()
 
 
-def _replace_handlers(old: signal._HANDLER, new: signal._HANDLER) -> None:
-    if threading.current_thread() is threading.main_thread():
-        for number in _SIGNALS:
-            if signal.getsignal(number) is old:
-                signal.signal(number, new)
-
-
-def _disown() -> None:
-    """In a forked child: the devices belong to the parent."""
-    global _lock, _signalled_at
-    _lock, _signalled_at = threading.RLock(), None
-    for env in _live:
-        env.lifecycle.disown()
-    _live.clear()
-    _farewells.clear()
-    _give_back_signals()
-
-
+_signals = FatalSignals(_on_fatal_signal)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_after_fork_in_child)

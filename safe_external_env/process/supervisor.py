@@ -15,6 +15,7 @@ from ..core import messages
 from ..core.hooks import HOOK_WAIT
 from ..core.lifecycle import Lifecycle
 from ..core.notices import logger
+from ..core.threads import start_thread
 from ..errors import EnvClosedError
 from . import shutdown
 from .device_lock import Claim
@@ -29,7 +30,9 @@ class Supervisor:
     def __init__(self, env: Any, lifecycle: Lifecycle, exclusive: str | None) -> None:
         self.env = env
         self.lifecycle = lifecycle
-        self.keeper = threading.current_thread()  # The thread that built the env, or that samples it.
+        # The thread that built the env, or that samples it. If it outlives the main thread, so does the env.
+        # None stands for every non-daemon thread.
+        self.owner_thread: threading.Thread | None = threading.current_thread()
         self.stopped = threading.Event()
         self.released = threading.Event()  # The hooks and close() are done with the device.
         self.failure: BaseException | None = None  # What run() raised, unless only because the env was closed.
@@ -43,6 +46,9 @@ class Supervisor:
         self._waited_for_run = False
         self._own_closes: dict[object, bool] = {}  # Each that has begun, and whether it has finished.
         self._own_close_finished = threading.Condition(self._lock)
+        shutdown.register(self)
+
+    keeper = property(fset=lambda self, thread: setattr(self, "owner_thread", thread))  # Until the client has moved.
 
     def watch(self) -> None:
         """Have the env closed when the process ends."""
@@ -69,7 +75,7 @@ class Supervisor:
         return True
 
     def begin_sampling(self) -> None:
-        self.keeper = threading.current_thread()
+        self.owner_thread = threading.current_thread()
         if self.env.ident is None:
             self.env.start()  # Through a subclass's override, as upstream.
 
@@ -83,7 +89,7 @@ class Supervisor:
         if self.lifecycle.stopped is messages.forked:
             return None  # The device is the parent's.
         if self.lifecycle.interrupted() or self.lifecycle.hooks_need_this_loop():
-            threading.Thread(target=self.close, args=(own_close, *args), kwargs=kwargs, daemon=True).start()
+            start_thread(lambda: self.close(own_close, *args, **kwargs), "close")
             return None
         self.stop_episodes()
         if self.lifecycle.wait_for_hooks() and not self.lifecycle.hooks.running_here:
@@ -104,6 +110,10 @@ class Supervisor:
             close(self.env) if callable(close) else self.close()
         except Exception:
             logger.exception("%s.close() raised.", type(self.env).__name__)
+
+    def disown(self) -> None:
+        """In a forked child: the device is the parent's."""
+        self.lifecycle.disown()
 
     def _supervise(self, run: Callable[[], object], own: object) -> None:
         if own is None:

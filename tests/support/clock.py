@@ -4,6 +4,9 @@ import queue
 import threading
 import time
 
+from safe_external_env.core.threads import ReserveThread
+from safe_external_env.process import shutdown
+
 PATIENCE = 20.0
 
 
@@ -58,8 +61,7 @@ class FakeClock:
         give_up = time.monotonic() + PATIENCE
         with self._changed:
             while True:
-                # The spares of Python 3.12 have work only at exit.
-                threads = {t for t in threading.enumerate() if not t.name.endswith("-spare")} - self._bystanders
+                threads = {t for t in threading.enumerate() if not _works_only_at_exit(t)} - self._bystanders
                 busy = [t for t in threads if t not in self._waits]
                 busy = busy or [t for t in threads if not self._blocked(t)]
                 if not busy:
@@ -91,6 +93,10 @@ class FakeClock:
     def _blocked(self, thread):
         signal, deadline = self._waits[thread]
         return thread in self._held or (signal.empty() and (deadline is None or self._now < deadline))
+
+
+def _works_only_at_exit(thread):
+    return isinstance(thread, ReserveThread) or thread is shutdown._signals._reader.thread
 
 
 class _Alarm:

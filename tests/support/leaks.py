@@ -4,11 +4,15 @@ from safe_external_env.process import shutdown
 
 _OTHERS = ("ray", "tensorboardX", "tqdm", "torch", "grpc", "concurrent", "pytest_timeout")
 
+# Hold the signals for the whole run. Otherwise the thread that reads them would come and go with each test's env, and
+# the first test to start an env on another thread would log a warning. tests/process covers both, in subprocesses.
+shutdown.add_signal_callback(lambda: None)
+
 
 def find_leaks(threads_before, patience=5.0):
     """Close what was left, and describe what should not have been."""
     leaks = []
-    for supervisor in list(shutdown._live):
+    for supervisor in list(shutdown._envs):
         leaks += [f"open episode {episode}" for episode in supervisor.lifecycle.open_episodes()]
         if threading.Thread.is_alive(supervisor.env) and supervisor.lifecycle.stopped is None:
             leaks.append(f"running driver {supervisor.env}")

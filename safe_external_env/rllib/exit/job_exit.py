@@ -146,7 +146,7 @@ def _announce() -> None:
 def _prepare_script() -> None:
     if _mode() != ray.SCRIPT_MODE:
         return
-    shutdown.before_fatal_signal(_announce)
+    shutdown.add_signal_callback(_announce)
     _dismiss_watchers()
     node = _worker().node
     killers = [own.process for name in ("gcs_server", "raylet") for own in node.all_processes.get(name, ())]

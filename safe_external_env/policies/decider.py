@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.turns import SOLO
-from .preprocessing import Observer
-from .snapshot import Decision, Snapshot
+from .preprocessing import Preprocessor
+from .snapshot import Snapshot, SnapshotDecision
 
 if TYPE_CHECKING:
     from ..core.records import ByAgent, Step
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MARGIN = 10  # A call cannot be interrupted, so its timeout must be this many times the usual cost.
 
 
-class Decider:
+class SnapshotDecider:
     """For ``port.decide_inline``, and one agent. Threads may be in it together, each with episodes of its own."""
 
     batch = 1  # The sampler is woken when so many decided steps are unread.
@@ -29,14 +29,14 @@ class Decider:
     def __init__(self, random: np.random.Generator | None = None) -> None:
         self._random = random or np.random.default_rng()
         self._lock = threading.Lock()
-        self._serving: tuple[Snapshot, Observer] | None = None
+        self._serving: tuple[Snapshot, Preprocessor] | None = None
         self._steps = 0  # Since the swap.
         self._allowed, self._starts = math.inf, True
         self._cost = 0.0
 
     def swap(self, snapshot: Snapshot | None) -> None:
         """A call that has begun finishes with the snapshot that it began with. None declines every call."""
-        serving = None if snapshot is None else (snapshot, snapshot.observers[None].fork())
+        serving = None if snapshot is None else (snapshot, snapshot.preprocessors[None].fork())
         with self._lock:
             self._serving, self._steps = serving, 0
 
@@ -68,14 +68,16 @@ class Decider:
             raise RuntimeError("There is no snapshot to decide from.")
         return self._decide(steps, *serving)
 
-    def _decide(self, steps: Sequence[Step], snapshot: Snapshot, observer: Observer) -> list[tuple[ByAgent, ByAgent]]:
-        if observer.learns:
+    def _decide(
+        self, steps: Sequence[Step], snapshot: Snapshot, preprocessor: Preprocessor
+    ) -> list[tuple[ByAgent, ByAgent]]:
+        if preprocessor.learns:
             with self._lock:
-                seen = [observer(step.turns[SOLO].observation, True) for step in steps]
-        elif observer.is_idle:
+                seen = [preprocessor(step.turns[SOLO].observation, True) for step in steps]
+        elif preprocessor.is_idle:
             seen = [[step.turns[SOLO].observation] for step in steps]
         else:
-            seen = [observer(step.turns[SOLO].observation) for step in steps]
+            seen = [preprocessor(step.turns[SOLO].observation) for step in steps]
         if snapshot.recurrent:
             outputs = snapshot.network([[*own, *(s.episode.memory or snapshot.state)] for own, s in zip(seen, steps)])
         else:
@@ -86,13 +88,15 @@ class Decider:
         for_env, version = snapshot.scaling(actions), snapshot.version
         choices: list[tuple[ByAgent, ByAgent]] = []
         if len(steps) == 1:  # To index an array costs a fraction of iterating over it.
-            decision = Decision(
-                [leaf[0] for leaf in actions], seen[0] if observer.stages else (), [o[0] for o in outputs], version
+            decision = SnapshotDecision(
+                [leaf[0] for leaf in actions], seen[0] if preprocessor.stages else (), [o[0] for o in outputs], version
             )
             choices.append(({SOLO: for_env[0]}, {SOLO: decision}))
         else:
-            rows = zip(zip(*actions), seen if observer.stages else repeat(()), zip(*outputs), repeat(version))
-            choices = [({SOLO: action}, {SOLO: tuple.__new__(Decision, row)}) for action, row in zip(for_env, rows)]
+            rows = zip(zip(*actions), seen if preprocessor.stages else repeat(()), zip(*outputs), repeat(version))
+            choices = [
+                ({SOLO: action}, {SOLO: tuple.__new__(SnapshotDecision, row)}) for action, row in zip(for_env, rows)
+            ]
         if snapshot.recurrent:
             for step, (_, decisions) in zip(steps, choices):
                 step.episode.memory = decisions[SOLO].outputs[-len(snapshot.state) :]

@@ -95,7 +95,7 @@ _KINDS: dict[str, Any] = {
 }
 
 
-class Draw:
+class ActionDistribution:
     """A distribution for each leaf of the action space, over consecutive columns of the inputs."""
 
     def __init__(self, kinds: Sequence[str], space: Any) -> None:

@@ -12,7 +12,7 @@ from ..errors import InvalidPolicyError
 from ..values.converters import converter
 from ..values.schema import Schema
 from . import plain
-from .preprocessing import Observer
+from .preprocessing import Preprocessor
 from .snapshot import Snapshot
 
 
@@ -59,7 +59,7 @@ class LoadedPolicy:
             return {}
         snapshot = self.snapshot
         outputs = snapshot.network(
-            [[*self._observer(a)(own), *memory.get(a, snapshot.state)] for a, own in observations.items()]
+            [[*self._preprocessor(a)(own), *memory.get(a, snapshot.state)] for a, own in observations.items()]
         )
         actions = snapshot.scaling(snapshot.choose(outputs))
         if snapshot.recurrent:
@@ -78,15 +78,16 @@ class LoadedPolicy:
                         "Load the policy that was trained for this env, or restore its spaces."
                     )
             if not schema.multi_agent or agent_id != SOLO:
-                self._observer(agent_id)
+                self._preprocessor(agent_id)
 
-    def _observer(self, agent_id: AgentId) -> Observer:
-        observers = self.snapshot.observers
-        if len(observers) == 1:
-            return next(iter(observers.values()))
-        if agent_id not in observers:
+    def _preprocessor(self, agent_id: AgentId) -> Preprocessor:
+        preprocessors = self.snapshot.preprocessors
+        if len(preprocessors) == 1:
+            return next(iter(preprocessors.values()))
+        if agent_id not in preprocessors:
             raise InvalidPolicyError(
-                f"{self._name} normalises observations for each of the agents {list(observers)} by itself, so it needs "
-                "one of those ids. Call policy(observation, agent_id), or play it in the env that it was trained in."
+                f"{self._name} normalises observations for each of the agents {list(preprocessors)} by itself, so "
+                "it needs one of those ids. Call policy(observation, agent_id), or play it in the env that it was "
+                "trained in."
             )
-        return observers[agent_id]
+        return preprocessors[agent_id]

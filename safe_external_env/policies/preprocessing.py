@@ -99,7 +99,7 @@ class Normalize:
 Stage = Union[Flatten, Normalize]
 
 
-class Observer:
+class Preprocessor:
     """Splits an observation into leaves, counts its categories from zero, and passes it through the stages."""
 
     def __init__(self, space: Any, stages: Sequence[Stage]) -> None:
@@ -119,7 +119,7 @@ class Observer:
             leaves = stage(leaves, learn)
         return leaves
 
-    def fork(self) -> Observer:
+    def fork(self) -> Preprocessor:
         """One that can learn without changing this one."""
         twin = copy.copy(self)
         twin.stages = list(map(copy.copy, self.stages))
@@ -141,3 +141,6 @@ def to_stage(described: dict[str, Any]) -> Stage:
         m and Moments(m["count"], plain.to_array(m["mean"]), plain.to_array(m["squares"])) for m in described["moments"]
     ]
     return Normalize(moments, described["center"], described["scale"], described["clip"], described["running"])
+
+
+Observer = Preprocessor  # Former name.

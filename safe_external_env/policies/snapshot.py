@@ -13,13 +13,13 @@ from ..core.turns import AgentId
 from ..errors import InvalidPolicyError, InvalidStepError
 from ..values.spaces import kind
 from . import file_format, plain, structure
-from .distributions import Draw, epsilon_greedy, refuse_nan
+from .distributions import ActionDistribution, epsilon_greedy, refuse_nan
 from .network import Network
-from .preprocessing import Normalize, Observer, to_stage
+from .preprocessing import Normalize, Preprocessor, to_stage
 from .scaling import Scaling
 
 
-class Decision(NamedTuple):
+class SnapshotDecision(NamedTuple):
     """What training needs to know of one action. All but ``version`` are sequences of arrays, a row of each."""
 
     action: Sequence[Any]  # The leaves, on the policy's scale.
@@ -32,8 +32,8 @@ class Snapshot:
     """Immutable, so threads share it, and one action never mixes two versions.
 
     Attributes:
-        observers: By agent id, or under None for every agent.
-        draw: Turns the network's first output into actions. If None, its first outputs are the actions' leaves.
+        preprocessors: By agent id, or under None for every agent.
+        distribution: Turns the network's first output into actions. If None, its first outputs are the actions' leaves.
         state: The leaves of the recurrent state at the start of an episode.
         explore: Whether the trainer wants draws, rather than best actions.
         epsilon: For DQN, points of ``(steps since the snapshot, chance of a random action)``. It replaces the draw.
@@ -43,9 +43,9 @@ class Snapshot:
         self,
         observation_space: Any,
         action_space: Any,
-        observers: Mapping[AgentId, Observer],
+        preprocessors: Mapping[AgentId, Preprocessor],
         network: Network,
-        draw: Draw | None,
+        distribution: ActionDistribution | None,
         scaling: Scaling,
         state: Sequence[Any] = (),
         version: int = 0,
@@ -53,14 +53,20 @@ class Snapshot:
         epsilon: Sequence[Sequence[float]] = (),
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
-        self.observers, self.network, self.draw, self.scaling = observers, network, draw, scaling
+        self.preprocessors, self.network, self.distribution, self.scaling = (
+            preprocessors,
+            network,
+            distribution,
+            scaling,
+        )
         self.state, self.version, self.explore, self.epsilon = list(state), version, explore, epsilon
+        self.observers, self.draw = preprocessors, distribution  # Former names.
         self.recurrent = bool(self.state)
         self._action_leaves = structure.leaves(action_space)
 
     def choose(self, outputs: list[Any], random: np.random.Generator | None = None, steps: int = 0) -> list[Any]:
         """The actions' leaves for a batch of the network's outputs: drawn with ``random``, or else the best."""
-        if self.draw is None:
+        if self.distribution is None:
             actions = outputs[: len(self._action_leaves)]
             for leaf in actions:
                 refuse_nan(leaf)
@@ -68,14 +74,14 @@ class Snapshot:
         inputs = outputs[0]
         refuse_nan(inputs)
         if random is None:
-            return self.draw.best(inputs)
+            return self.distribution.best(inputs)
         if self.epsilon:
             return [epsilon_greedy(inputs, self._epsilon_after(steps), random)]
-        return self.draw.sample(inputs, random)
+        return self.distribution.sample(inputs, random)
 
     def same_as(self, other: Snapshot) -> bool:
         """For two snapshots of one module. A filter counts as a difference, since it is costly to compare."""
-        filtered = any(isinstance(stage, Normalize) for own in self.observers.values() for stage in own.stages)
+        filtered = any(isinstance(stage, Normalize) for own in self.preprocessors.values() for stage in own.stages)
         settings = [(own.network, own.version, own.explore, own.epsilon) for own in (self, other)]
         return not filtered and settings[0] == settings[1] and all(map(np.array_equal, self.state, other.state))
 
@@ -85,10 +91,10 @@ class Snapshot:
             "action_space": plain.from_space(self.action_space),
             "agents": [
                 {"id": None if key is None else plain.from_key(key), "stages": [s.describe() for s in own.stages]}
-                for key, own in self.observers.items()
+                for key, own in self.preprocessors.items()
             ],
             "state": [plain.from_array(leaf) for leaf in self.state],
-            "draw": self.draw and self.draw.kinds,
+            "draw": self.distribution and self.distribution.kinds,
             "scaling": self.scaling.mode,
             "weights_version": self.version,
             "explore": self.explore,
@@ -105,9 +111,12 @@ class Snapshot:
             snapshot = Snapshot(
                 observations,
                 actions,
-                {own["id"]: Observer(observations, list(map(to_stage, own["stages"]))) for own in described["agents"]},
+                {
+                    own["id"]: Preprocessor(observations, list(map(to_stage, own["stages"])))
+                    for own in described["agents"]
+                },
                 Network(model),
-                None if described["draw"] is None else Draw(described["draw"], actions),
+                None if described["draw"] is None else ActionDistribution(described["draw"], actions),
                 Scaling(described["scaling"], actions),
                 list(map(plain.to_array, described["state"])),
                 int(described["weights_version"]),
@@ -123,30 +132,30 @@ class Snapshot:
             ) from error
         return snapshot
 
-    def pack(self, decision: Decision) -> dict[str, Any]:
+    def pack(self, decision: SnapshotDecision) -> dict[str, Any]:
         """A decision as a dict of lists of arrays, and an integer."""
         parts = {field: [np.asarray(leaf) for leaf in leaves] for field, leaves in zip(decision._fields, decision[:3])}
         return {**parts, "version": decision.version}
 
-    def unpack(self, packed: Any) -> Decision:
+    def unpack(self, packed: Any) -> SnapshotDecision:
         """The inverse of ``pack``, for data from the network. Raises ``InvalidStepError``."""
-        if not isinstance(packed, dict) or packed.keys() != set(Decision._fields):
-            raise InvalidStepError(f"Bad decision: expected a dict with the keys {list(Decision._fields)}.")
+        if not isinstance(packed, dict) or packed.keys() != set(SnapshotDecision._fields):
+            raise InvalidStepError(f"Bad decision: expected a dict with the keys {list(SnapshotDecision._fields)}.")
         if type(packed["version"]) is not int or not 0 <= packed["version"] < 2**31:
             raise InvalidStepError("Bad decision: its version must be that of a snapshot from this server.")
         action, seen, outputs = (
-            _like(packed[field], like, field) for field, like in zip(Decision._fields[:3], self._example)
+            _like(packed[field], like, field) for field, like in zip(SnapshotDecision._fields[:3], self._example)
         )
         for leaf, space in zip(action, self._action_leaves):
             sizes = space.n if kind(space) == "Discrete" else getattr(space, "nvec", None)
             if sizes is not None and not np.all((leaf >= 0) & (leaf < sizes)):
                 raise InvalidStepError(f"Bad decision: its action, counted from zero, is outside {space}.")
-        if self.draw and not self.epsilon:
+        if self.distribution and not self.epsilon:
             with np.errstate(all="ignore"):
-                logp = self.draw.logp(outputs[0][None], [np.asarray(leaf)[None] for leaf in action])
+                logp = self.distribution.logp(outputs[0][None], [np.asarray(leaf)[None] for leaf in action])
             if not np.isfinite(logp).all():
                 raise InvalidStepError("Bad decision: its outputs give its action no finite log-probability.")
-        return Decision(action, seen, outputs, packed["version"])
+        return SnapshotDecision(action, seen, outputs, packed["version"])
 
     @cached_property
     def _example(self) -> tuple[list[Any], list[Any], list[Any]]:
@@ -156,14 +165,14 @@ class Snapshot:
             for leaf in structure.leaves(self.observation_space)
         ]
         observation = structure.joiner(self.observation_space)(zeros)
-        for observer in self.observers.values():
-            seen = observer(observation)
+        for preprocessor in self.preprocessors.values():
+            seen = preprocessor(observation)
             outputs = self.network([[*seen, *self.state]])
-        if self.draw and outputs[0].shape != (1, self.draw.width):
+        if self.distribution and outputs[0].shape != (1, self.distribution.width):
             raise ValueError(f"an output of shape {outputs[0].shape} does not fit {self.action_space}")
         action = self.choose([np.nan_to_num(output) for output in outputs])
         self.scaling(action)
-        return [leaf[0] for leaf in action], seen if observer.stages else [], [output[0] for output in outputs]
+        return [leaf[0] for leaf in action], seen if preprocessor.stages else [], [output[0] for output in outputs]
 
     def _epsilon_after(self, steps: int) -> float:
         before, chance = self.epsilon[0]

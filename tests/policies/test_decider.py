@@ -8,7 +8,7 @@ import pytest
 
 from safe_external_env import InvalidStepError
 from safe_external_env.core.turns import SOLO
-from safe_external_env.policies import Decider, Snapshot
+from safe_external_env.policies import Snapshot, SnapshotDecider
 from safe_external_env.values.converters import converter
 
 from ..support.policies import COMMANDS, MIXED, SAMPLE, assert_same, needs, sample_episode
@@ -25,7 +25,7 @@ def snapshot():
 
 @pytest.fixture
 def decider(snapshot):
-    decider = Decider(np.random.default_rng(0))
+    decider = SnapshotDecider(np.random.default_rng(0))
     decider.swap(snapshot)
     return decider
 
@@ -68,8 +68,8 @@ def test_a_timeout_that_the_network_might_overrun_is_left_to_the_sampler(decider
 
 
 def test_a_running_filter_learns_in_the_decider_and_not_in_the_snapshot(snapshot):
-    snapshot.observers[None].stages[1].running = snapshot.observers[None].learns = True
-    decider, before = Decider(), snapshot.to_bytes()
+    snapshot.preprocessors[None].stages[1].running = snapshot.preprocessors[None].learns = True
+    decider, before = SnapshotDecider(), snapshot.to_bytes()
     decider.swap(snapshot)
     first, second = (decider([step()], None)[0][1][SOLO].seen[0] for _ in range(2))
     assert np.abs(second).sum() < np.abs(first).sum()

@@ -16,7 +16,7 @@ from ray.rllib.core.models.catalog import Catalog
 from scipy import stats
 
 from safe_external_env.policies.distributions import epsilon_greedy
-from safe_external_env.rllib.export.forward import draw_of
+from safe_external_env.rllib.export.forward import numpy_distribution
 
 from ..support.policies import COMMANDS, TORQUE
 
@@ -26,7 +26,7 @@ CASES = [(spaces.Discrete(4), None), (TORQUE, None), (COMMANDS, None), (TORQUE, 
 
 def both(space, distribution):
     distribution = distribution or Catalog._get_dist_cls_from_action_space(space, framework="torch")
-    return draw_of(distribution, space), distribution
+    return numpy_distribution(distribution, space), distribution
 
 
 @pytest.mark.parametrize(("space", "distribution"), CASES)

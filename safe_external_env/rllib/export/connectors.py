@@ -35,10 +35,12 @@ _UNBATCHING = [
 ]
 
 
-def preprocessors(inward: Any, outward: Any) -> list[Any]:
+def observation_connectors(env_to_module: Any, module_to_env: Any) -> list[Any]:
     """The connectors that rewrite observations, if all the others are RLlib's defaults."""
     mappings = (into.AgentToModuleMapping, out.ModuleToAgentUnmapping)
-    before, after = ([c for c in pipeline.connectors if type(c) not in mappings] for pipeline in (inward, outward))
+    before, after = (
+        [c for c in pipeline.connectors if type(c) not in mappings] for pipeline in (env_to_module, module_to_env)
+    )
     for connector in (*before, *after):
         if type(connector) not in (FLATTEN, into.MeanStdFilter, *_BATCHING, *_UNBATCHING):
             raise UnsupportedError(
@@ -53,12 +55,12 @@ def preprocessors(inward: Any, outward: Any) -> list[Any]:
     return own
 
 
-def scaler(outward: Any) -> Any:
-    return next(c for c in outward.connectors if type(c) is out.NormalizeAndClipActions)
+def scaler(module_to_env: Any) -> Any:
+    return next(c for c in module_to_env.connectors if type(c) is out.NormalizeAndClipActions)
 
 
-def scaling_mode(outward: Any) -> str:
-    own = scaler(outward)
+def scaling_mode(module_to_env: Any) -> str:
+    own = scaler(module_to_env)
     return "unsquash" if own.normalize_actions else "clip" if own.clip_actions else "none"
 
 
@@ -115,3 +117,6 @@ def _normalize(connector: Any, space: Any, agent_id: AgentId) -> Normalize:
     ]
     own = connector._filters[agent_id]
     return Normalize(moments, bool(own.demean), bool(own.destd), float(own.clip or 0) or None, connector._update_stats)
+
+
+preprocessors = observation_connectors  # Former name.

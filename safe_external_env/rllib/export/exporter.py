@@ -23,20 +23,20 @@ from ...core.turns import AgentId
 from ...errors import UnsupportedError
 from ...policies import Snapshot, plain, structure
 from ...policies.network import Network
-from ...policies.preprocessing import Moments, Normalize, Observer
+from ...policies.preprocessing import Moments, Normalize, Preprocessor
 from ...policies.scaling import Scaling
 from ...values.converters import converter
 from ...values.spaces import from_zero, to_zero
 from . import connectors
-from .forward import Forward, draw_of, initial_state, is_plain_dqn
-from .graph import Graph
-from .sources import Source
+from .forward import FlatForward, initial_state, is_plain_dqn, numpy_distribution
+from .graph import TracedGraph
+from .sources import PolicySource
 
 _ROWS, _STEPS = 3, 4  # A check plays so many episodes side by side, for so many steps.
 _LATE = 10**9  # A step by which any schedule of exploration has moved.
 _TOLERANCE = 1e-4  # Of an output's largest value. Rounding stays far below it, and a mistake far above.
 _MAX_GRAPHS = 32
-_graphs: dict[tuple[Any, ...], Graph] = {}  # A trace takes seconds, and an algorithm's runners need the same.
+_graphs: dict[tuple[Any, ...], TracedGraph] = {}  # A trace takes seconds, and an algorithm's runners need the same.
 
 
 def missing_packages() -> str:
@@ -49,21 +49,22 @@ class Exporter:
     With ``training``, snapshots must also explore as the module does, and give the same columns.
     """
 
-    def __init__(self, source: Source, training: bool) -> None:
+    def __init__(self, source: PolicySource, training: bool) -> None:
         module = self._module = source.module
         self._source, self._training, self._name = source, training, type(module).__name__
-        self.preprocessors = connectors.preprocessors(source.inward, source.outward)
+        self.observation_connectors = connectors.observation_connectors(source.env_to_module, source.module_to_env)
+        self.preprocessors = self.observation_connectors  # Former name.
         if not isinstance(module, TorchRLModule):
             raise UnsupportedError(f"{self._name} is not a TorchRLModule")
         module.eval()
-        self._observation_space = self._shared(source.inward.input_observation_space)
-        self._action_space = self._shared(source.inward.input_action_space)
-        self._scaling = Scaling(connectors.scaling_mode(source.outward), self._action_space)
+        self._observation_space = self._shared(source.env_to_module.input_observation_space)
+        self._action_space = self._shared(source.env_to_module.input_action_space)
+        self._scaling = Scaling(connectors.scaling_mode(source.module_to_env), self._action_space)
         self._weights: list[bytes] | None = None
         self._network: Network | None = None
         with self._explaining("run on sample observations"):
             self._device = next(module.parameters(), torch.zeros(0)).device
-            self._observations = _samples(self._observation_space, self._observer(source.agents[0]))
+            self._observations = _samples(self._observation_space, self._preprocessor(source.agents[0]))
             self._prepare()
         key = (type(module), repr(module), repr(module.model_config), training, *self._layout)
         if key in _graphs:
@@ -85,13 +86,15 @@ class Exporter:
             self._network = None  # First, so that a failure leaves no stale one.
             with self._explaining("run by ONNX Runtime"):
                 self._weights, self._network = weights, Network(self._graph.fill(weights))
-        observers = {agent_id: self._observer(agent_id) for agent_id in self._source.agents}
+        preprocessors = {agent_id: self._preprocessor(agent_id) for agent_id in self._source.agents}
         described = (
-            [[stage.describe() for stage in own.stages] for own in observers.values()] if len(observers) > 1 else []
+            [[stage.describe() for stage in own.stages] for own in preprocessors.values()]
+            if len(preprocessors) > 1
+            else []
         )
         if all(own == described[0] for own in described):
-            observers = {None: observers[self._source.agents[0]]}
-        parts = (observers, self._network, self._draw, self._scaling, initial_state(self._module))
+            preprocessors = {None: preprocessors[self._source.agents[0]]}
+        parts = (preprocessors, self._network, self._distribution, self._scaling, initial_state(self._module))
         return Snapshot(self._observation_space, self._action_space, *parts, **settings)
 
     def spot_check(self, snapshot: Snapshot) -> None:
@@ -103,9 +106,9 @@ class Exporter:
         """Play short episodes of sample observations through both, and compare each part."""
         with self._explaining("checked"), torch.random.fork_rng(devices=[]):
             for agent_id in self._source.agents:
-                observer = snapshot.observers.get(agent_id) or snapshot.observers[None]
+                preprocessor = snapshot.preprocessors.get(agent_id) or snapshot.preprocessors[None]
                 for observation, real in zip(self._observations, self._really_seen(agent_id)):
-                    _compare("its observations", observer(observation), structure.splitter(self._seen_space)(real))
+                    _compare("its observations", preprocessor(observation), structure.splitter(self._seen_space)(real))
             states = [snapshot.state] * _ROWS
             for step in range(_STEPS):
                 rows = self._seen[step * _ROWS :][:_ROWS]
@@ -118,23 +121,23 @@ class Exporter:
                     states = list(map(list, zip(*outputs[-len(snapshot.state) :])))
 
     def _prepare(self) -> None:
-        module, observer = self._module, self._observer(self._source.agents[0])
-        self._seen, self._seen_space = list(map(observer, self._observations)), module.observation_space
+        module, preprocessor = self._module, self._preprocessor(self._source.agents[0])
+        self._seen, self._seen_space = list(map(preprocessor, self._observations)), module.observation_space
         state = initial_state(module)
         self._inputs = self._tensors(self._seen[:_ROWS], [state] * _ROWS)
         self._names = [f"observation_{i}" for i in range(len(self._seen[0]))]
         self._names += [f"state_in_{i}" for i in range(len(state))]
         with torch.random.fork_rng(devices=[]):
-            output = module.forward_inference(Forward(module, False, False).batch(self._inputs))
-            self._draw = None
+            output = module.forward_inference(FlatForward(module, False, False).batch(self._inputs))
+            self._distribution = None
             if Columns.ACTIONS not in output or is_plain_dqn(module):
                 distribution = module.get_inference_action_dist_cls()
-                self._draw = draw_of(distribution, self._action_space)
+                self._distribution = numpy_distribution(distribution, self._action_space)
                 if self._training:
-                    exploring = draw_of(module.get_exploration_action_dist_cls(), self._action_space)
-                    if not (self._draw and exploring and exploring.kinds == self._draw.kinds):
+                    exploring = numpy_distribution(module.get_exploration_action_dist_cls(), self._action_space)
+                    if not (self._distribution and exploring and exploring.kinds == self._distribution.kinds):
                         raise UnsupportedError(f"{self._name} explores with a distribution of its own")
-            self._forward = Forward(module, self._draw is not None, self._training)
+            self._forward = FlatForward(module, self._distribution is not None, self._training)
             outputs = self._run(self._inputs, None)
             self._outputs = list(outputs)
             # Before a trace, which takes seconds.
@@ -146,16 +149,16 @@ class Exporter:
         shapes = [(leaf.shape, leaf.dtype) for leaf in (*self._inputs, *outputs.values())]
         self._layout = (*self._outputs, *shapes, *((name, p.shape) for name, p in module.state_dict().items()))
 
-    def _trace(self, rows: int) -> Graph:
+    def _trace(self, rows: int) -> TracedGraph:
         with self._explaining("traced by torch.onnx.export"):
-            return Graph(self._forward, [leaf[:rows] for leaf in self._inputs], self._names, self._outputs)
+            return TracedGraph(self._forward, [leaf[:rows] for leaf in self._inputs], self._names, self._outputs)
 
-    def _use(self, graph: Graph) -> None:
+    def _use(self, graph: TracedGraph) -> None:
         self._graph, self._network = graph, None
         self.check(self.snapshot())
 
-    def _observer(self, agent_id: AgentId) -> Observer:
-        return Observer(self._observation_space, connectors.stages(self.preprocessors, agent_id))
+    def _preprocessor(self, agent_id: AgentId) -> Preprocessor:
+        return Preprocessor(self._observation_space, connectors.stages(self.observation_connectors, agent_id))
 
     def _shared(self, space: Any) -> Any:
         own, *others = (connectors.with_starts(connectors.of_agent(space, a)) for a in self._source.agents)
@@ -165,7 +168,7 @@ class Exporter:
         return own
 
     def _really_seen(self, agent_id: AgentId) -> Iterator[Any]:
-        frozen = copy.deepcopy(self.preprocessors)
+        frozen = copy.deepcopy(self.observation_connectors)
         for connector in frozen:
             connector._update_stats = False
         for observation in self._observations:
@@ -217,10 +220,10 @@ class Exporter:
             raise UnsupportedError(f"{self._name} cannot be {what} ({type(cause).__name__}: {line})") from error
 
 
-def _samples(space: Any, observer: Observer) -> list[Any]:
+def _samples(space: Any, preprocessor: Preprocessor) -> list[Any]:
     random, leaves = np.random.default_rng(0), structure.leaves(space)
     join, convert = structure.joiner(space), converter(space, "observation", lambda *_: None)
-    first = observer.stages[0] if observer.stages else None
+    first = preprocessor.stages[0] if preprocessor.stages else None
     moments = first.moments if isinstance(first, Normalize) else [None] * len(leaves)
     return [convert(join([_sample(*pair, random) for pair in zip(leaves, moments)])) for _ in range(_ROWS * _STEPS)]
 

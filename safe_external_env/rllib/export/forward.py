@@ -15,7 +15,7 @@ from ray.rllib.core.distribution.torch import torch_distribution as distribution
 from ray.rllib.utils.numpy import convert_to_numpy
 
 from ...policies import structure
-from ...policies.distributions import Draw
+from ...policies.distributions import ActionDistribution
 
 _KINDS = {
     distributions.TorchCategorical: ("categorical", spaces.Discrete),
@@ -30,13 +30,13 @@ def is_plain_dqn(module: Any) -> bool:
     return all(getattr(type(module), name) is getattr(DefaultDQNTorchRLModule, name) for name in _FORWARDS)
 
 
-def draw_of(distribution: Any, space: Any) -> Draw | None:
+def numpy_distribution(distribution: Any, space: Any) -> ActionDistribution | None:
     """The same distribution in NumPy, if it is one of RLlib's own."""
     leaves = structure.leaves(space)
     kinds = [_KINDS.get(own, (None, ())) for own in _leaf_classes(distribution)]
     if len(kinds) != len(leaves) or not all(isinstance(leaf, fits) for leaf, (_, fits) in zip(leaves, kinds)):
         return None
-    return Draw([str(name) for name, _ in kinds], space)
+    return ActionDistribution([str(name) for name, _ in kinds], space)
 
 
 def _leaf_classes(distribution: Any) -> list[Any]:
@@ -53,7 +53,7 @@ def initial_state(module: Any) -> list[Any]:
     return list(tree.flatten(convert_to_numpy(module.get_initial_state()))) if module.is_stateful() else []
 
 
-class Forward(torch.nn.Module):
+class FlatForward(torch.nn.Module):
     """Takes the leaves of the observations and of the state, with no axis of time.
 
     Returns, by name: the distribution's inputs if there is a ``draw`` for them, or else the leaves of the best
@@ -112,3 +112,6 @@ def _narrow(value: Any) -> Any:
     """The type in which RLlib stores it."""
     wanted = torch.float32 if value.is_floating_point() else torch.int32 if value.dtype == torch.int64 else value.dtype
     return value if value.dtype == wanted else value.to(wanted)
+
+
+draw_of = numpy_distribution  # Former name.

@@ -13,15 +13,17 @@ from typing import Any
 
 import torch
 
-from .forward import Forward
+from .forward import FlatForward
 
 _TRACING = threading.Lock()  # A trace changes PyTorch's global state.
 
 
-class Graph:
+class TracedGraph:
     """An ONNX model less its weights, which have their names in the module."""
 
-    def __init__(self, forward: Forward, inputs: Sequence[Any], names: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, forward: FlatForward, inputs: Sequence[Any], names: Sequence[str], outputs: Sequence[str]
+    ) -> None:
         """With one row in ``inputs``, the graph takes one row. With more, it takes any number."""
         from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 
@@ -50,7 +52,7 @@ class Graph:
                 tensor.ClearField("raw_data")
         self._names = [tensor.name for tensor in self._model.graph.initializer if tensor.name in own]
 
-    def weights(self, forward: Forward) -> list[bytes]:
+    def weights(self, forward: FlatForward) -> list[bytes]:
         own = _tensors(forward)
         return [own[name].numpy(force=True).tobytes() for name in self._names]
 
@@ -62,7 +64,7 @@ class Graph:
         return model.SerializeToString()  # type: ignore[no-any-return]
 
 
-def _tensors(forward: Forward) -> dict[str, Any]:
+def _tensors(forward: FlatForward) -> dict[str, Any]:
     return dict([*forward.named_parameters(remove_duplicate=False), *forward.named_buffers(remove_duplicate=False)])
 
 

@@ -18,20 +18,20 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from ...core.turns import AgentId
 from ...errors import UnsupportedError
-from .connectors import FLATTEN, preprocessors
+from .connectors import FLATTEN, observation_connectors
 
 _OLD_STACK = "it is from RLlib's old API stack, which has no RLModule. Train it on the new one"
 _TRIES = 32  # A mapping may choose by chance, or by the episode's id.
 
 
-class Source(NamedTuple):
+class PolicySource(NamedTuple):
     module: Any
-    inward: Any  # The two pipelines of connectors.
-    outward: Any
+    env_to_module: Any  # The two pipelines of connectors.
+    module_to_env: Any
     agents: Sequence[AgentId] = (None,)  # Those that the module plays; None for a single-agent env's.
 
 
-def find(origin: Any, module_id: str | None) -> Source:
+def find(origin: Any, module_id: str | None) -> PolicySource:
     if isinstance(origin, Algorithm):
         return _in_algorithm(origin, module_id)
     directory = getattr(origin, "checkpoint", origin)  # What Algorithm.save() and Tune return hold one.
@@ -41,7 +41,7 @@ def find(origin: Any, module_id: str | None) -> Source:
     return _in_checkpoint(Path(directory).resolve(), module_id)
 
 
-def _in_algorithm(algorithm: Any, module_id: str | None) -> Source:
+def _in_algorithm(algorithm: Any, module_id: str | None) -> PolicySource:
     if not algorithm.config.enable_env_runner_and_connector_v2:
         raise UnsupportedError(_OLD_STACK)
     runner = algorithm.env_runner
@@ -57,7 +57,7 @@ def _in_algorithm(algorithm: Any, module_id: str | None) -> Source:
     return _source(_for_inference(module, weights[module_id]), *pipelines, module_id)
 
 
-def _in_checkpoint(directory: Path, module_id: str | None) -> Source:
+def _in_checkpoint(directory: Path, module_id: str | None) -> PolicySource:
     modules = directory / core.COMPONENT_LEARNER_GROUP / core.COMPONENT_LEARNER / core.COMPONENT_RL_MODULE
     if not modules.is_dir():
         if (directory / "policies").is_dir():
@@ -72,8 +72,8 @@ def _in_checkpoint(directory: Path, module_id: str | None) -> Source:
     folders = [(runner if runner.is_dir() else directory) / name for name in names]
     if not all(folder.is_dir() for folder in folders):
         raise UnsupportedError("the checkpoint has no connectors to act in an env with")
-    inward, outward = map(ConnectorPipelineV2.from_checkpoint, folders)
-    return _source(_for_inference(module, module.get_state()), inward, outward, module_id)
+    env_to_module, module_to_env = map(ConnectorPipelineV2.from_checkpoint, folders)
+    return _source(_for_inference(module, module.get_state()), env_to_module, module_to_env, module_id)
 
 
 def _choose(module_ids: list[str], module_id: str | None) -> str:
@@ -93,20 +93,22 @@ def _for_inference(module: Any, weights: dict[str, Any]) -> Any:
     return twin
 
 
-def _source(module: Any, inward: Any, outward: Any, module_id: str) -> Source:
-    mapping = next((c for c in inward.connectors if isinstance(c, AgentToModuleMapping)), None)
+def _source(module: Any, env_to_module: Any, module_to_env: Any, module_id: str) -> PolicySource:
+    mapping = next((c for c in env_to_module.connectors if isinstance(c, AgentToModuleMapping)), None)
     if mapping is None:
-        if inward.observation_space != module.observation_space and not preprocessors(inward, outward):
+        if env_to_module.observation_space != module.observation_space and not observation_connectors(
+            env_to_module, module_to_env
+        ):
             # Our runners add this by themselves, and an algorithm with no local runner has not heard of it.
-            inward = copy.deepcopy(inward)
-            inward.prepend(FLATTEN())
-        return Source(module, inward, outward)
-    seen, acted = mapping.input_observation_space, inward.input_action_space
+            env_to_module = copy.deepcopy(env_to_module)
+            env_to_module.prepend(FLATTEN())
+        return PolicySource(module, env_to_module, module_to_env)
+    seen, acted = mapping.input_observation_space, env_to_module.input_action_space
     fitting = [a for a in seen.spaces if (seen[a], acted[a]) == (module.observation_space, module.action_space)]
     if not fitting:
         raise UnsupportedError(f"no agent of the env has the spaces of module {module_id!r}")
     mapped = [agent_id for agent_id in fitting if _plays(mapping._agent_to_module_mapping_fn, agent_id, module_id)]
-    return Source(module, inward, outward, mapped or fitting)
+    return PolicySource(module, env_to_module, module_to_env, mapped or fitting)
 
 
 def _plays(mapping: Any, agent_id: AgentId, module_id: str) -> bool:
@@ -114,3 +116,6 @@ def _plays(mapping: Any, agent_id: AgentId, module_id: str) -> bool:
         return any(mapping(agent_id, MultiAgentEpisode()) == module_id for _ in range(_TRIES))
     except Exception:  # It needs a real episode, or the ids stand in for undeclared agents.
         return True
+
+
+Source = PolicySource  # Former name.

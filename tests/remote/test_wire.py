@@ -60,6 +60,33 @@ def test_an_array_keeps_its_shape_and_type_in_both_formats(array):
         np.testing.assert_array_equal(back, array)
 
 
+STEP = {
+    "type": "log_action",
+    "episode": "é",
+    "observation": {"a": np.float32([[1.5, -2]]), 7: [np.int64(3), True, None]},
+    "action": np.array([True, False]),
+    "reward": 0.5,
+    "info": {"b": b"\x00\xff"},
+}
+# What release 0.2.0 sends for that step and a beat.
+IN_MESSAGEPACK = (
+    b"\x92\x86\xa4type\xaalog_action\xa7episode\xa2\xc3\xa9\xabobservation\x82\xa1a\xc7\x13\x01f4\x02\x01\x00\x00\x00"
+    b"\x02\x00\x00\x00\x00\x00\xc0?\x00\x00\x00\xc0\x07\x93\x03\xc3\xc0\xa6action\xc7\t\x01b1\x01\x02\x00\x00\x00\x01"
+    b"\x00\xa6reward\xcb?\xe0\x00\x00\x00\x00\x00\x00\xa4info\x81\xa1b\xc4\x02\x00\xff\x81\xa4type\xa4beat"
+)
+IN_JSON = (
+    b'[{"type":"log_action","episode":"\\u00e9","observation":{"a":[[1.5,-2.0]],"7":[3,true,null]},'
+    b'"action":[true,false],"reward":0.5,"info":{"b":"AP8="}},{"type":"beat"}]'
+)
+
+
+@pytest.mark.parametrize(("binary", "frame"), [(True, IN_MESSAGEPACK), (False, IN_JSON)], ids=["MessagePack", "JSON"])
+def test_the_bytes_of_version_1_do_not_change(binary, frame):
+    encoder = wire.Encoder(binary)
+    assert encoder.join([encoder.encode(STEP), encoder.encode({"type": "beat"})]) == frame
+    assert encoder.join([encoder.encode(message) for message in read(frame, binary)]) == frame
+
+
 def test_damaged_frames_are_read_or_refused_and_nothing_else():
     accepted, refused, _ = fuzz(seed=0, frames=3000)
     assert accepted > 100 and refused > 1000

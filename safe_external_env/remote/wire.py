@@ -34,6 +34,7 @@ _ARRAY = 1  # MessagePack's extension type for an array.
 _CODES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _BY_CODE = {code.encode(): np.dtype(f"<{code}") for code in _CODES}
 _DTYPES = {dtype.name: dtype for dtype in _BY_CODE.values()}
+# The first bytes with which MessagePack begins a list, and a map.
 _ARRAY_HEADERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _MAP_HEADERS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _HARMLESS_BYTES = 4096  # Whatever so short a frame declares, building it takes little memory.
@@ -56,7 +57,7 @@ def decode(data: bytes, binary: bool) -> list[Message]:
     except (RecursionError, msgpack.StackError):
         raise WireError(_TOO_DEEP) from None
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        if binary and data[:1] == b"\x80" and len(data) > 2 and data[-1:] == b".":
+        if binary and _looks_like_a_pickle(data):
             raise WireError("The message is a pickle, which is never read. Send JSON or MessagePack.") from None
         detail = ascii(str(error)[:100] or type(error).__name__)
         raise WireError(f"The message is not valid {'MessagePack' if binary else 'JSON'}: {detail}.") from None
@@ -68,7 +69,7 @@ def decode(data: bytes, binary: bool) -> list[Message]:
 
 
 def weigh(message: Message, size: int) -> int:
-    """The memory that a message of ``size`` bytes takes. Raises if it is too deep, or holds too much."""
+    """The memory that a decoded message of ``size`` bytes takes. Raises if it is too deep, or holds too much."""
     count = 0
     level: list[Any] = [message]
     for _ in range(MAX_DEPTH):
@@ -83,7 +84,7 @@ def weigh(message: Message, size: int) -> int:
 
 
 class Encoder:
-    """Not thread-safe."""
+    """Writes MessagePack if ``binary``, and otherwise JSON. Not thread-safe."""
 
     def __init__(self, binary: bool) -> None:
         self.binary = binary
@@ -107,6 +108,18 @@ def is_name(value: object) -> bool:
     return type(value) is str and 0 < len(value) <= MAX_NAME and value.isprintable()
 
 
+def whole_number(value: object) -> int | None:
+    """``value`` as an integer, or None if it is none. Some languages write every number as 1.0."""
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return value if type(value) is int else None
+
+
+def without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:
+    """A field that is null means the same as one that is left out: many JSON libraries write every field."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 def plain(value: Any, depth: int = MAX_DEPTH - 4) -> Any:
     """``value`` as data that the wire carries. What has no such form goes as its ``repr``."""
     if isinstance(value, np.generic) and value.dtype.name in _DTYPES:
@@ -124,20 +137,36 @@ def plain(value: Any, depth: int = MAX_DEPTH - 4) -> Any:
     return repr(value)
 
 
+def _looks_like_a_pickle(data: bytes) -> bool:
+    return len(data) > 2 and data.startswith(b"\x80") and data.endswith(b".")
+
+
 def _from_json(data: bytes) -> Any:
     # Counted first, since the parser has no limit: each "[]," costs it twenty times its size.
-    if len(data) > MAX_VALUES and data.count(b",") + data.count(b"[") + data.count(b"{") > MAX_VALUES:
+    if _count_separators(data) > MAX_VALUES and _count_separators(_outside_strings(data)) > MAX_VALUES:
         raise WireError(_TOO_MANY)
     return _JSON.decode(data.decode())
+
+
+def _count_separators(data: bytes) -> int:
+    """In JSON, one of these comes before each value but the outermost."""
+    return data.count(b",") + data.count(b"[") + data.count(b"{")
+
+
+def _outside_strings(data: bytes) -> bytes:
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MAX_VALUES:  # Two for a value, and two for its key.
+        raise WireError(_TOO_MANY)
+    return b"".join(unescaped.split(b'"')[::2])
 
 
 def _json_object(value: dict[str, Any]) -> Any:
     if "$array" not in value:
         return value
     name, shape, text = value["$array"], value.get("shape"), value.get("base64")
-    if type(shape) is not list or type(text) is not str or any(type(n) is not int for n in shape):
+    if type(shape) is not list or type(text) is not str or any(whole_number(n) is None for n in shape):
         raise WireError('An array must be {"$array": "uint8", "shape": [2, 3], "base64": "..."}.')
-    return _array(_DTYPES.get(name), tuple(shape), base64.b64decode(text, validate=True), 0)
+    return _array(_DTYPES.get(name), tuple(map(int, shape)), base64.b64decode(text, validate=True), offset=0)
 
 
 _JSON = json.JSONDecoder(object_hook=_json_object)
@@ -153,17 +182,20 @@ def _count_values(data: bytes) -> None:
     """Walk the frame without building it: the decoder would make room for whatever its headers declare."""
     unpacker = Unpacker(max_buffer_size=len(data))
     unpacker.feed(data)
-    declared, read, values = 1, 0, 0
-    while read < declared:
-        read += 1
+    unread = 1  # Keys and values that the headers so far have declared.
+    values = 0
+    while unread:
+        unread -= 1
         position = unpacker.tell()
         first = data[position] if position < len(data) else None
         if first in _ARRAY_HEADERS:
             length = unpacker.read_array_header()
-            declared, values = declared + length, values + length
+            unread += length
+            values += length
         elif first in _MAP_HEADERS:
             length = unpacker.read_map_header()
-            declared, values = declared + 2 * length, values + length
+            unread += 2 * length
+            values += length
         else:
             unpacker.skip()
         if values > MAX_VALUES:
@@ -173,7 +205,9 @@ def _count_values(data: bytes) -> None:
 def _extension(code: int, data: bytes) -> Any:
     if code != _ARRAY or len(data) < 3 or len(data) < 3 + 4 * data[2]:
         raise WireError("The only extension type is 1, an array: its type's code, its shape, then its data.")
-    return _array(_BY_CODE.get(data[:2]), struct.unpack_from(f"<{data[2]}I", data, 3), data, 3 + 4 * data[2])
+    dimensions = data[2]
+    shape = struct.unpack_from(f"<{dimensions}I", data, 3)
+    return _array(_BY_CODE.get(data[:2]), shape, data, offset=3 + 4 * dimensions)
 
 
 def _array(dtype: np.dtype[Any] | None, shape: tuple[int, ...], data: bytes, offset: int) -> Any:
@@ -208,7 +242,9 @@ def _for_msgpack(value: Any) -> Any:
 def _for_json(value: Any) -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
         finite = np.isfinite(value)
-        return value.tolist() if finite.all() else np.where(finite, np.asarray(value, object), np.array(None)).tolist()
+        if finite.all():
+            return value.tolist()
+        return np.where(finite, np.asarray(value, object), np.array(None)).tolist()  # JSON has no NaN or infinity.
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     raise TypeError(f"a {type(value).__name__} cannot be sent")

@@ -106,6 +106,15 @@ def test_the_bound_on_depth_is_exact(binary):
     pytest.raises(wire.WireError, there_and_back, [value], binary).match("nested more than 32")
 
 
+@pytest.mark.parametrize("text", [",", '",[{', '\\",'])
+def test_what_is_inside_a_json_string_is_not_counted_as_values(text):
+    assert there_and_back([text * 260_000, "\\", text], binary=False) == [text * 260_000, "\\", text]
+
+
+def test_a_shape_in_json_may_be_written_in_floats():
+    assert there_and_back({"$array": "uint8", "shape": [2.0], "base64": "Bwk="}, binary=False).tolist() == [7, 9]
+
+
 PATCHED = """
 import pickle, sys
 sys.modules["ray"] = None
@@ -144,6 +153,8 @@ REFUSED = {
     "deep JSON": (b"[" * 200_000, False, "nested"),
     "deep MessagePack": (b"\x91" * 200_000 + b"\x00", True, "nested"),
     "wide JSON": (b"[" + b"[]," * 5_000_000 + b"0]", False, "250,000 values"),
+    "wide JSON after escapes": (b'["\\\\",' + b"0," * 300_000 + b'"\\""]', False, "250,000 values"),
+    "many strings": (b"[" + b'"",' * 5_000_000 + b"0]", False, "250,000 values"),
     "wide MessagePack": (b"\xdd\x00\x80\x00\x00" + b"\x90" * 2**23, True, "250,000 values"),
     "lengths that lie": (b"\xdd\x00\x03\x00\x00" * 1000 + bytes(200_000), True, "250,000 values"),
     "a shape that lies": (extension(b"f8\x02" + b"\xff\xff\xff\x00" * 2), True, "does not fit"),

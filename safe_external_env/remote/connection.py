@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
+from collections import deque
+from collections.abc import Iterator
 from typing import Any, cast
 
 from websockets.frames import CloseCode, Frame, Opcode
-from websockets.protocol import Protocol, State
+from websockets.protocol import Protocol, Side, State
 
 from . import wire
 from .wire import Message, WireError
@@ -19,31 +22,43 @@ from .wire import Message, WireError
 HELLO_WAIT = 5.0
 LINK_TIMEOUTS = (0.1, 600.0)
 MAX_UNREAD_BYTES = 16 * 2**20  # Sent, but not yet taken by the other end.
+MESSAGES_PER_TURN = 64  # After so many, the loop serves its other connections, and sends their beats.
+_PARSE_BYTES = 16 * 2**10  # At a time. One read from the socket can hold tens of thousands of tiny frames.
 _FRAME_BYTES = 4096  # Short messages share a frame up to this size.
-_LINGER = 1.0  # How long the other end has to read why it was turned away.
+_LINGER = 1.0  # How long the other end has to read why the connection is closing.
 _SECOND_LOOK = 0.05
 
 # At DEBUG, websockets logs every frame, and one of them holds the token.
 PROTOCOL_LOGGER = logging.Logger("websockets", logging.ERROR)
 
 
-class Channel(asyncio.Protocol):
-    """Used from its loop's thread only. Subclasses define ``handshake``, ``receive`` and ``lost``."""
+class BaseConnection(asyncio.Protocol):
+    """Used from its loop's thread only. Subclasses define ``handshake``, ``receive`` and ``lost``.
+
+    Attributes:
+        lists: The other end reads frames that hold several messages.
+        allowance: The bytes that the other end may leave unread before it is cut off.
+        ended: ``lost`` has been called. The socket may stay open a little longer.
+        gone: Done once the socket is closed.
+    """
 
     def __init__(self, protocol: Protocol) -> None:
         self.protocol = protocol
         self.loop = asyncio.get_running_loop()
         self.encoder = wire.Encoder(binary=True)
-        self.lists = False  # The other end reads frames that hold several messages.
+        self.lists = False
         self.allowance = MAX_UNREAD_BYTES
         self.ended = False
-        self.gone: asyncio.Future[None] = self.loop.create_future()  # The socket is closed.
+        self.gone: asyncio.Future[None] = self.loop.create_future()
         self.transport: asyncio.Transport
+        self._other_end = "client" if protocol.side is Side.SERVER else "server"
+        self._unread: deque[Iterator[None]] = deque()  # What has come in, and waits for this connection's next turn.
         self._fragments = bytearray()
         self._binary = False
         self._outbox: list[bytes] = []
         self._outbox_bytes = 0
-        self._heard = self._spoke = self.loop.time()
+        self._heard_at = self._sent_at = self.loop.time()
+        self._link_timeout = math.inf
         self._timer: asyncio.TimerHandle | None = None
 
     def handshake(self, event: Any) -> None:
@@ -51,12 +66,14 @@ class Channel(asyncio.Protocol):
         raise NotImplementedError
 
     def receive(self, message: Message, weight: int, binary: bool) -> None:
-        """May raise ``WireError``."""
+        """``weight`` is the memory that the message takes. May raise ``WireError``."""
         raise NotImplementedError
 
     def lost(self, reason: str) -> None:
         """Called once. Nothing is received or sent afterwards."""
         raise NotImplementedError
+
+    # Sending
 
     def send(self, message: Message) -> None:
         self.send_encoded(self.encoder.encode(message))
@@ -77,10 +94,14 @@ class Channel(asyncio.Protocol):
             return
         data = self.encoder.join(self._outbox)
         self._outbox, self._outbox_bytes = [], 0
-        if self.protocol.state is State.OPEN and not self.ended:
-            (self.protocol.send_binary if self.encoder.binary else self.protocol.send_text)(data)
-            self._spoke = self.loop.time()
-            self.write()
+        if self.protocol.state is not State.OPEN or self.ended:
+            return
+        if self.encoder.binary:
+            self.protocol.send_binary(data)
+        else:
+            self.protocol.send_text(data)
+        self._sent_at = self.loop.time()
+        self.write()
 
     def write(self) -> None:
         """Hand the socket what the protocol has for it."""
@@ -93,20 +114,18 @@ class Channel(asyncio.Protocol):
             elif data:
                 self.transport.write(data)
 
-    def watch(self, timeout: float) -> None:
-        """From now on, end the connection after ``timeout`` seconds of silence, and never be that silent."""
-        self._heard = self.loop.time()
-        self._look(timeout, doubted=False)
+    # Ending
 
     def refuse(self, text: str, temporary: bool = False) -> None:
         """Tell the other end why it cannot go on, and close."""
         self.send({"type": "refused", "message": text, "temporary": temporary})
         self.close(f"it was refused: {text}", CloseCode.POLICY_VIOLATION)
 
-    def close(self, reason: str, code: int = CloseCode.GOING_AWAY) -> None:
+    def close(self, reason: str, code: int = CloseCode.GOING_AWAY, *, tell: bool = False) -> None:
+        """Send what is waiting, and end. With ``tell``, the other end gets ``reason``, of 123 bytes at most."""
         self.flush()
         if self.protocol.state is State.OPEN and not self.ended:
-            self.protocol.send_close(code)
+            self.protocol.send_close(code, reason if tell else "")
             self.write()
         self.end(reason)
 
@@ -118,13 +137,22 @@ class Channel(asyncio.Protocol):
         if self._timer:
             self._timer.cancel()
         if not self.gone.done():
-            # Closing with data unread would reset the connection, and take our last words with it.
-            self._timer = self.loop.call_later(_LINGER, self.transport.abort)
-            try:
-                self.transport.write_eof() if self.transport.can_write_eof() else self.transport.close()
-            except OSError:
-                self.transport.abort()
+            self._close_socket()
         self.lost(reason)
+
+    def _close_socket(self) -> None:
+        # To close with data unread would reset the connection, and the other end might not get our last message.
+        # So only stop writing, and give it time to close first.
+        self._timer = self.loop.call_later(_LINGER, self.transport.abort)
+        try:
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
+            else:
+                self.transport.close()
+        except OSError:
+            self.transport.abort()
+
+    # Called by asyncio
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -132,9 +160,12 @@ class Channel(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.gone.done():
             self.gone.set_result(None)
+        if exc is None:  # TLS reports a close even while reading is paused, and the last message may say why.
+            self._read(limit=None)
         self.end("the connection was closed" if exc is None else f"the connection broke ({exc})")
         if self._timer:
             self._timer.cancel()
+        self._unread.clear()
         # The parser's generator refers to the protocol, so its buffer would wait for the garbage collector.
         self.protocol.parser.close()
         self.protocol.reader.discard()
@@ -142,25 +173,64 @@ class Channel(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.ended:
             return
-        self._heard = self.loop.time()
-        protocol = self.protocol
-        protocol.receive_data(data)
+        self._heard_at = self.loop.time()
+        self._unread.append(self._handle(data))
+        if len(self._unread) > 1:  # A turn is scheduled already.
+            return
+        self._read(MESSAGES_PER_TURN)
+        if self._unread:
+            self.transport.pause_reading()
+            self.loop.call_soon(self._next_turn)
+
+    # Receiving
+
+    def _next_turn(self) -> None:
+        self._heard_at = self.loop.time()  # The other end is not silent: we are not reading.
         try:
-            for event in protocol.events_received():
-                if self.ended:
-                    return
-                self._frame(event) if isinstance(event, Frame) else self.handshake(event)
+            self._read(MESSAGES_PER_TURN)
+        except Exception:
+            self._unread.clear()
+            self.transport.abort()  # As asyncio does when data_received raises. Otherwise reading would stay paused.
+            raise
+        if self._unread:
+            self.loop.call_soon(self._next_turn)
+        elif not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def _read(self, limit: int | None) -> None:
+        """Handle up to ``limit`` messages of those that have come in."""
+        handled = 0
+        try:
+            while self._unread and not self.ended:
+                for _ in self._unread[0]:
+                    handled += 1
+                    if handled == limit:
+                        return
+                    if self.ended:
+                        break
+                self._unread.popleft()
         except WireError as error:
             self.refuse(str(error))
-        if self.ended:
-            return
+        self._unread.clear()
+
+    def _handle(self, data: bytes) -> Iterator[None]:
+        """Parse ``data`` and act on it. Yields after each frame and each message, where the work can be put off."""
+        protocol = self.protocol
+        for start in range(0, len(data), _PARSE_BYTES):
+            protocol.receive_data(data[start : start + _PARSE_BYTES])
+            for event in protocol.events_received():
+                if isinstance(event, Frame):
+                    yield from self._handle_frame(event)
+                else:
+                    self.handshake(event)
+                yield
         self.write()
         if protocol.close_expected() or protocol.handshake_exc:
             close = protocol.close_rcvd or protocol.close_sent
             said = f" ({close.reason[:200]!a})" if close and close.reason else ""
             self.end(f"the connection was closed{said}")
 
-    def _frame(self, frame: Frame) -> None:
+    def _handle_frame(self, frame: Frame) -> Iterator[None]:
         if frame.opcode is Opcode.BINARY or frame.opcode is Opcode.TEXT:
             self._binary = frame.opcode is Opcode.BINARY
         elif frame.opcode is not Opcode.CONT:
@@ -173,26 +243,39 @@ class Channel(asyncio.Protocol):
             data, self._fragments = self._fragments, bytearray()
         messages = wire.decode(bytes(data), self._binary)
         for message in messages:
-            if not self.ended:
-                self.receive(message, wire.weigh(message, len(data) // len(messages)), self._binary)
+            self.receive(message, wire.weigh(message, len(data) // len(messages)), self._binary)
+            yield
 
-    def _look(self, timeout: float, doubted: bool) -> None:
-        now, pause = self.loop.time(), timeout / 4
-        if now - self._heard >= timeout:
-            if doubted:
-                self.close(f"it was silent for link_timeout={timeout:g} s")
+    # Silence
+
+    def watch(self, timeout: float) -> None:
+        """From now on, end the connection after ``timeout`` seconds of silence, and never be that silent."""
+        self._heard_at, self._link_timeout = self.loop.time(), timeout
+        self._check_silence()
+
+    def _check_silence(self, second_look: bool = False) -> None:
+        now, timeout = self.loop.time(), self._link_timeout
+        beat_interval = timeout / 4
+        if now - self._heard_at >= timeout:
+            if second_look:
+                self.close(f"the {self._other_end} was silent for link_timeout={timeout:g} s", tell=True)
             else:  # It may be this process that stood still, with the other end's bytes waiting to be read.
-                self._timer = self.loop.call_later(_SECOND_LOOK, self._look, timeout, True)
+                self._timer = self.loop.call_later(_SECOND_LOOK, self._check_silence, True)
             return
-        if now - self._spoke >= pause:
+        if now - self._sent_at >= beat_interval:
             self.send({"type": "beat"})
             self.flush()
         if not self.ended:
-            when = min(self._heard + timeout, self._spoke + pause)
-            self._timer = self.loop.call_at(max(when, now + 0.001), self._look, timeout, False)
+            when = min(self._heard_at + timeout, self._sent_at + beat_interval)
+            self._timer = self.loop.call_at(max(when, now + 0.001), self._check_silence)
 
 
-def checked_token(token: object) -> str | None:
+Channel = BaseConnection
+
+
+def checked_token(token: object, name: str = "token") -> str | None:
     if token is None or (isinstance(token, str) and 0 < len(token) <= 1024):
         return token
-    raise ValueError("token must be a string of 1 to 1,024 characters, such as secrets.token_urlsafe() makes, or None.")
+    raise ValueError(
+        f"{name} must be a string of 1 to 1,024 characters, such as secrets.token_urlsafe() makes, or None."
+    )

@@ -148,8 +148,9 @@ def test_silence_ends_a_connection_but_a_slow_message_does_not():
             raw.socket.socket.sendall(bytes([byte]))
             time.sleep(0.07)
         assert raw.read() == {"type": "slow"}
-        pytest.raises(ConnectionClosed, raw.read)
-        eventually(lambda: door.losses == ["it was silent for link_timeout=1 s"])
+        reason = "the client was silent for link_timeout=1 s"
+        assert pytest.raises(ConnectionClosed, raw.read).value.rcvd.reason == reason
+        eventually(lambda: door.losses == [reason])
 
 
 def test_tls(certificates):

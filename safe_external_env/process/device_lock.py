@@ -13,12 +13,12 @@ from pathlib import Path
 from ..errors import DeviceClaimedError
 from .machine_lock import MachineLock
 
-_HANDOVER = 1.0  # A holder that was just killed may still be exiting.
-_RETRY = 0.05
+_HANDOVER = 1.0  # How long to wait for the lock, since a holder that was just killed may still be exiting.
+_RETRY_EVERY = 0.05
 
 
 class Claim:
-    """A lock on a name, and a note beside it that says who holds it."""
+    """A lock on a name, and a text file beside it, the note, that says who holds it."""
 
     def __init__(self, name: str, holder: str) -> None:
         # Not $TMPDIR: processes that disagreed about it would both get the device.
@@ -30,8 +30,8 @@ class Claim:
         try:
             while not self._lock.try_acquire():
                 if time.monotonic() >= deadline:
-                    raise self._taken(name)
-                time.sleep(_RETRY)
+                    raise self._claimed_error(name)
+                time.sleep(_RETRY_EVERY)
         except PermissionError as error:
             raise DeviceClaimedError(
                 f"The lock for the device {name!r} belongs to another user ({error}); its last holder was "
@@ -49,9 +49,10 @@ class Claim:
                 self._note.unlink()
             self._lock.release()
 
-    def _taken(self, name: str) -> DeviceClaimedError:
+    def _claimed_error(self, name: str) -> DeviceClaimedError:
         here = (
-            "This very process holds it: call stop() on the earlier algorithm, or close() on the earlier env. "
+            "This very process holds it: call stop() on the earlier algorithm, or close() on the earlier env. If "
+            "you no longer have either, as when a notebook's cell has run twice, call safe_external_env.close_all(). "
             if self._lock.held_in_this_process()
             else ""
         )

@@ -15,14 +15,16 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-_guard = threading.RLock()
+_holders_lock = threading.RLock()
 _holders: dict[Path, MachineLock] = {}
 
 
 class MachineLock:
+    """Named by the path of a file. Two in one process exclude each other too."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._unlock = contextlib.ExitStack()
+        self._unlock = contextlib.ExitStack()  # Closing it releases the lock.
 
     @property
     def held(self) -> bool:
@@ -32,22 +34,22 @@ class MachineLock:
         return self.path in _holders
 
     def try_acquire(self) -> bool:
-        with _guard, contextlib.ExitStack() as unlock:
-            if self.held_in_this_process() or not _lock(self.path, unlock):
+        with _holders_lock, contextlib.ExitStack() as unlock:
+            if self.held_in_this_process() or not _try_lock(self.path, unlock):
                 return False
             self._unlock = unlock.pop_all()
             _holders[self.path] = self
         return True
 
     def release(self) -> None:
-        with _guard:
+        with _holders_lock:
             del _holders[self.path]
             self._unlock.close()
 
 
 if sys.platform == "win32":
 
-    def _lock(path: Path, unlock: contextlib.ExitStack) -> bool:
+    def _try_lock(path: Path, unlock: contextlib.ExitStack) -> bool:
         try:
             unlock.enter_context(filelock.FileLock(path, timeout=0, thread_local=False))
         except filelock.Timeout:
@@ -57,7 +59,7 @@ if sys.platform == "win32":
 else:
     # Not filelock here: it keeps its descriptor to itself, and a forked child must close that without unlocking.
 
-    def _lock(path: Path, unlock: contextlib.ExitStack) -> bool:
+    def _try_lock(path: Path, unlock: contextlib.ExitStack) -> bool:
         with contextlib.suppress(FileExistsError):
             created = os.open(path, os.O_CREAT | os.O_EXCL)
             os.fchmod(created, 0o666)  # The next driver may be another user's.
@@ -66,10 +68,13 @@ else:
             fcntl.flock(_open(path, os.O_NOFOLLOW | os.O_NONBLOCK, unlock), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, FileNotFoundError):
             return False
-        return sys.platform != "linux" or _mark_folder(path, unlock)
+        return sys.platform != "linux" or _lock_in_folder(path, unlock)
 
-    def _mark_folder(path: Path, unlock: contextlib.ExitStack) -> bool:
-        """A cleaner may delete the file, but not its folder. So lock a byte of that too, chosen by the name."""
+    def _lock_in_folder(path: Path, unlock: contextlib.ExitStack) -> bool:
+        """Lock one byte of the folder too, chosen by the file's name.
+
+        A program that cleans /tmp may delete the file, and a second driver would then lock a new one.
+        """
         folder = _open(path.parent, os.O_DIRECTORY, unlock)
         offset = int.from_bytes(hashlib.sha256(os.fsencode(path.name)).digest()[:7], "big")
 
@@ -88,11 +93,13 @@ else:
 
     def _close_inherited() -> None:
         """A lock lasts until every copy of its descriptor is closed, so a forked helper would keep it."""
-        global _guard
-        _guard = threading.RLock()
+        global _holders_lock
+        _holders_lock = threading.RLock()
         for lock in list(_holders.values()):
             lock.release()
 
     os.register_at_fork(
-        before=lambda: _guard.acquire(), after_in_parent=lambda: _guard.release(), after_in_child=_close_inherited
+        before=lambda: _holders_lock.acquire(),
+        after_in_parent=lambda: _holders_lock.release(),
+        after_in_child=_close_inherited,
     )

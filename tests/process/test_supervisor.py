@@ -9,9 +9,9 @@ from safe_external_env import DriverStoppedError, EnvClosedError, SafeExternalEn
 from safe_external_env.core import hooks
 from safe_external_env.process import supervisor
 
-from .support.clock import Call, Latch
-from .support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, lifecycle, obs
-from .support.leaks import find_leaks
+from ..support.clock import Call, Latch
+from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, lifecycle, obs
+from ..support.leaks import find_leaks
 
 
 @pytest.mark.parametrize("error", [None, OSError("cable"), SystemExit(3)])
@@ -175,7 +175,8 @@ def test_a_second_closer_waits_for_the_subclasses_own_close():
     first = Call(env.close)
     entered.wait(20)
     second = Call(env.close)
-    eventually(lambda: env._safe_external_env.supervisor._own_close_finished._waiters)
+    second.join(0.2)
+    assert second.blocked
     finish.set()
     assert first.result() is second.result() is None
 

@@ -202,14 +202,15 @@ def _on_the_envs_scale(action, space):
 
 def compare(sampler, actual, expected):
     cut_before_the_abort = False
-    if sampler == "runner" and expected and expected[-1]["padding"]:
+    ours = sampler in ("runner", "port")
+    if ours and expected and expected[-1]["padding"]:
         expected = expected[:-1]
-        if expected:
+        if expected and sampler == "runner":
             expected[-1]["ending"] = "truncated"
             # The row may have left in an earlier batch. RLlib bootstraps at a cut as at a truncation.
             cut_before_the_abort = not actual[-1].truncated
-    # Only the runner can store an action after the driver has had its say.
-    stored = [row["action"] if sampler == "runner" else row.get("proposed", row["action"]) for row in expected]
+    # RLlib's own samplers store an action before the driver has had its say.
+    stored = [row["action"] if ours else row.get("proposed", row["action"]) for row in expected]
     want = [(r["observation"], a, r["reward"] or 0.0, r["next"], r["ending"]) for r, a in zip(expected, stored)]
     got = [(*row[:4], "terminated" if row.terminated else "truncated" if row.truncated else None) for row in actual]
     if cut_before_the_abort:

@@ -11,8 +11,6 @@ import safe_external_env
 
 HAS_RAY = importlib.util.find_spec("ray") is not None
 if HAS_RAY:
-    import tree
-
     from safe_external_env.rllib.versions import HAS_NEW_STACK_BY_DEFAULT, HAS_RUNNER, RAY
 else:  # Then there is no sampler to list, and the module still imports.
     HAS_NEW_STACK_BY_DEFAULT, HAS_RUNNER, RAY = False, False, ()
@@ -136,10 +134,10 @@ def _episode_rows(episode):
     for t in range(len(episode)):
         last = t == len(episode) - 1
         yield Row(
-            _plain(episode.get_observations(t)),
-            _plain(episode.get_actions(t)),
+            plain(episode.get_observations(t)),
+            plain(episode.get_actions(t)),
             float(episode.get_rewards(t)),
-            _plain(episode.get_observations(t + 1)),
+            plain(episode.get_observations(t + 1)),
             bool(last and episode.is_terminated),
             bool(last and episode.is_truncated),
             dict(episode.get_infos(t + 1)),
@@ -155,15 +153,20 @@ def _batch_rows(batch):
             truncated = info.get("TimeLimit.truncated", False)
             terminated = batch["dones"][t] and not truncated
         yield Row(
-            _plain(batch["obs"][t]),
-            _plain(batch["actions"][t]),
+            plain(batch["obs"][t]),
+            plain(batch["actions"][t]),
             float(batch["rewards"][t]),
-            _plain(batch["new_obs"][t]),
+            plain(batch["new_obs"][t]),
             bool(terminated),
             bool(truncated and not terminated),
             info,
         )
 
 
-def _plain(value):
-    return tree.map_structure(lambda part: np.asarray(part).tolist(), value)
+def plain(value):
+    """The same nesting, with lists for arrays."""
+    if isinstance(value, dict):
+        return {key: plain(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(plain, value))
+    return np.asarray(value).tolist()

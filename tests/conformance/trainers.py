@@ -1,0 +1,166 @@
+"""What answers an env's steps in each place. ``run()`` blocks until the env stops, and keeps the rows to train on."""
+
+import contextlib
+import copy
+import os
+import threading
+from unittest import mock
+
+from safe_external_env import SafeExternalMultiAgentEnv, play
+from safe_external_env.core.capabilities import Capabilities
+from safe_external_env.parts import port_of
+from safe_external_env.port import STOPS
+
+from ..support import samplers
+from ..support.samplers import Row, plain
+from .linear_policy import linear_snapshot
+
+FRAGMENT = 7
+
+
+class Trainer:
+    """While ``awake`` is clear, it stops at its next chance, as for an update. Then it sets ``asleep``."""
+
+    sampler = None  # Its name in ``support.conformance.compare``.
+    fragment = 1  # The most steps of one episode that it holds back from ``rows``.
+
+    def __init__(self, env):
+        self.env, self.rows = env, []
+        self.multi = isinstance(env, SafeExternalMultiAgentEnv)
+        self.awake, self.asleep = threading.Event(), threading.Event()
+        self.awake.set()
+        self._actions = copy.deepcopy(env.action_space)
+        self._actions.seed(0)
+
+    def run(self):
+        try:
+            self._sample()
+        except Exception as error:
+            if not isinstance(error, STOPS) and not isinstance(error.__cause__, STOPS):  # The stock runner wraps it.
+                raise
+
+    def release(self):
+        """After ``run()`` has returned."""
+
+    def _wait_until_awake(self):
+        if not self.awake.is_set():
+            self.asleep.set()
+            self.awake.wait()
+            self.asleep.clear()
+
+
+class Play(Trainer):
+    """It keeps no rows. Set ``policy`` to replace the random one."""
+
+    def __init__(self, env, **arguments):
+        super().__init__(env)
+        self.policy, self._arguments = self._random, arguments
+
+    def _sample(self):
+        play(self.env, self._choose, **self._arguments)
+
+    def _choose(self, observation):
+        self._wait_until_awake()
+        return self.policy(observation)
+
+    def _random(self, observation):
+        return {agent: self._actions.sample() for agent in observation} if self.multi else self._actions.sample()
+
+
+class Gymnasium(Trainer):
+    """Any trainer's loop of ``reset`` and ``step``."""
+
+    sampler = "face"
+
+    def _sample(self):
+        while True:
+            observation, done = self.env.reset()[0], False
+            while not done:
+                self._wait_until_awake()
+                action = self._actions.sample()
+                following, reward, terminated, truncated, info = self.env.step(action)
+                values = (plain(observation), plain(action), reward, plain(following))
+                self.rows.append(Row(*values, terminated, truncated, info))
+                observation, done = following, terminated or truncated
+
+
+class Port(Trainer):
+    """Stands behind a server as the runner does, with no Ray. With ``snapshot``, it has a policy for local clients."""
+
+    sampler = "port"
+
+    def __init__(self, env, snapshot=False):
+        super().__init__(env)
+        self.steps = []
+        self._port, self._unfinished = port_of(env), {}
+        wanted = snapshot and not self.multi
+        self.snapshot = linear_snapshot(env.observation_space, env.action_space) if wanted else None
+
+    def _sample(self):
+        port = self._port
+        port.attach(Capabilities("The test's trainer"))
+        port.publish(self.snapshot, True)
+        port.begin()
+        while True:
+            steps = port.take(port.clock.now() + 0.01, bulk=True)
+            if not self.awake.is_set():
+                port.publish(self.snapshot, False)
+                self._wait_until_awake()
+                port.publish(self.snapshot, True)
+            for step in steps:
+                actions = step.actions or {a: self._actions.sample() for a, turn in step.turns.items() if not turn.done}
+                self._keep(step, actions)
+                if step.needs_answer:
+                    port.answer([step], [actions])
+
+    def _keep(self, step, actions):
+        self.steps.append(step)
+        for agent, action in (step.applied or {}).items():
+            observation, _ = self._unfinished[step.episode, agent]
+            self._unfinished[step.episode, agent] = (observation, plain(action))
+        for agent, turn in step.turns.items():
+            if not turn.first:
+                observation, action = self._unfinished.pop((step.episode, agent))
+                row = Row(
+                    observation,
+                    action,
+                    turn.reward,
+                    plain(turn.observation),
+                    turn.terminated,
+                    turn.truncated,
+                    turn.info,
+                )
+                if step.episode.training_enabled and not turn.padding:
+                    self.rows.append(row)
+            if not turn.done:
+                self._unfinished[step.episode, agent] = (plain(turn.observation), plain(actions[agent]))
+
+
+class Rllib(Trainer):
+    """One of RLlib's real samplers, named as in ``support.samplers``, with no algorithm around it.
+
+    Args:
+        adjust: Given the config, to change it.
+        inspect: Given the worker and each of its samples.
+    """
+
+    def __init__(self, env, sampler, snapshot=False, fragment=FRAGMENT, adjust=None, inspect=None, **settings):
+        super().__init__(env)
+        self.sampler, self.fragment, self._inspect = sampler, fragment, inspect
+        if self.multi:
+            settings.update(policies={"even", "odd"}, mapping=lambda agent: ("even", "odd")[agent % 2])
+        config = samplers.configure(sampler, rollout_fragment_length=fragment, **settings)
+        if adjust:
+            adjust(config)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ, SAFE_EXTERNAL_ENV_SNAPSHOTS=str(int(snapshot))))
+            self.worker = stack.enter_context(samplers.sampling(sampler, env, config))
+            self.release = stack.pop_all().close
+
+    def _sample(self):
+        while True:
+            self._wait_until_awake()
+            sample = self.worker.sample()
+            if self._inspect:
+                self._inspect(self.worker, sample)
+            self.rows += samplers.rows(sample)

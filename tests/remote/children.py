@@ -7,12 +7,11 @@ import random
 import sys
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 
 from safe_external_env import EpisodeClosedError, PolicyClient, connect
 
-from ..support import conformance
-from ..support.envs import MultiRig, Rig
+from ..support.envs import Rig
 from ..support.policies import COMMANDS, MIXED
 from .ends import READING, local_server, say
 
@@ -25,19 +24,6 @@ logging.getLogger("safe_external_env").addFilter(lambda record: warnings.append(
 
 def is_local(mode):
     return mode == "local" and not any("asked of the server" in warning for warning in warnings)
-
-
-def conform(address, mode, name):
-    """Run a script of the conformance suite, and say which rows must come of it."""
-    script = next(script for script in conformance.SCRIPTS if script.name == name)
-    expected = defaultdict(list)
-
-    def drive(env):
-        script.run(lambda number, **options: conformance.Actor(env, number, expected, script.multi, **options))
-        say(expected=list(expected.items()), local=is_local(mode))
-        conformance.fill(env, script)
-
-    connect((MultiRig if script.multi else Rig)(drive), address, inference_mode=mode, link_timeout=60)
 
 
 def serve(mode, port=0):

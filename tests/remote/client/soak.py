@@ -1,6 +1,6 @@
 """Three clients, through a proxy that delays, stalls and cuts. The server's port must account for every step.
 
-python -m tests.remote.soak 100000
+python -m tests.remote.client.soak 100000
 """
 
 import contextlib
@@ -9,9 +9,9 @@ import time
 
 from safe_external_env.core.turns import SOLO
 
-from ..support.envs import eventually
-from .ends import Child, local_server
-from .proxy import Proxy
+from ...support.envs import eventually
+from ..ends import Child, local_server
+from ..proxy import Proxy
 
 LIMIT, LINK_TIMEOUT, THREADS = 48, 1.0, 24
 CLIENTS = ("local", "local", "remote")

@@ -17,10 +17,10 @@ from safe_external_env.remote import wire
 from safe_external_env.remote.client import relay
 from safe_external_env.remote.client.local import LocalPolicy
 
-from ..support.envs import eventually
-from ..support.policies import assert_same, needs, sample_episode
-from .ends import PATIENCE, READING, Child, local_server, sample_snapshot
-from .raw import greeted
+from ...support.envs import eventually
+from ...support.policies import assert_same, needs, sample_episode
+from ..ends import PATIENCE, READING, Child, local_server, sample_snapshot
+from ..raw import greeted
 
 pytestmark = needs("onnxruntime")
 

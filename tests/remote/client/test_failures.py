@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from ..support.envs import eventually
-from .ends import MODES, Child, local_server
-from .proxy import Proxy
+from ...support.envs import eventually
+from ..ends import MODES, Child, local_server
+from ..proxy import Proxy
 from .soak import soak
 
 LINK_TIMEOUT = 1.5

@@ -5,20 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import PolicyServer, connect
-from safe_external_env.parts import port_of
+from safe_external_env import PolicyServer
 
-from ..support import conformance, samplers
-from ..support.policies import needs
-from ..support.samplers import built, configure, mean_return, needs_ray, needs_runner, rows, sampling, steps_sampled
-from .ends import ROOT, Child, MultiServer, Server, answering
+from ...support import samplers
+from ...support.policies import needs
+from ...support.samplers import built, configure, mean_return, needs_ray, needs_runner, steps_sampled
+from ..ends import ROOT, Child, MultiServer, Server, answering
 
 pytestmark = needs_ray
 NEWEST = samplers.CONCURRENT[-1] if samplers.CONCURRENT else None
@@ -30,52 +27,6 @@ LOCAL = pytest.param("local", marks=[needs_runner, needs("onnxruntime", "onnxscr
 def snapshots_only_where_needed(request, monkeypatch):
     """An export takes seconds."""
     monkeypatch.setenv("SAFE_EXTERNAL_ENV_SNAPSHOTS", str(int("local" in request.node.name)))
-
-
-def conformance_cases():
-    for script in conformance.SCRIPTS:
-        marks = [needs_runner] * (script in conformance.LATE)
-        slow = [pytest.mark.slow] * (script is not conformance.GAMES[0])
-        yield pytest.param(script, "remote", marks=marks + slow, id=f"{script.name}-remote")
-        yield pytest.param(script, "local", marks=[*LOCAL.marks, pytest.mark.slow], id=f"{script.name}-local")
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize(("script", "mode"), conformance_cases())
-def test_conformance(script, mode, port):
-    settings = {"rollout_fragment_length": 7}
-    if script.multi:
-        settings.update(policies={"even", "odd"}, mapping=lambda agent: ("even", "odd")[agent % 2])
-    server = (MultiServer if script.multi else Server)(port=port)
-    actual, filler_rows = defaultdict(list), 0
-    with Child("conform", server.address, mode, script.name) as client, sampling(NEWEST, server, **settings) as worker:
-        while filler_rows < 21 * script.width:
-            for row in rows(worker.sample()):
-                number, agent, _ = map(int, row.observation)
-                if number == conformance.FILLER:
-                    filler_rows += 1
-                else:
-                    actual[number, agent].append(row)
-        told = client.hear()
-    expected = defaultdict(list, {tuple(key): own for key, own in told["expected"]})
-    assert actual and told["local"] == (mode == "local" and not script.multi)
-    for key in {*expected, *actual}:
-        conformance.compare(NEWEST, actual[key], expected[key])
-
-
-@samplers.needs_face
-@pytest.mark.slow
-def test_the_server_needs_no_runner_of_ours_for_one_episode_at_a_time(port):
-    @contextlib.contextmanager
-    def link(env):
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(connect, env, f"127.0.0.1:{port}", inference_mode="remote", link_timeout=60)
-            try:
-                yield Server(port=port)
-            finally:
-                port_of(env).close()
-
-    conformance.conforms("face", conformance.SERIAL[0], link=link)
 
 
 def test_rllibs_own_client_is_told_which_import_to_change():

@@ -29,8 +29,8 @@ from safe_external_env.remote.client import api as client_module
 from safe_external_env.remote.client import relay
 from safe_external_env.remote.client.dialer import Dialer
 
-from ..support.envs import MultiRig, Rig, endless, eventually, obs
-from .ends import PATIENCE, MultiServer, Server, answering
+from ...support.envs import MultiRig, Rig, endless, eventually, obs
+from ..ends import PATIENCE, MultiServer, Server, answering
 
 
 def client_of(server, **options):

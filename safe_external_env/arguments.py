@@ -1,4 +1,4 @@
-"""Checks of the constructor's and ``start_episode``'s arguments."""
+"""Checks of the public functions' settings. Each returns the value to use, or raises with the remedy."""
 
 from __future__ import annotations
 
@@ -11,14 +11,19 @@ import numpy as np
 
 from .values.spaces import kind
 
+MAX_RIG_NAME = 200
+
 
 def space(value: Any, name: str, multi_agent: bool) -> Any:
-    plain_dict = isinstance(value, Mapping) and kind(value) is None
-    if plain_dict and multi_agent and value and all(kind(own) for own in value.values()):
-        return value
     if value is None or kind(value):
         return value
-    hint = ", or a dict of spaces by agent id" if multi_agent else " (wrap a dict in spaces.Dict)" * plain_dict
+    if multi_agent and isinstance(value, Mapping) and value and all(kind(own) for own in value.values()):
+        return value
+    hint = ""
+    if multi_agent:
+        hint = ", or a dict of spaces by agent id"
+    elif isinstance(value, Mapping):
+        hint = " (wrap a dict in spaces.Dict)"
     raise TypeError(f"{name} must be a Gymnasium or gym space{hint}, but it is {value!r}.")
 
 
@@ -37,12 +42,12 @@ def limit(value: Any, name: str = "max_concurrent") -> int | None:
     remedy = f"{name} must be a whole number from 1 up, or None for no limit, but it is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(remedy)
-    if not value >= 1 or value % 1:  # type: ignore[operator]
+    if not value >= 1 or value % 1:  # type: ignore[operator]  # Written so that NaN fails too.
         raise ValueError(remedy)
     return int(value)  # type: ignore[call-overload,no-any-return]
 
 
-def policy(value: Any) -> str:
+def on_limit(value: Any) -> str:
     if not isinstance(value, str) or value not in ("raise", "wait", "evict"):
         raise ValueError(f"on_limit must be 'raise', 'wait' or 'evict', but it is {value!r}.")
     return value
@@ -68,6 +73,15 @@ def switch(value: Any, name: str) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, but it is {value!r}.")
     return bool(value)
+
+
+def rig_name(value: Any, name: str = "name") -> str | None:
+    if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_RIG_NAME):
+        return value
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(
+        f"{name} must be the rig's name, such as 'left', of 1 to {MAX_RIG_NAME} characters, but it is {value!r}."
+    )
 
 
 def device_name(value: Any) -> str | None:

@@ -7,20 +7,20 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
-from . import arguments
-from .compat import channel
+from . import arguments, keywords
 from .compat.private_parts import PrivateParts
 from .compat.subclassing import CloseMethod, EnvType, MissingParts, not_picklable
 from .core.clock import Clock
-from .core.get_action import Ask
-from .core.hooks import Hook
+from .core.get_action import ActionRequest, ChosenActions
+from .core.hooks import HOOK_WAIT, Hook
 from .core.lifecycle import Lifecycle
 from .core.records import Record
 from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode
 from .core.start import open_episode
+from .core.waiting import awaiting_task
 from .episode import Episode, users_line
 from .errors import InvalidStepError
-from .parts import PRIVATE_NAME, Parts
+from .parts import PRIVATE_NAME, Parts, record_to
 from .rllib import versions
 from .samplers.face import GymnasiumFace
 from .values import spaces
@@ -45,6 +45,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         action_timeout: Seconds without an action after which the episode is aborted; None for never.
         realtime: Keep serving actions while the learner updates. Needs ``ExternalEnvRunner``.
         exclusive: The name of a device that only one driver on this machine may use at a time.
+        record: A folder, or a ``Recorder``, in which to keep every step. Needs the extra ``record``.
     """
 
     _safe_external_env = MissingParts()
@@ -60,6 +61,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         action_timeout: float | None = None,
         realtime: bool = False,
         exclusive: str | None = None,
+        record: Any = None,
         _clock: Clock | None = None,
     ) -> None:
         multi_agent = isinstance(self, versions.UpstreamMultiAgentEnv)
@@ -68,17 +70,17 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         arguments.same_agents(action_space, observation_space)
         lifecycle = Lifecycle(
             max_concurrent=arguments.limit(max_concurrent),
-            on_limit=arguments.policy(on_limit),
+            on_limit=arguments.on_limit(on_limit),
             idle_timeout=arguments.seconds(idle_timeout, "idle_timeout"),
             action_timeout=arguments.seconds(action_timeout, "action_timeout"),
             find_hook=lambda: _own_hook(self),
             clock=_clock,
         )
-        # Upstream's constructor is passed over: all else that it makes is replaced here.
+        # Upstream's class is a thread. Its constructor is skipped, since we replace all else that it sets up.
         threading.Thread.__init__(self, name=f"{type(self).__name__}.run", daemon=True)
         self.action_space = spaces.translate(action_space, versions.SPACES)
         self.observation_space = spaces.translate(observation_space, versions.SPACES)
-        if self.metadata is GymnasiumFace.metadata:  # Vector envs write to it.
+        if self.metadata is GymnasiumFace.metadata:  # Vector envs write to it, and all envs would share the change.
             self.metadata = dict(self.metadata)
         self.__dict__[PRIVATE_NAME] = Parts(
             self,
@@ -87,6 +89,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             realtime=arguments.switch(realtime, "realtime"),
             exclusive=arguments.device_name(exclusive),
         )
+        record_to(self, record)
 
     def run(self) -> Any:
         """Override this with the loop that drives the episodes. It has a thread of its own, and may be ``async``."""
@@ -123,13 +126,14 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         Args:
             episode_id: An id that has not been used; None for a fresh one.
             training_enabled: False to have the episode served but not trained on.
-            timeout: The longest wait for a slot, in seconds.
+            timeout: The longest wait for a slot, and for the end of a pause, in seconds.
             explore: False for the policy's best actions. With ``training_enabled=False``, an evaluation.
 
         Raises:
-            TooManyEpisodesError: No slot is free, or none became free in time.
+            TooManyEpisodesError: No slot is free, or none became free in time, or a pause outlasted ``timeout``.
         """
-        parts, carried = self._safe_external_env, channel.carried(self, "start_episode")
+        parts = self._safe_external_env
+        carried = keywords.carried(self, "start_episode")  # From an Episode, or a server's DriverPort.
         timeout = arguments.seconds(carried.get("timeout", timeout), "timeout", may_be_zero=True)
         if episode_id is None:
             episode_id = uuid.uuid4().hex
@@ -140,8 +144,12 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             flag(training_enabled, "training_enabled"),
             carried.get("_line") or users_line(),
             flag(carried.get("explore", explore), "explore"),
+            rig=carried.get("_rig", parts.lifecycle.rig),
+            hold_slot=carried.get("_hold_slot", False),
+            loop=awaiting_task.loop,
         )
-        carried.get("_records", []).append(record)
+        if "_records" in carried:
+            carried["_records"].append(record)
         parts.supervisor.watch()
         open_episode(parts.lifecycle, record, timeout)
         return episode_id
@@ -159,7 +167,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             EpisodeClosedError: The episode is closed, or closed during the wait.
             ActionTimeoutError: No action came in time, and the episode is aborted.
         """
-        parts, carried = self._safe_external_env, channel.carried(self, "get_action")
+        parts, carried = self._safe_external_env, keywords.carried(self, "get_action")
         schema = parts.port.schema
         if carried:
             timeout, fallback = carried.get("timeout", timeout), carried.get("fallback", fallback)
@@ -170,12 +178,11 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             if timeout is not None:
                 timeout = arguments.seconds(timeout, "timeout", may_be_zero=True)
         except (ValueError, TypeError):
+            # A refused call still shows that the driver is alive. And if the episode is closed, this says so instead.
             parts.lifecycle.keep_alive(episode_id)
             raise
-        ask = Ask(parts.lifecycle, observations)
-        if timeout is not None:
-            ask.within(timeout, fallback)
-        return schema.for_driver(ask.wait()[episode_id])
+        request = ActionRequest(parts.lifecycle, observations, timeout=timeout, fallback=fallback)
+        return schema.for_driver(request.wait()[episode_id])
 
     def get_actions(self, observations: Mapping[str, Any]) -> dict[str, Any]:
         """As ``get_action`` for many episodes, which share one forward pass. Takes all or none.
@@ -194,7 +201,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
                 for each in observations:
                     parts.lifecycle.keep_alive(each)
                 raise InvalidStepError(f"Episode {episode_id!r}: {error}") from None
-        actions = Ask(parts.lifecycle, converted).wait()
+        actions = ActionRequest(parts.lifecycle, converted).wait()
         for episode_id, by_agent in actions.items():
             actions[episode_id] = schema.for_driver(by_agent)
         return actions
@@ -204,7 +211,10 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         parts = self._safe_external_env
         schema = parts.port.schema
         parts.lifecycle.keep_alive(episode_id)
-        Ask(parts.lifecycle, {episode_id: schema.observations(observation)}).given(schema.actions(action)).wait()
+        observations = schema.observations(observation)
+        decided = keywords.carried(self, "log_action").get("_decided")  # On a server, by a client's snapshot.
+        chosen = decided.chosen(observation, action) if decided else ChosenActions(schema.actions(action))
+        ActionRequest(parts.lifecycle, {episode_id: observations}, chosen=chosen).wait()
 
     def log_applied(self, episode_id: str, action: Any) -> None:
         """Replace the last action with the one that the device really got, as after a clamp or a takeover."""
@@ -232,8 +242,27 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         """
         parts = self._safe_external_env
         parts.lifecycle.keep_alive(episode_id)
-        truncated = flag(channel.carried(self, "end_episode").pop("truncated", truncated), "truncated")
+        # It is popped, so that it does not apply to another episode that the hook ends.
+        truncated = flag(keywords.carried(self, "end_episode").pop("truncated", truncated), "truncated")
         parts.lifecycle.end(episode_id, parts.port.schema.last_observations(observation), truncated)
+
+    def pause(self, *, abort: bool = False) -> None:
+        """Have each start wait for ``resume``, up to its ``timeout``. Open episodes may finish.
+
+        Args:
+            abort: Abort the open episodes now, and return when their hooks have.
+        """
+        lifecycle, abort = self._safe_external_env.lifecycle, arguments.switch(abort, "abort")
+        if lifecycle.interrupted():  # A signal handler that calls this has broken into our own code.
+            lifecycle.workers.submit([lambda: lifecycle.pause(None, abort)])
+            return
+        give_up_at = lifecycle.clock.now() + HOOK_WAIT
+        for record in lifecycle.pause(None, abort):
+            lifecycle.hooks.wait(record, give_up_at - lifecycle.clock.now())
+
+    def resume(self) -> None:
+        """End a pause. Without one, it does nothing."""
+        self._safe_external_env.lifecycle.resume(None)
 
     def episode_stats(self) -> EpisodeStats:
         return self._safe_external_env.lifecycle.stats()
@@ -250,7 +279,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         """
         supervisor = self._safe_external_env.supervisor
         if versions.RAY and job_exit.in_worker():
-            InfoCopier.in_worker = True
+            InfoCopier.in_worker = True  # From here, infos are pickled on their way to the learner.
         if supervisor.start() and versions.RAY:
             job_exit.follow(supervisor)
 
@@ -286,6 +315,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
 
 
 def _own_hook(env: SafeExternalEnv) -> Hook | None:
+    """None if the user has defined none, which spares each episode a thread to run it."""
     hook = env.on_episode_closed
     return None if getattr(hook, "__func__", None) is _NO_HOOK else hook
 

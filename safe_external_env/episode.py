@@ -7,7 +7,7 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from .compat import channel
+from . import keywords
 from .core.records import Record
 from .parts import Parts
 
@@ -27,7 +27,9 @@ class Episode:
         self._lifecycle = parts.lifecycle
         self._env = parts.env
         self._arguments = (episode_id, training_enabled)
-        self._options = {**_given(timeout=timeout), **({} if explore is True else {"explore": explore})}
+        self._options = _given(timeout=timeout)  # Only what differs from the default, so that an override's own holds.
+        if explore is not True:
+            self._options["explore"] = explore
         self._record: Record | None = None
         self._id: str | None = None
 
@@ -40,7 +42,9 @@ class Episode:
     def get_action(self, observation: Any, *, timeout: float | None = None, fallback: Any = None) -> Any:
         if timeout is None and fallback is None:
             return self._env.get_action(self.id, observation)
-        return channel.call(self._env, "get_action", self.id, observation, **_given(timeout=timeout, fallback=fallback))
+        return keywords.call(
+            self._env, "get_action", self.id, observation, **_given(timeout=timeout, fallback=fallback)
+        )
 
     def log_action(self, observation: Any, action: Any) -> None:
         self._env.log_action(self.id, observation, action)
@@ -50,12 +54,13 @@ class Episode:
 
     def log_returns(self, reward: Any, info: Any = None, *done: Any, **flags: Any) -> None:
         """A multi-agent env also takes the done, terminated and truncated dicts of its ``log_returns``."""
+        # An override may take no info, so none is passed unless there is one.
         optional = (info, *done) if done or info is not None else ()
         self._env.log_returns(self.id, reward, *optional, **flags)
 
     def end(self, observation: Any, *, truncated: bool = False) -> None:
         option = {} if truncated is False else {"truncated": truncated}
-        channel.call(self._env, "end_episode", self.id, observation, **option)
+        keywords.call(self._env, "end_episode", self.id, observation, **option)
 
     def keep_alive(self) -> None:
         """Renew the lease without a step, as during a long homing move."""
@@ -64,17 +69,20 @@ class Episode:
     def __enter__(self) -> Episode:
         if self._record is not None:
             raise TypeError("An Episode serves one `with` block. Call env.episode() again for the next.")
-        records: list[Record] = []  # Each is learnt before it opens, so that no exception can come between the two.
+        # start_episode adds its record to this list before it opens the episode. If we learnt of the episode only
+        # from the result, Ctrl-C or an override that raised after super() would leave it open.
+        records: list[Record] = []
         try:
-            started = channel.call(self._env, "start_episode", *self._arguments, _records=records, **self._options)
+            started = keywords.call(self._env, "start_episode", *self._arguments, _records=records, **self._options)
             if not records:
                 raise TypeError(f"{type(self._env).__name__}.start_episode must call super().start_episode.")
-            self._record = next((r for r in records if r.episode_id == started), records[-1])
+            # An override may have started several episodes, and may return an id of its own making, or nothing.
+            self._record = next((record for record in records if record.episode_id == started), records[-1])
             self._id = self._record.episode_id if started is None else started
             return self
         except BaseException as error:
             for record in records:
-                self._lifecycle.leave(record, error)
+                self._lifecycle.leave_block(record, error)
             raise
 
     def __exit__(
@@ -82,7 +90,7 @@ class Episode:
     ) -> None:
         record = self._record
         assert record is not None
-        if self._lifecycle.leave(record, error) and error is None:
+        if self._lifecycle.leave_block(record, error) and error is None:
             self._lifecycle.notices.once(
                 "no end",
                 f"The `with` block at {record.started_at} was left without episode.end(), so the episode "
@@ -105,16 +113,17 @@ class Episode:
             await AsyncEpisode(self)._call(self.__exit__, kind, error, traceback)
 
     def __repr__(self) -> str:
-        record = self._record
-        state = "not started" if record is None else record.report.outcome if record.report else "open"
-        return f"<Episode {self._id!r} {state}>"
+        if self._record is None:
+            return f"<Episode {self._id!r} not started>"
+        report = self._record.report
+        return f"<Episode {self._id!r} {report.outcome if report else 'open'}>"
 
 
 class AsyncEpisode:
     """What ``async with env.episode()`` gives. No method blocks the loop, and cancelling the task aborts it."""
 
     def __init__(self, episode: Episode) -> None:
-        from .core import aio
+        from .core import aio  # Only now, since it loads greenlet.
 
         self._episode = episode
         self._call = aio.call
@@ -157,5 +166,5 @@ def users_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _given(**keywords: Any) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if value is not None}
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

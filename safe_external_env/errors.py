@@ -1,18 +1,36 @@
-"""The library's errors. Each takes only its message, so that Ray can pickle it between processes."""
+"""The library's errors. Each takes only its message, so that Ray can pickle it between processes.
+
+Some also carry data, in attributes that are set afterwards. A server words its own message from those, since the
+env's may name the episodes of other clients.
+"""
+
+from __future__ import annotations
 
 import queue
+from typing import Any
 
 
 class SafeExternalEnvError(Exception):
     """The base of every error that the library raises on purpose, bad arguments aside."""
 
+    episode_id: Any = None  # The episode that the message is about, if it names one.
+
 
 class TooManyEpisodesError(SafeExternalEnvError, AssertionError):
     """No slot is free under ``max_concurrent``. Upstream reports its limit with an assertion."""
 
+    paused = False  # It was a pause, and not the limit, that outlasted the start's timeout.
+
 
 class EpisodeClosedError(SafeExternalEnvError, ValueError):
     """The episode is closed, or was never started."""
+
+    outcome: Any = None  # An ``Outcome``; None if it was never started, or is forgotten.
+    reason = ""
+
+
+class LinkLostError(EpisodeClosedError, ConnectionError):
+    """The episode was aborted because its link broke. Programs written for RLlib's client catch ``ConnectionError``."""
 
 
 class InvalidStepError(SafeExternalEnvError, ValueError):
@@ -33,6 +51,8 @@ class EnvClosedError(SafeExternalEnvError, RuntimeError):
 
 class UnsupportedError(SafeExternalEnvError, RuntimeError):
     """The sampler in use cannot do this correctly. The message gives the config that can."""
+
+    feature: Any = None  # The ``Feature`` that the sampler lacks, if that is the cause.
 
 
 class DeviceClaimedError(SafeExternalEnvError, RuntimeError):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, Callable
 
 from .core.lifecycle import Lifecycle
+from .driver_port import DriverPort
 from .port import Port
 from .process.supervisor import Supervisor
 from .values.schema import Schema
@@ -13,6 +15,8 @@ PRIVATE_NAME = "_safe_external_env"
 
 
 class Parts:
+    """The lifecycle holds the episodes, the supervisor the thread of ``run()``, and the port is for samplers."""
+
     def __init__(
         self, env: Any, lifecycle: Lifecycle, schema_class: type[Schema], *, realtime: bool, exclusive: str | None
     ) -> None:
@@ -28,7 +32,23 @@ class Parts:
 
 
 def port_of(env: object) -> Port:
+    return _parts_of(env).port
+
+
+def driver_port_of(env: object) -> DriverPort:
+    parts = _parts_of(env)
+    return DriverPort(parts.lifecycle, parts.port)
+
+
+def record_to(env: object, record: object) -> None:
+    """Act on a ``record=`` argument."""
+    if record is not None:
+        recording = importlib.import_module(".recording", __package__)
+        recording.attach(port_of(env), record)
+
+
+def _parts_of(env: object) -> Parts:
     parts = getattr(env, "__dict__", {}).get(PRIVATE_NAME)
     if not isinstance(parts, Parts):
         raise TypeError(f"Expected a SafeExternalEnv, but got {env!r}. Pass an instance of your subclass, unwrapped.")
-    return parts.port
+    return parts

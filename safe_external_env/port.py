@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
+from .core import messages
 from .core.capabilities import Capabilities, Feature
+from .core.hooks import HOOK_GRACE
 from .core.lifecycle import Lifecycle
-from .core.records import ByAgent, Record, Step
+from .core.listeners import Listener
+from .core.records import Abort, ByAgent, Record, Step
 from .core.reports import EpisodeStats, OpenEpisode
-from .core.step_queue import Decider
+from .core.step_queue import InlineDecider
+from .core.waiting import Operation, Waker, wait
 from .errors import DriverStoppedError, EnvClosedError, InvalidStepError
 from .process.supervisor import Supervisor
 from .values.schema import Schema
 
-STOPS = (DriverStoppedError, EnvClosedError)
+STOPS = (DriverStoppedError, EnvClosedError)  # What ``take`` raises once no more steps will come.
+
+# For a client that has no env yet, and must answer as an env would.
+env_closed = messages.env_closed
+episode_not_found = messages.not_found
+forked = messages.forked
+brief = messages.brief
 
 
 class Port:
-    """A step that was taken is answered, or its episode is aborted: by ``serving`` at once, else by the next take."""
+    """No driver is left waiting: a step that was taken is answered, or its episode is aborted.
+
+    That happens at once inside ``serving``, and otherwise at the next ``take``.
+    """
+
+    hook_grace = HOOK_GRACE  # How much longer than its timeout a start may wait for a hook.
 
     def __init__(self, lifecycle: Lifecycle, supervisor: Supervisor, schema: Schema, realtime: bool) -> None:
         self._lifecycle = lifecycle
@@ -28,12 +43,12 @@ class Port:
         self._subscribers: list[Callable[[Any, bool], object]] = []
         self._published: tuple[Any, bool] = (None, False)
         self.env = supervisor.env
-        self.last_schema = schema  # As of the last call. It is all that a step needs, and costs less than ``schema``.
+        self.last_schema = schema  # What ``schema`` last returned: the one that checked the queued steps.
         self.realtime = realtime
-        self.stopped = supervisor.stopped  # Set once the env is being closed.
+        self.stopped = supervisor.stopped  # An event that is set once the env is being closed.
         self.clock = lifecycle.clock
         self.notices = lifecycle.notices
-        self.sampler: Any = None  # For a sampler that has nowhere else to live.
+        self.sampler: Any = None  # The Gymnasium face keeps its state here, since it may add no attribute to the env.
 
     @property
     def schema(self) -> Schema:
@@ -45,32 +60,47 @@ class Port:
 
     # Beginning and ending
 
+    def refuse_if_closed(self) -> None:
+        if self._lifecycle.stopped is messages.forked:
+            raise messages.forked()
+        if self._lifecycle.closed:
+            name = type(self.env).__name__
+            raise EnvClosedError(f"This {name} is closed, and an env runs only once. Build a new env for each run.")
+
     def check(self, capabilities: Capabilities) -> None:
-        """Raise if the env was built for more than ``capabilities`` offer."""
+        """Raise if the env's constructor asked for something that the sampler lacks."""
         if self.realtime:
             capabilities.require(Feature.REALTIME)
         if self.schema.multi_agent:
             capabilities.require(Feature.SEVERAL_AGENTS)
 
     def attach(self, capabilities: Capabilities) -> None:
-        """Hold the driver to ``capabilities``. If it was started early and has broken them, it is stopped."""
+        """Refuse the driver what the sampler lacks. If it was started early and has used that, it is stopped."""
         self.check(capabilities)
         try:
-            self._lifecycle.impose(capabilities)
+            self._lifecycle.set_capabilities(capabilities)
         except Exception:
             self._supervisor.stop_episodes()
             self._lifecycle.wait_for_hooks()
             raise
 
+    @property
+    def trains(self) -> bool:
+        return self._lifecycle.capabilities.trains
+
     def begin(self) -> None:
         """Start ``run()``, unless it has been."""
         self._supervisor.begin_sampling()
+
+    def stop(self, cause: BaseException | None = None) -> None:
+        """Abort the open episodes with ``cause``, and refuse further calls. Unlike ``close``, it waits for nothing."""
+        self._supervisor.stop_episodes(cause)
 
     def close(self) -> None:
         self._supervisor.close_env()
 
     def run_to_end(self, serve: Callable[[], object]) -> EpisodeStats:
-        """Call ``serve`` until the env stops, close the env by every route, and raise what ``run()`` raised."""
+        """Call ``serve`` until the env stops, close the env whatever happens, and raise what ``run()`` raised."""
         cause = None
         try:
             with contextlib.suppress(*STOPS):
@@ -87,20 +117,29 @@ class Port:
             raise self._supervisor.failure
         return self.stats()
 
+    def on_stop(self, waker: Waker) -> None:
+        """Call ``waker`` once, when the env is closed or its ``run()`` ends."""
+        self._lifecycle.on_stop(waker)
+
     # Steps
 
     def take(self, deadline: float | None = None, limit: int | None = None, *, bulk: bool = False) -> list[Step]:
-        """Wait for steps, and return the oldest: at most one for each episode, unless in ``bulk``.
+        """Wait for steps, and return the oldest. After a stop, it delivers what is queued, and then raises.
 
-        With ``limit=0`` it only waits, as long as the decider's ``batch`` allows.
-        Returns nothing once ``deadline`` has passed. After a stop, it delivers what is queued, then raises. After
-        an interrupt, the last step of an episode may come whose earlier one the sampler never got to see.
+        If Ctrl-C cut an earlier call short, an episode's last step may come without the step before it.
+
+        Args:
+            deadline: When to return with nothing, by ``clock``.
+            limit: The most steps to return. With 0 it only waits until there are enough to be worth taking.
+            bulk: Several steps of one episode may come together.
         """
         if self._step_queue.unanswered and not self._lifecycle.capabilities.overlapping:
-            self._abort_unanswered()
+            with self._lifecycle.lock:
+                episodes = [step.episode for step in self._step_queue.unanswered]
+            self.abort(episodes, None, "because the sampler was interrupted before it had answered")
         return self._step_queue.take(deadline, limit, bulk)
 
-    def notify(self, waker: Callable[[], object]) -> None:
+    def notify(self, waker: Waker) -> None:
         """For a sampler that never waits in ``take``: call ``waker`` once, when there is something to take."""
         self._step_queue.notify(waker)
 
@@ -108,37 +147,37 @@ class Port:
         """The oldest steps, up to the first that needs an answer. It never waits or raises, so any thread may call."""
         return self._step_queue.take_settled(limit)
 
-    def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
-        """Hand out the policy's actions. A bad one, such as NaN, aborts its episode and reaches no motor."""
-        good, checked, failure, check = [], [], None, self.last_schema.policy_actions
+    def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent], weights_version: int | None = None) -> None:
+        """Hand out the policy's actions. A bad one, such as NaN, aborts its episode, reaches no motor, and raises."""
+        good_steps, good_actions, failure = [], [], None
         for step, by_agent in zip(steps, actions):
             try:
-                checked.append(check(by_agent) if step.actions is None else step.actions)
-                good.append(step)
+                good_actions.append(self.last_schema.policy_actions(by_agent) if step.actions is None else step.actions)
+                good_steps.append(step)
             except InvalidStepError as error:
                 failure = error
                 self.abort([step.episode], error)
-        self._step_queue.answer(good, checked)
+        self._step_queue.answer(good_steps, good_actions, weights_version)
         if failure:
             raise failure
 
     def abort(
         self, episodes: Sequence[Record] | None, error: BaseException | None, reason: str = "", *, raised: bool = False
     ) -> None:
-        """Abort these episodes, or all that are open.
+        """Abort these episodes, or all that are open. One whose start is still waiting is aborted when it opens.
 
         Args:
             reason: For messages, if there is no error: "because ...".
             raised: A call that is waiting in one of ``episodes`` raises ``error``, not ``EpisodeClosedError``.
         """
-        for episode in episodes or ():
-            episode.raises = episode.raises or (raised and episode.report is None)
-        self._lifecycle.abort(episodes, error, reason)
+        self._lifecycle.abort(episodes, Abort(error, reason, raised))
+        aborted = set(episodes or ())
         with self._lifecycle.lock:
-            unanswered, aborted = self._step_queue.unanswered, set(episodes or ())
-            # Another sampler's thread may be waiting to answer; those answers go nowhere.
-            for step in [s for s in unanswered if episodes is None or s.episode in aborted]:
-                del unanswered[step]
+            self.forget([step for step in self._step_queue.unanswered if episodes is None or step.episode in aborted])
+
+    def forget(self, steps: Iterable[Step]) -> None:
+        """These steps, of closed episodes, will never be answered. If one is after all, the answer goes nowhere."""
+        self._step_queue.forget(steps)
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
@@ -149,21 +188,19 @@ class Port:
             self.abort(None, error)
             raise
 
-    # Snapshots
+    # Snapshots, which are copies of the policy that decide in the driver's own thread
 
-    def decide_inline(self, decider: Decider | None) -> None:
+    def decide_inline(self, decider: InlineDecider | None) -> None:
         """Have threads get their actions from ``decider``. What it raises aborts the episodes, and ends a ``take``."""
-        with self._lifecycle.lock:
-            self._step_queue.decider = None if decider is None else _Checked(self, decider)
-            self._step_queue.wake()
+        self._step_queue.set_decider(None if decider is None else _CheckedDecider(self, decider))
 
     def wake(self) -> None:
         """Have a waiting ``take`` return the decided steps that are queued, however few."""
         with self._lifecycle.lock:
-            self._step_queue.wake()
+            self._step_queue.wake_sampler()
 
     def publish(self, snapshot: Any, sampling: bool) -> None:
-        """Offer the sampler's present snapshot, or None, to an env that passes it on."""
+        """Offer a snapshot, or None, to a server's clients. ``sampling`` is False while the learner updates."""
         self._published = (snapshot, sampling)
         for subscriber in self._subscribers:
             subscriber(snapshot, sampling)
@@ -177,15 +214,42 @@ class Port:
         self._subscribers.append(subscriber)
         subscriber(*self._published)
 
-    # Health
+    # Pauses. A ``rig`` of None stands for the whole env.
 
-    def spawn(self, target: Callable[[], None], role: str) -> None:
-        """Start a thread that closing the env waits for."""
-        if not self._lifecycle.workers.spawn(target, role):
-            raise RuntimeError(f"Cannot start the {role} thread: the system has none left.")
+    def pause(self, rig: str | None = None, abort: bool = False) -> None:
+        """It does not wait for the hooks."""
+        self._lifecycle.pause(rig, abort)
+
+    def resume(self, rig: str | None = None) -> None:
+        self._lifecycle.resume(rig)
+
+    def is_paused(self, rig: str | None = None) -> bool:
+        return self._lifecycle.pauses.covers(rig)
+
+    def paused_rigs(self) -> list[str]:
+        """Those that were paused by name."""
+        with self._lifecycle.lock:
+            return self._lifecycle.pauses.rigs()
+
+    def name_rig(self, name: str | None) -> None:
+        """Later episodes have this as their ``rig``."""
+        self._lifecycle.rig = name
+
+    # Watching
+
+    def listen(self, listener: Listener) -> None:
+        with self._lifecycle.lock:
+            self._lifecycle.listening.append(listener)
 
     def stats(self) -> EpisodeStats:
         return self._lifecycle.stats()
+
+    def has_opened(self, episode: Record) -> bool:
+        return episode.opened_at is not None
+
+    def activity(self, episode: Record) -> float | None:
+        """When the driver last called. None while it waits for an action or a slot, and so is not idle."""
+        return None if episode.opened_at is None or episode.progress.pending else episode.last_call
 
     def leaks(self) -> tuple[dict[str, int], OpenEpisode | None]:
         """Episodes that were reaped or evicted, by the line that started them; and the idlest open one."""
@@ -194,21 +258,31 @@ class Port:
             return dict(self._lifecycle.history.leaks), idlest.describe(self.clock.now()) if idlest else None
 
     def drain_latencies(self) -> tuple[Sequence[float], float]:
-        """The latest waits for an action since the previous call, and the worst. Starts the recording."""
+        """The latest waits for an action since the previous call, and the worst. None are kept before the first."""
         return self._step_queue.drain_latencies()
 
     def count_lost(self, steps: int) -> None:
-        with self._lifecycle.lock:
-            self._lifecycle.counts["lost_steps"] += steps
+        self._lifecycle.count("lost_steps", steps)
 
-    def _abort_unanswered(self) -> None:
-        with self._lifecycle.lock:
-            episodes = [step.episode for step in self._step_queue.unanswered]
-        self.abort(episodes, None, "because the sampler was interrupted before it had answered")
+    def count_unrecorded(self, steps: int) -> None:
+        self._lifecycle.count("unrecorded_steps", steps)
+
+    # Threads
+
+    def spawn(self, target: Callable[[], None], role: str) -> None:
+        """Start a thread that closing the env waits for."""
+        if not self._lifecycle.workers.spawn(target, role):
+            raise RuntimeError(f"Cannot start the {role} thread: the system has none left.")
+
+    def wait_for(self, operation: Operation) -> None:
+        """Block this thread, or suspend this task, until ``operation`` is done."""
+        wait(operation, self.clock)
 
 
-class _Checked:
-    def __init__(self, port: Port, decider: Decider) -> None:
+class _CheckedDecider:
+    """Checks a decider's actions as ``Port.answer`` does a sampler's, so that NaN reaches no motor by this route."""
+
+    def __init__(self, port: Port, decider: InlineDecider) -> None:
         self._port = port
         self._decider = decider
 
@@ -220,10 +294,9 @@ class _Checked:
         port = self._port
         try:
             choices = self._decider(steps, timeout)
-            if not choices or steps[0].actions is not None:
+            if not choices or steps[0].actions is not None:  # The driver has chosen, and gets none of these.
                 return choices
-            check = port.last_schema.policy_actions
-            return [(check(actions), decisions) for actions, decisions in choices]
+            return [(port.last_schema.policy_actions(actions), decisions) for actions, decisions in choices]
         except Exception as error:
             port._step_queue.fail(error)
             port.abort([step.episode for step in steps], error)

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from safe_external_env import DriverStoppedError, SafeExternalEnv, play
-from safe_external_env.core import spares
+from safe_external_env.core.threads import RESERVE_SIZE
 
 from .support import samplers
 from .support.envs import ACTIONS, OBSERVATIONS, obs
@@ -62,11 +62,11 @@ def serve_a_crowd(count, steps=2):
 def test_five_thousand_episodes_under_play_take_no_thread_of_their_own():
     env, before = Crowd(5_000, steps=1), threading.active_count()
     assert play(env, lambda observation: 0).ended == env.hooks == 5_000
-    assert env.most_threads - before <= 3 + spares.COUNT
+    assert env.most_threads - before <= 3 + RESERVE_SIZE
 
 
 @samplers.needs_runner
 def test_tasks_share_forward_passes():
     threads, passes = serve_a_crowd(500)
-    assert threads <= 4 + spares.COUNT
+    assert threads <= 4 + RESERVE_SIZE
     assert len(passes) <= 100

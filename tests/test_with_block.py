@@ -16,7 +16,8 @@ def test_any_exception_aborts_the_episode_and_propagates(error, caplog):
         with pytest.raises(type(error)), env.episode():
             raise error
         assert [(report.outcome, report.error) for report in env.reports] == [("aborted", error)]
-        assert caplog.text == ""
+        assert "left without" not in caplog.text
+        assert ("was aborted after 0 steps, by OSError: sensor." in caplog.text) == isinstance(error, OSError)
 
 
 def test_a_dropped_generator_closes_its_episode():

@@ -12,7 +12,9 @@ from ..core.turns import SOLO
 from ..rllib import versions
 from .subclassing import not_initialised
 
-_HELD = {"cur_reward": "reward", "cur_info": "info", "new_observation": "observation"}
+# Upstream's names for what an episode holds between two steps, and the fields of our Turn that hold the same.
+_TURN_FIELDS = {"cur_reward": "reward", "cur_info": "info", "new_observation": "observation"}
+_BEFORE_THE_FIRST_CALL: dict[str, Any] = {"reward": 0.0, "info": {}, "observation": None}
 
 
 class PrivateParts:
@@ -24,6 +26,7 @@ class PrivateParts:
 
     @_episodes.setter
     def _episodes(self, value: object) -> None:
+        # Upstream's constructor sets this. A subclass that still calls that one is told which line to change.
         if sys._getframe(1).f_globals.get("__name__") == versions.UpstreamEnv.__module__:
             raise not_initialised(self)
         raise AttributeError("`_episodes` is read-only. Close episodes with end_episode() or idle_timeout.")
@@ -55,19 +58,22 @@ class _OpenEpisodes(Mapping[str, object]):
 
 class _EpisodeView:
     def __init__(self, parts: Any, record: Record) -> None:
+        # Through vars(), since __setattr__ refuses.
         vars(self).update(_parts=parts, _record=record, multiagent=parts.port.schema.multi_agent)
         vars(self).update(episode_id=record.episode_id, training_enabled=record.training_enabled)
 
     def __getattr__(self, name: str) -> Any:
-        field = _HELD.get(name.removesuffix("_dict"))
+        field = _TURN_FIELDS.get(name.removesuffix("_dict"))
         if field is None or name.endswith("_dict") != self.multiagent:
             raise AttributeError(
-                f"An episode has no `{name}`. It answers {', '.join(_HELD)}, each with _dict for several agents. "
-                "For the rest, use open_episodes() and the report of on_episode_closed()."
+                f"An episode has no `{name}`. It answers {', '.join(_TURN_FIELDS)}, each with _dict for several "
+                "agents. For the rest, use open_episodes() and the report of on_episode_closed()."
             )
         with self._parts.lifecycle.lock:
-            held = {agent_id: getattr(turn, field) for agent_id, turn in self._record.ledger.held().items()}
-        return copy.deepcopy(held if self.multiagent else held.get(SOLO, {"reward": 0.0, "info": {}}.get(field)))
+            held = {agent_id: getattr(turn, field) for agent_id, turn in self._record.turn_buffer.held().items()}
+        if self.multiagent:
+            return copy.deepcopy(held)
+        return copy.deepcopy(held.get(SOLO, _BEFORE_THE_FIRST_CALL[field]))
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"An episode's `{name}` is read-only. Use log_returns(), get_action() or end_episode().")

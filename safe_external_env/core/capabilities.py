@@ -1,4 +1,4 @@
-"""What a sampler cannot do, and what it wants to be told."""
+"""What a sampler can do. The core refuses the rest at the driver's call, before any of it could train wrongly."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Callable
 
+from ..errors import UnsupportedError
 from .records import Record
 from .waiting import Operation
 
 
 class Feature(enum.Enum):
-    """Each value goes on from the sampler's name, and ends with the driver's way out."""
-
-    __hash__ = object.__hash__  # Enum's own is Python, and one is looked up for every action.
+    """Things that a sampler may not support. Each value completes the message "<sampler> ..."."""
 
     REALTIME = "makes the driver wait for the learner. Drop realtime=True"
     SEVERAL_AGENTS = "steps one agent, but the env is multi-agent. Use one agent"
@@ -31,16 +30,18 @@ class Capabilities:
 
     Attributes:
         name: The sampler, as the subject of a sentence.
-        lacks: For each feature that it refuses, what makes an error of the problem by adding the remedy.
+        lacks: For each feature that it lacks, a function that turns the message into an error, and adds its remedy.
+        trains: A learner gets its steps. False for ``play``.
         overlapping: It may take more steps before it has answered those that it has.
         episodes: The env stops taking calls at the instant that so many episodes have closed.
         admit: Given an episode and its start's timeout, an operation that must succeed before it opens.
-        closed: Told, under the lock, of each episode that closes, or that went to ``admit`` and did not open.
+            The link asks the server in this way.
     """
 
     name: str = "The sampler"
     lacks: Mapping[Feature, Callable[[str], Exception]] = field(default_factory=dict)
     overlapping: bool = False
+    trains: bool = True
     episodes: int | None = None
     admit: Callable[[Record, float | None], Operation] | None = None
     closed: Callable[[Record], object] | None = None
@@ -48,7 +49,10 @@ class Capabilities:
 
     def require(self, feature: Feature, detail: str = "") -> None:
         if feature in self.lacks:
-            raise self.lacks[feature](f"{self.name} {feature.value.format(detail=detail)}")
+            error = self.lacks[feature](f"{self.name} {feature.value.format(detail=detail)}")
+            if isinstance(error, UnsupportedError):
+                error.feature = feature
+            raise error
 
     def check_start(self, episode: Record) -> None:
         if not episode.explore:
@@ -61,8 +65,11 @@ class Capabilities:
             self.require(Feature.LOGGED_ACTIONS)
         if fallback:
             self.require(Feature.FALLBACKS)
-        if Feature.CONCURRENT_EPISODES not in self.lacks:
-            return
+        if self.lacks and Feature.CONCURRENT_EPISODES in self.lacks:
+            self._check_one_at_a_time(episodes)
+
+    def _check_one_at_a_time(self, episodes: Sequence[Record]) -> None:
+        """Several may be open, but once one has taken a step, no other may until that one has closed."""
         stepping = self._stepping
         for episode in episodes:
             if stepping is not None and stepping is not episode and stepping.report is None:

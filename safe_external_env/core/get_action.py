@@ -1,28 +1,28 @@
-"""The operation that queues a step for each of some episodes, all or none, and gets their actions."""
+"""The operation behind ``get_action``, ``get_actions`` and ``log_action``: queue a step, and wait for its action.
+
+The action comes by one of three routes. The sampler takes the step and calls ``deliver``; or a snapshot of the policy
+decides in the caller's own thread (``_decide_inline``); or the deadline passes first (``_fall_back``).
+"""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from types import MappingProxyType
-from typing import Any, Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import ActionTimeoutError, EpisodeClosedError, InvalidStepError
+from ..errors import ActionTimeoutError
 from . import messages
-from .capabilities import Feature
+from .history import closed_error
 from .lifecycle import Lifecycle
-from .records import ByAgent, Chooser, Record, Step
-from .step_queue import Decider
-from .waiting import Waker, here, wait
+from .listeners import ChosenBy
+from .records import Abort, ByAgent, Chooser, Record, Step
+from .step_queue import InlineDecider
+from .waiting import Waker, awaiting_task, wait
 
-MAX_LATE_RUN = 10_000  # Each leaves a step for the sampler to read.
-_CONCURRENT = Feature.CONCURRENT_EPISODES  # An enum is slow to give its members.
-
-# A third of the cost of the class's own constructor, which is written in Python.
-_step: Callable[[tuple[Any, ...]], Step] = partial(tuple.__new__, Step)
+MAX_FALLBACKS_IN_A_ROW = 10_000  # Each leaves a step in memory for the sampler to read.
 
 
 class Actions(dict[str, Any]):
@@ -34,43 +34,55 @@ class Actions(dict[str, Any]):
         raise self.closed.get(episode_id) or KeyError(episode_id)
 
 
-class Ask:
-    """Build it, perhaps add ``within`` or ``given``, and then wait for it."""
+class ChosenActions(NamedTuple):
+    """Actions that come with the observation: the driver's own, or on a server those of a client's snapshot.
 
-    # Most calls leave these as they are.
-    deadline: float | None = None
-    _timeout: float | None = None
-    _fallback: ByAgent | None = None
-    _actions: ByAgent | None = None
-    _decisions: ByAgent | None = None
-    _chooser: Chooser | None = None
-    _in_step = False
+    Attributes:
+        decisions: What that snapshot computed.
+        wait_until_read: Return only when the sampler has read the step. Otherwise, wait only if the queue is full.
+        latency: How long the client's driver waited for them.
+    """
 
-    def __init__(self, lifecycle: Lifecycle, observations: Mapping[str, ByAgent]) -> None:
+    actions: ByAgent
+    chooser: Chooser = "driver"
+    decisions: ByAgent | None = None
+    wait_until_read: bool = False
+    latency: float | None = None
+
+
+class ActionRequest:
+    """One step for each of some episodes, all or none.
+
+    Args:
+        observations: By episode id. With ``fallback`` or ``chosen``, there is one episode.
+        timeout: After so many seconds the result is ``fallback``. With none, the episode is aborted.
+    """
+
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        observations: Mapping[str, ByAgent],
+        *,
+        timeout: float | None = None,
+        fallback: ByAgent | None = None,
+        chosen: ChosenActions | None = None,
+    ) -> None:
         self._lifecycle = lifecycle
         self._observations = observations
-        self._on_loop = here.loop is not None
-        self._answers: dict[Record, ByAgent] = {}
-        self.records: list[Record] = []  # Those for which it waits.
-        self.unanswered = 0
-        self.result = Actions()
+        self._timeout = timeout
+        self._fallback = fallback
+        self._chosen = chosen
+        self._in_task = awaiting_task.loop is not None
         self._began = lifecycle.clock.now()
+        self._answers: dict[Record, tuple[ByAgent, int | None]] = {}  # Each with the version of the weights.
+        self._result = Actions()
+        self.records: list[Record] = []  # The episodes for which it waits.
+
+        self.deadline: float | None = None
         if lifecycle.action_timeout is not None:
-            self.deadline = self._began + lifecycle.action_timeout
-
-    def within(self, timeout: float, fallback: ByAgent | None = None) -> Ask:
-        """After so many seconds, the result is ``fallback``; with none, the episode is aborted."""
-        self._timeout, self._fallback = timeout, fallback
-        if self.deadline is None or self._began + timeout < self.deadline:
-            self.deadline = self._began + timeout
-        return self
-
-    def given(
-        self, actions: ByAgent, chooser: Chooser = "driver", decisions: ByAgent | None = None, in_step: bool = False
-    ) -> Ask:
-        """For one episode. It waits only if the sampler is far behind, or with ``in_step`` until it is read."""
-        self._actions, self._chooser, self._decisions, self._in_step = actions, chooser, decisions, in_step
-        return self
+            self._wait_at_most_until(self._began + lifecycle.action_timeout)
+        if timeout is not None:
+            self._wait_at_most_until(self._began + timeout)
 
     @property
     def has_fallback(self) -> bool:
@@ -78,203 +90,292 @@ class Ask:
 
     def wait(self) -> Actions:
         wait(self, self._lifecycle.clock)
-        return self.result
+        return self._result
+
+    # The operation
 
     def submit(self, waker: Waker) -> bool:
-        lifecycle, step_queue = self._lifecycle, self._lifecycle.step_queue
+        lifecycle = self._lifecycle
         self._waker = waker
         with lifecycle.lock:
             steps = self._make_steps()
-            decider = step_queue.decider
-            if decider is None or not steps or not self._may_decide_here(steps):
-                return self._queue(steps, self._actions is None or self._in_step or step_queue.full)
-            self._hold(steps)
-        return self._decide_here(decider, steps)
+            decider = lifecycle.step_queue.decider
+            if decider is not None and steps and self._may_decide_inline(steps):
+                self._begin_waiting(steps)
+            else:
+                decider = None
+                self._queue(steps)
+        if decider is not None:
+            return self._decide_inline(decider, steps)
+        if self._in_task and self.deadline is not None:
+            lifecycle.reaper.ensure_running()
+        return not self.records
 
     def poll(self) -> bool:
         lifecycle = self._lifecycle
         with lifecycle.lock:
             now = lifecycle.clock.now()
             # The answer is looked at before the deadline, and under the lock: it is used or replaced, never both.
-            if not self.unanswered:
-                lifecycle.step_queue.resumed(self)
+            if len(self._answers) == len(self.records):
+                lifecycle.step_queue.caller_resumed(self)
+                self._collect_answers(now)
             elif self.deadline is None or now < self.deadline:
                 return False
             else:
                 self._fall_back(now)
-            self._collect(now)
         return True
 
     def cancel(self, error: BaseException) -> None:
         with self._lifecycle.lock:
-            self._lifecycle.step_queue.resumed(self)
+            self._lifecycle.step_queue.caller_resumed(self)
         # An episode that went on from here would be handed an action that was meant for this observation.
-        self._lifecycle.abort_own(self.records, error)
+        self._lifecycle.abort_and_wait(self.records, Abort(error))
 
-    def deliver(self, record: Record, actions: ByAgent) -> bool:
-        """Under the lock: stop waiting for ``record``. True if that wakes the caller."""
-        if record not in self._answers:
-            self._answers[record] = actions
-            self.unanswered -= 1
-        if not self.unanswered:  # Each time, since Ctrl-C may have cut the last wake-up short.
-            # A loop can freeze or stop while its task waits, so from here on the task counts as idle.
-            for own in self.records if self._on_loop else ():
-                if own.report is None:
-                    self._lifecycle.leases.renew(own, self._lifecycle.clock.now())
-            self._waker()
-        return not self.unanswered
-
-    def _make_steps(self) -> list[Step]:
-        lifecycle, records, actions, fallback = self._lifecycle, [], self._actions, self._fallback
-        unusual = actions is not None or fallback is not None
-        for episode_id, by_agent in self._observations.items():
-            record = lifecycle.renew(episode_id)
-            if record.pending:
-                raise InvalidStepError(
-                    f"Episode {episode_id!r} is already waiting for an action in another thread or task. An episode "
-                    "takes one step at a time; give each its own."
-                )
-            if unusual or record.ledger.finished:
-                record.ledger.check(by_agent, actions, fallback)
-            records.append(record)
-        if unusual or _CONCURRENT in lifecycle.capabilities.lacks:
-            lifecycle.capabilities.check_step(records, actions is not None, fallback is not None)
-        steps, result, chooser, decisions = [], self.result, self._chooser, self._decisions
-        for record, by_agent in zip(records, self._observations.values()):
-            result[record.episode_id] = {}
-            turns = record.ledger.observe(by_agent)
-            if turns:
-                applied, late = record.applied, record.late_run > 0
-                steps.append(_step((record, turns, record.steps, False, actions, chooser, decisions, applied, late)))
-                record.steps += 1
-                record.given = record.applied = None
-        return steps
-
-    def _hold(self, steps: list[Step]) -> None:
-        records, idle = self.records, self._lifecycle.leases.idle
-        for step in steps:
-            record = step.episode
-            records.append(record)
-            self.unanswered += 1
-            record.pending, record.request = step, self
-            idle.pop(record, None)
-        if self._fallback is None:
-            return
-        bound = self._lifecycle.action_timeout
-        if bound is not None and self.deadline is not None and steps:
-            end_of_run = self._late_since(steps[0].episode) + bound
-            if end_of_run > self._began:  # After a pause of the driver's, the policy gets one more chance.
-                self.deadline = min(self.deadline, end_of_run)
-
-    def _queue(self, steps: list[Step], blocks: bool) -> bool:
-        if blocks:
-            self._hold(steps)
-        for step in steps:
-            self._lifecycle.step_queue.put(step)
-            if not blocks:
-                step.episode.given, step.episode.late_run = step.actions, 0
-        return not self.records
-
-    def _may_decide_here(self, steps: list[Step]) -> bool:
-        # A task must not hold up its loop. And recurrent state must see an episode's steps in order.
-        if self._on_loop or self._decisions is not None or self._lifecycle.step_queue.full:
+    def deliver(self, record: Record, actions: ByAgent, weights_version: int | None = None) -> bool:
+        """Stop waiting for ``record``. True if it was the last, so that the caller wakes. Called under the lock."""
+        lifecycle = self._lifecycle
+        self._answers.setdefault(record, (actions, weights_version))
+        if len(self._answers) < len(self.records):
             return False
-        for step in steps:  # noqa: SIM110 (on the path of every action)
-            if step.episode.answered != step.number:
-                return False
+        # A repeated delivery gets here too, on purpose: Ctrl-C may have cut the first one's wake-up short.
+        if self._in_task:
+            # The task's loop may be blocked, and never resume it. So its episodes count as idle from now on.
+            for own in self.records:
+                lifecycle.reaper.unwatch_task(own)
+                if own.ending is None:
+                    lifecycle.leases.renew(own, lifecycle.clock.now())
+        self._waker()
         return True
 
-    def _decide_here(self, decider: Decider, steps: list[Step]) -> bool:
-        lifecycle, step_queue = self._lifecycle, self._lifecycle.step_queue
-        choices = decider(steps, self._timeout)
+    # Making the steps. All under the lock.
+
+    def _make_steps(self) -> list[Step]:
+        lifecycle, chosen = self._lifecycle, self._chosen
+        steps = []
+        for record in self._checked_records():
+            observations = self._observations[record.episode_id]
+            self._result[record.episode_id] = {}
+            for listener in lifecycle.listening:
+                listener.observed(record, observations, self._began)
+            turns = record.turn_buffer.observe(observations)
+            if not turns:  # Each agent that was observed is done, so nobody acts.
+                continue
+            previous = record.last_action
+            step = Step(record, turns, record.progress.made, applied=previous.applied, late=previous.late)
+            if chosen is not None:
+                step = step._replace(actions=chosen.actions, chooser=chosen.chooser, decisions=chosen.decisions)
+            steps.append(step)
+            record.progress.step_made()
+            previous.reported()
+        return steps
+
+    def _checked_records(self) -> list[Record]:
+        """All is checked before anything changes, so that a call that is refused has no effect."""
+        lifecycle = self._lifecycle
+        logged = None if self._chosen is None else self._chosen.actions
+        records = []
+        for episode_id, observations in self._observations.items():
+            record = lifecycle.renew(episode_id)
+            if record.progress.pending:
+                raise messages.already_waiting(episode_id)
+            record.turn_buffer.check(observations, logged, self._fallback)
+            records.append(record)
+        lifecycle.capabilities.check_step(records, logged is not None, self._fallback is not None)
+        return records
+
+    def _queue(self, steps: list[Step]) -> None:
+        queue, chosen = self._lifecycle.step_queue, self._chosen
+        must_wait = chosen is None or chosen.wait_until_read or queue.full
+        if must_wait:
+            self._begin_waiting(steps)
+        for step in steps:
+            queue.put(step)
+            if chosen is not None and not must_wait:
+                self._note_action(step.episode, chosen.actions, _weights_version(chosen.decisions), self._began)
+        if chosen is not None and chosen.wait_until_read:
+            queue.wake_sampler()  # Or it would sleep until a whole batch of decided steps had come.
+
+    def _begin_waiting(self, steps: list[Step]) -> None:
+        lifecycle = self._lifecycle
+        for step in steps:
+            record = step.episode
+            self.records.append(record)
+            record.progress.begin_waiting(step, self)
+            lifecycle.leases.suspend(record)
+        if self.deadline is None or not steps:
+            return
+        abort_at: float | None = self.deadline
+        if self._fallback is not None:
+            abort_at = self._end_of_fallbacks(self.records[0])
+            # If that is past, the driver was away meanwhile, and the policy gets its whole timeout once more.
+            if abort_at is not None and abort_at > self._began:
+                self._wait_at_most_until(abort_at)
+        if self._in_task and abort_at is not None:
+            for record in self.records:
+                lifecycle.reaper.watch_task(record, max(abort_at, self.deadline), self._timeout_error)
+
+    def _wait_at_most_until(self, deadline: float) -> None:
+        if self.deadline is None or deadline < self.deadline:
+            self.deadline = deadline
+
+    # Deciding in the caller's thread
+
+    def _may_decide_inline(self, steps: list[Step]) -> bool:
+        if self._in_task or self._lifecycle.step_queue.full:  # A forward pass would hold up the task's whole loop.
+            return False
+        if self._chosen is not None and self._chosen.decisions is not None:  # A client has decided it.
+            return False
+        # If the sampler has yet to answer an earlier step, a recurrent policy would see the two out of order.
+        return all(step.episode.progress.answered == step.number for step in steps)
+
+    def _decide_inline(self, decider: InlineDecider, steps: list[Step]) -> bool:
+        lifecycle = self._lifecycle
+        choices = decider(steps, self._timeout)  # Without the lock, so any of the episodes may close meanwhile.
         with lifecycle.lock:
             now = lifecycle.clock.now()
-            in_time = self.deadline is None or now < self.deadline
-            own, chooser, decided = self._actions, self._chooser or "policy", []
-            for step, (actions, decisions) in zip(steps, choices or ()):
-                record, turns, number, _, _, _, _, applied, late = step
-                if record.pending is step:  # Or else it closed meanwhile.
-                    step = _step((record, turns, number, False, own or actions, chooser, decisions, applied, late))
-                    record.pending = step
-                    decided.append(step)
-                    if in_time or own is not None:
-                        self._answers[record] = own or actions
-                        self.unanswered -= 1
-            step_queue.put_decided(decided)
-            for step in steps if choices is None else ():
-                if step.episode.pending is step:
-                    if own is not None:
-                        self.deliver(step.episode, own)
-                    step_queue.put(step)
-            if not self.unanswered:
-                self._collect(now)
+            if choices is None:
+                self._leave_to_sampler(steps)
+            else:
+                self._queue_decided(steps, choices, now)
+            if len(self._answers) == len(self.records):
+                self._collect_answers(now)
                 return True
         return self.poll()
 
-    def _late_since(self, record: Record) -> float:
-        """When the present run of fallbacks began. It spans episodes while the sampler reads nothing."""
-        since, neglected = (
-            record.late_since if record.late_run else self._began,
-            self._lifecycle.step_queue.neglected_since,
-        )
-        return since if neglected is None else min(since, neglected)
+    def _leave_to_sampler(self, steps: list[Step]) -> None:
+        for step in steps:
+            if step.episode.ending is None:
+                if step.actions is not None:  # A logged action does not wait for the sampler.
+                    self.deliver(step.episode, step.actions)
+                self._lifecycle.step_queue.put(step)
+
+    def _queue_decided(self, steps: list[Step], choices: Any, now: float) -> None:
+        in_time = self.deadline is None or now < self.deadline
+        decided = []
+        for step, (actions, decisions) in zip(steps, choices):
+            record = step.episode
+            if record.ending is not None:
+                continue
+            if step.actions is not None:  # The policy only had to see it. The driver's own action stands.
+                step = step._replace(decisions=decisions)
+                self._answers[record] = (step.actions or {}, None)
+            else:
+                step = step._replace(actions=actions, chooser="policy", decisions=decisions)
+                if in_time:
+                    self._answers[record] = (actions, _weights_version(decisions))
+            record.progress.begin_waiting(step, self)
+            decided.append(step)
+        self._lifecycle.step_queue.put_decided(decided)
+
+    # When the deadline passes. All under the lock.
 
     def _fall_back(self, now: float) -> None:
-        lifecycle, record = self._lifecycle, self.records[0]
-        since, bound = self._late_since(record), lifecycle.action_timeout
-        if bound is not None and now >= since + bound:
-            raise messages.no_action(f"action_timeout={bound:g} s", "Raise action_timeout")
-        if self._fallback is None:
-            raise messages.no_action(f"timeout={self._timeout:g} s", "Raise the timeout, pass a fallback")
-        if record.late_run >= MAX_LATE_RUN or lifecycle.step_queue.heavy:
-            raise ActionTimeoutError(
-                f"No action came in {record.late_run + 1:,} steps, and no more of them can be kept for the sampler, "
-                "so the episode was aborted. See that something samples, or use realtime=True."
-            )
-        step = record.pending
+        """Give the driver its fallback, or raise, upon which ``cancel`` aborts the episodes."""
+        lifecycle, queue, record = self._lifecycle, self._lifecycle.step_queue, self.records[0]
+        end_of_fallbacks = self._end_of_fallbacks(record)
+        if self._fallback is None or (end_of_fallbacks is not None and now >= end_of_fallbacks):
+            raise self._timeout_error()
+        if record.last_action.fallbacks_in_a_row >= MAX_FALLBACKS_IN_A_ROW or queue.full_of_bytes:
+            raise messages.too_many_fallbacks(record.last_action.fallbacks_in_a_row + 1)
+        step = record.progress.pending
         assert step is not None
-        acting = [agent_id for agent_id, turn in step.turns.items() if not turn.done]
-        self._answers[record] = {agent_id: self._fallback[agent_id] for agent_id in acting}
-        lifecycle.mark_late(record, self._answers[record])
-        record.late_since = since
-        if lifecycle.step_queue.unread and lifecycle.step_queue.neglected_since is None:
-            lifecycle.step_queue.neglected_since = self._began
-        lifecycle.step_queue.leave_behind(step)
+        fallback = {agent_id: self._fallback[agent_id] for agent_id, turn in step.turns.items() if not turn.done}
+        lifecycle.note_fallback(record, fallback, self._fallbacks_since(record))
+        queue.caller_fell_back(step, self._began)
+        lifecycle.reaper.unwatch_task(record)
+        self._tell_listeners(record, fallback, "fallback", None, now)
+        self._hand_over(record, fallback, now)
+        queue.note_latency(now - self._began)
 
-    def _collect(self, now: float) -> None:
-        lifecycle, result = self._lifecycle, self.result
+    def _fallbacks_since(self, record: Record) -> float:
+        """When the present run of fallbacks began. While the policy answers nothing, the run spans episodes."""
+        last_action, silent_since = record.last_action, self._lifecycle.step_queue.policy_silent_since
+        since = last_action.fallbacks_since if last_action.fallbacks_in_a_row else self._began
+        return since if silent_since is None else min(since, silent_since)
+
+    def _end_of_fallbacks(self, record: Record) -> float | None:
+        """``action_timeout`` bounds a run of fallbacks too. Otherwise a dead policy would leave the motor running."""
+        action_timeout = self._lifecycle.action_timeout
+        return None if action_timeout is None else self._fallbacks_since(record) + action_timeout
+
+    def _timeout_error(self) -> ActionTimeoutError:
+        lifecycle = self._lifecycle
+        end_of_fallbacks = self._end_of_fallbacks(self.records[0])
+        if end_of_fallbacks is not None and lifecycle.clock.now() >= end_of_fallbacks:
+            return messages.no_action(f"action_timeout={lifecycle.action_timeout:g} s", "Raise action_timeout")
+        return messages.no_action(f"timeout={self._timeout:g} s", "Raise the timeout, pass a fallback")
+
+    # Giving the driver its result. All under the lock.
+
+    def _collect_answers(self, now: float) -> None:
+        lifecycle = self._lifecycle
         for record in self.records:
-            if self._on_loop:
-                lifecycle.expire(record, now)
-            if record.report is None:
-                given = record.given = self._answers[record]
-                if record.applied is None:
-                    record.late_run = 0
-                # The driver may clamp its action in place.
-                copies = result[record.episode_id]
-                for agent_id, action in given.items():
-                    copies[agent_id] = action if isinstance(action, np.generic) else _copy(action)
-                record.pending = record.request = None
-                lifecycle.leases.renew(record, now)
-                continue
-            # Even if its action came first: the hook may have stopped the motor since.
-            if lifecycle.stopped:
-                raise lifecycle.stopped()
-            error: BaseException = EpisodeClosedError(
-                messages.already_closed(record.episode_id, record.report.outcome, record.reason, now - record.touched)
-            )
-            error.__cause__ = record.report.error
-            if record.raises and record.report.error:
-                error = copy.copy(record.report.error)
-            del result[record.episode_id]
-            if not result:
-                raise error
-            if not result.closed:
-                result.closed = {}
-            result.closed[record.episode_id] = error  # type: ignore[index]
-        if self._actions is None:
-            lifecycle.step_queue.record_latency(now - self._began)
+            if self._in_task:
+                lifecycle.reaper.reap_if_expired(record, now)
+            if record.ending is None:
+                actions, weights_version = self._answers[record]
+                self._note_action(record, actions, weights_version, now)
+                self._hand_over(record, actions, now)
+            else:  # Even if its action came first: the hook may have stopped the motor since.
+                self._leave_out(record, now)
+        if self._chosen is None:
+            lifecycle.step_queue.note_latency(now - self._began)
+
+    def _note_action(self, record: Record, actions: ByAgent, weights_version: int | None, now: float) -> None:
+        chosen = self._chosen
+        if chosen is not None:
+            weights_version = _weights_version(chosen.decisions)
+            if chosen.latency is not None:
+                self._lifecycle.step_queue.note_latency(chosen.latency)
+        record.last_action.chosen(actions, weights_version)
+        if self._lifecycle.listening:
+            self._tell_listeners(record, actions, "policy" if chosen is None else chosen.chooser, weights_version, now)
+
+    def _tell_listeners(
+        self, record: Record, actions: ByAgent, chosen_by: ChosenBy, weights_version: int | None, now: float
+    ) -> None:
+        latency = now - self._began if self._chosen is None else self._chosen.latency or 0.0
+        for listener in self._lifecycle.listening:
+            listener.acted(record, actions, chosen_by, latency, weights_version, now)
+
+    def _hand_over(self, record: Record, actions: ByAgent, now: float) -> None:
+        # The driver gets copies. It may clamp its action in place, which must not change the one that is trained on.
+        copies = self._result[record.episode_id]
+        for agent_id, action in actions.items():
+            copies[agent_id] = _copy(action)
+        record.progress.end_waiting()
+        self._lifecycle.leases.renew(record, now)
+
+    def _leave_out(self, record: Record, now: float) -> None:
+        """The episode closed during the wait. Raises, unless the call has other episodes left."""
+        ending, result = record.ending, self._result
+        assert ending is not None
+        self._lifecycle.raise_if_stopped()
+        cause = ending.report.error
+        error = copy.copy(cause) if ending.raised and cause is not None else closed_error(ending, now)
+        del result[record.episode_id]
+        if not result:
+            raise error
+        if not result.closed:
+            result.closed = {}
+        result.closed[record.episode_id] = error  # type: ignore[index]
+
+
+def _weights_version(decisions: ByAgent | None) -> int | None:
+    for decision in (decisions or {}).values():
+        return getattr(decision, "version", None)  # All agents of one step have the same.
+    return None
 
 
 def _copy(action: Any) -> Any:
+    if isinstance(action, np.generic):  # A NumPy scalar cannot be changed.
+        return action
     return action.copy() if type(action) is np.ndarray else copy.deepcopy(action)
+
+
+class Ask(ActionRequest):
+    """The earlier form, until the server uses the ``DriverPort``."""
+
+    def given(self, actions: ByAgent, chooser: Chooser, decisions: ByAgent, in_step: bool) -> Ask:
+        self._chosen = ChosenActions(actions, chooser, decisions, in_step)
+        return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import sys
 import threading
 import traceback
@@ -10,23 +11,25 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Callable
+from typing import Callable
 
+from ..errors import EnvClosedError
 from . import messages
 from .clock import Clock
 from .loop_hooks import LoopHooks, running_loop
 from .notices import Notices
 from .records import Record
-from .reports import TAKEN_AWAY, EpisodeReport
+from .reports import LEAK_OUTCOMES, EpisodeReport, Outcome
 from .threads import Workers
-from .waiting import Waker, here, wait
+from .waiting import Waker, awaiting_task, wait
 
 HOOK_WAIT = 10.0  # How long a caller waits for the hook of an episode that it closed, and close() for all.
 HOOK_GRACE = 2.0  # How long a caller waits for the hook of an episode that something else closed.
 
 Hook = Callable[[EpisodeReport], object]
 
-_running: ContextVar[tuple[Record, ...]] = ContextVar("the episodes whose hooks this is in", default=())
+# The episodes whose hooks this thread or task is in, innermost first. A hook may end another episode.
+_running: ContextVar[tuple[Record, ...]] = ContextVar("running hooks", default=())
 
 
 class Hooks:
@@ -34,151 +37,209 @@ class Hooks:
 
     Args:
         find_hook: Gives the user's hook as it is now, or None if there is none.
+        on_returned: Called under the lock, once for each episode.
     """
 
     def __init__(
         self,
         find_hook: Callable[[], Hook | None],
-        on_slot_freed: Callable[[], None],
+        on_returned: Callable[[Record], None],
         lock: threading.RLock,
         clock: Clock,
         notices: Notices,
         workers: Workers,
     ) -> None:
         self._find_hook = find_hook
-        self._on_slot_freed = on_slot_freed
+        self._on_returned = on_returned
         self._lock = lock
         self._clock = clock
         self._notices = notices
         self._workers = workers
-        self._on_loops = LoopHooks(clock, notices, workers)
-        self._watchers: dict[Record | None, set[Waker]] = {}  # By what they wait for; None is all.
-        self._reported: Record | None = None
-        self.closing: OrderedDict[Record, Any] = OrderedDict()  # With the thread's id or the coroutine, once begun.
+        self._loop_hooks = LoopHooks(clock, notices, workers)
+        self._wakers: dict[Record | None, set[Waker]] = {}  # By the episode that they wait for; None is all.
+        self._warned_of: Record | None = None
+        # The lifecycle adds each episode that closes, with None. Once its hook has begun, the value is the id of the
+        # thread that runs it; and if that returns an awaitable, the awaitable.
+        self.closing: OrderedDict[Record, int | Awaitable[object] | None] = OrderedDict()
 
     @property
     def running_here(self) -> Record | None:
         """The episode whose hook this thread or task is in."""
         return next((record for record in _running.get() if record in self.closing), None)
 
-    @property
-    def is_async(self) -> bool:
-        hook = self._find_hook()
-        return hook is not None and inspect.iscoroutinefunction(inspect.unwrap(hook))
+    def start(self, records: Sequence[Record]) -> None:
+        """Have other threads run the hooks of those that have closed, and whose hooks have not begun."""
+        self._workers.submit([partial(self._run, record) for record in records if self._not_begun(record)])
 
-    def run_elsewhere(self, records: Sequence[Record]) -> None:
-        self._workers.submit([partial(self._run, record) for record in records if not record.hook_started])
-
-    def run(self, record: Record) -> None:
-        """Run the hook, and wait for it. A signal could cut it short on the main thread, and it could block a loop."""
-        safe_here = threading.current_thread() is not threading.main_thread()
-        if here.loop is not None:
-            safe_here = safe_here and (self._find_hook() is None or self.is_async)
-        self._run(record) if safe_here else self.run_elsewhere([record])
+    def run_and_wait(self, record: Record) -> None:
+        """Run the hook in this thread if that is safe, which is quickest, and else in another."""
+        could_be_interrupted = threading.current_thread() is threading.main_thread()  # By a second Ctrl-C.
+        would_block_a_loop = awaiting_task.loop is not None and self._find_hook() is not None and not self._is_async()
+        if could_be_interrupted or would_block_a_loop:
+            self.start([record])
+        else:
+            self._run(record)
         self.wait(record, HOOK_WAIT)
+
+    run = run_and_wait
 
     def wait(self, record: Record | None, timeout: float) -> bool:
         """Wait for one episode's hook to return, or for all. False if the time ran out."""
         if record is not None:
             if record not in self.closing:
                 return True
-            if record.loop is not None and here.loop is None and record.loop is running_loop():
-                return False  # To block here would keep it from running.
-        operation = _HookWait(self, record, self._clock.now() + timeout)
-        if here.loop is None:
-            self._on_loops.watch()
+            if record.loop is not None and awaiting_task.loop is None and record.loop is running_loop():
+                return False  # Its hook may need this thread's loop, which a wait would block.
+        if awaiting_task.loop is None:
+            self._loop_hooks.watch()
+        returned = False
         try:
-            wait(operation, self._clock)
+            if record is None:
+                returned = self._wait_until(lambda: not self.closing, None, timeout)
+            else:
+                returned = self._wait_until(lambda: record not in self.closing, record, timeout)
         finally:
-            if not operation.returned:
-                self._on_loops.watch()
-        return operation.returned
+            if not returned:  # No task awaits the hook any more, so its loop may stop before it is done.
+                self._loop_hooks.watch()
+        return returned
 
-    def report_stuck(self) -> None:
-        """Warn of the oldest hook, if it has taken too long."""
+    def need_this_loop(self, records: Sequence[Record]) -> bool:
+        """Whether the hook of one of these has to run on the loop of this thread."""
+        loop = running_loop()
+        records = [record for record in records if loop is not None and record.loop is loop]
+        if records and self._is_async():
+            return True
+        # A plain function may still return a coroutine, and the only way to know is to let it run.
+        give_up_at = self._clock.now() + HOOK_WAIT
+        for record in records:
+            self._wait_until(partial(self._has_been_called, record), record, give_up_at - self._clock.now())
+            if inspect.isawaitable(self.closing.get(record)):
+                return True
+        return False
+
+    def warn_if_stuck(self, at_a_client: Record | None = None) -> None:
+        """Warn once of the oldest hook, or else of a client's, if it has taken too long."""
         with self._lock:
-            record, runner = next(iter(self.closing.items()), (None, None))
-            seconds = self._clock.now() - record.touched if record else 0.0
-            if record is None or record is self._reported or seconds < HOOK_WAIT:
+            record = next(iter(self.closing), at_a_client)
+            if record is None or record.ending is None or record is self._warned_of:
                 return
-            self._reported = record
-        self._notices.rationed("stuck hook", messages.stuck_hook(record, seconds, _whereabouts(runner)))
+            seconds = self._clock.now() - record.ending.at
+            if seconds < HOOK_WAIT:
+                return
+            self._warned_of = record
+            runner = self.closing.get(record)
+        where = "at its client" if record is at_a_client else _whereabouts(runner)
+        self._notices.rationed("stuck hook", messages.stuck_hook(record, seconds, where))
+
+    def _is_async(self) -> bool:
+        hook = self._find_hook()
+        return hook is not None and inspect.iscoroutinefunction(inspect.unwrap(hook))
+
+    def _not_begun(self, record: Record) -> bool:
+        return self.closing.get(record, "not closing") is None
+
+    def _has_been_called(self, record: Record) -> bool:
+        return record not in self.closing or inspect.isawaitable(self.closing[record])
 
     def _run(self, record: Record) -> None:
-        report, outer, thread = record.report, _running.get(), threading.get_ident()
-        assert report is not None
+        outer, thread = _running.get(), threading.get_ident()
         with self._lock:
-            if record.hook_started or record not in self.closing:
+            if not self._not_begun(record):  # Several threads may be sent for one hook.
                 return
-            record.hook_started, self.closing[record] = True, thread
-        failure, handed_on = None, False
+            self.closing[record] = thread
+        failure, left_to_a_loop = None, False
         try:
             _running.set((record, *outer))
             hook = self._find_hook()
-            result = hook(report) if hook else None
+            assert record.report is not None
+            result = hook(record.report) if hook else None
             if inspect.isawaitable(result):
-                self.closing[record] = result
-                self._on_loops.run(record, partial(_await, record, result), partial(self._finish, record))
-                handed_on = True
+                with self._lock:
+                    self.closing[record] = result
+                    self._wake(record)
+                self._loop_hooks.run(record, partial(_await_hook, record, result), partial(self._finish, record))
+                left_to_a_loop = True
         except BaseException as error:
             failure = error
         finally:
             _running.set(outer)
-            if not handed_on:
+            if not left_to_a_loop:
                 self._finish(record, failure)
 
     def _finish(self, record: Record, failure: BaseException | None) -> None:
         try:
             if failure is not None:
                 self._notices.rationed("hook", f"on_episode_closed raised for {record.episode_id!r}.", failure)
-            # After the hook: a blocked terminal may be what froze the driver, and must not delay the stop.
-            if record.report and record.report.outcome in TAKEN_AWAY:
-                self._notices.rationed(record.report.outcome.value, messages.taken_away(record, record.report.outcome))
+            # Only now: a blocked terminal may be what froze the driver, and logging to it must not delay the stop.
+            self._log_outcome(record)
         finally:
             with self._lock:
                 self.closing.pop(record, None)
-                self._on_slot_freed()
-                for awaited in [record] if self.closing else [record, None]:
-                    for waker in self._watchers.pop(awaited, ()):
-                        waker()
+                self._on_returned(record)
+                self._wake(record)
+                if not self.closing:
+                    self._wake(None)
+
+    def _log_outcome(self, record: Record) -> None:
+        report = record.report
+        assert report is not None
+        if report.outcome in LEAK_OUTCOMES:
+            self._notices.rationed(report.outcome.value, messages.leaked(record, report))
+        elif report.outcome is Outcome.ABORTED:
+            if isinstance(report.error, Exception) and not isinstance(report.error, EnvClosedError):
+                self._notices.rationed("abort", messages.aborted(record, report))
+            else:  # Somebody asked for it, as with close(), a pause or a signal. A clean stop should not warn.
+                self._notices.rationed("requested abort", messages.aborted(record, report), level=logging.INFO)
+
+    def _wake(self, record: Record | None) -> None:
+        for waker in self._wakers.pop(record, ()):
+            waker()
+
+    def _wait_until(self, condition: Callable[[], bool], record: Record | None, timeout: float) -> bool:
+        operation = _WaitForHook(self, condition, record, self._clock.now() + timeout)
+        wait(operation, self._clock)
+        return operation.condition_met
 
 
-class _HookWait:
-    """The operation of waiting for hooks. It ends at its deadline too."""
+class _WaitForHook:
+    """Done when ``condition`` holds, or at the deadline. It looks again whenever the hook of ``record`` moves on."""
 
-    def __init__(self, hooks: Hooks, record: Record | None, deadline: float) -> None:
+    def __init__(self, hooks: Hooks, condition: Callable[[], bool], record: Record | None, deadline: float) -> None:
         self._hooks = hooks
+        self._condition = condition
         self._record = record
         self._waker: Waker = lambda: None
+        self._give_up_at = deadline
         self.deadline: float | None = deadline
-        self.returned = False
+        self.condition_met = False
 
     def submit(self, waker: Waker) -> bool:
         self._waker = waker
         return self.poll()
 
     def poll(self) -> bool:
-        hooks, record = self._hooks, self._record
+        hooks = self._hooks
         with hooks._lock:
-            self.returned = record not in hooks.closing if record else not hooks.closing
-            if self.returned or hooks._clock.now() >= (self.deadline or 0):
+            self.condition_met = self._condition()
+            if self.condition_met or hooks._clock.now() >= self._give_up_at:
                 self.cancel(None)
                 return True
-            hooks._watchers.setdefault(record, set()).add(self._waker)
+            hooks._wakers.setdefault(self._record, set()).add(self._waker)
             return False
 
     def cancel(self, error: BaseException | None) -> None:
         with self._hooks._lock:
-            self._hooks._watchers.get(self._record, set()).discard(self._waker)
+            self._hooks._wakers.get(self._record, set()).discard(self._waker)
 
 
-async def _await(record: Record, hook: Awaitable[object]) -> None:
-    _running.set((record,))  # In the task's own context.
+async def _await_hook(record: Record, hook: Awaitable[object]) -> None:
+    _running.set((record,))  # This runs as a task, which has a context of its own.
     await hook
 
 
-def _whereabouts(runner: Any) -> str:
+def _whereabouts(runner: int | Awaitable[object] | None) -> str:
+    """The line at which a hook stands, from its thread's id or its coroutine."""
     frame = sys._current_frames().get(runner) if isinstance(runner, int) else getattr(runner, "cr_frame", None)
     calls = traceback.extract_stack(frame) if frame else []
-    hooks = [call for call in calls if call.name == "on_episode_closed"] or calls
-    return f"at {hooks[-1].filename}:{hooks[-1].lineno}" if hooks else "and has not begun"
+    in_hook = [call for call in calls if call.name == "on_episode_closed"] or calls
+    return f"at {in_hook[-1].filename}:{in_hook[-1].lineno}" if in_hook else "and has not begun"

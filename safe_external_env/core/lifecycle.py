@@ -1,38 +1,40 @@
-"""The state machine: open -> closing (the hook runs) -> closed, under one lock.
+"""The state machine of an env's episodes: open -> closing (the hook runs) -> closed, under one lock.
 
-Everything is decided under the lock and done outside it: hooks, logging and waits never hold it. Starting an
-episode and asking for an action may take time, so they are operations, in ``starting`` and ``asking``.
+Everything is decided under the lock and done outside it: hooks, logging and waits never hold it. Starting an episode
+and asking for an action may take time, so they are operations of their own, in ``start.py`` and ``get_action.py``.
 """
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain
 from types import MappingProxyType
-from typing import Callable
+from typing import Any, Callable
 
-from ..errors import InvalidStepError
+from ..errors import TooManyEpisodesError
 from . import messages
-from .capabilities import Capabilities
-from .clock import Clock, Signal
+from .capabilities import Capabilities, Feature
+from .clock import Clock
 from .history import History
 from .hooks import HOOK_GRACE, HOOK_WAIT, Hook, Hooks
 from .leases import Leases
-from .loop_hooks import running_loop
-from .notices import Notices
-from .records import ByAgent, Record, Step
+from .listeners import Listener
+from .notices import Notices, logger
+from .pauses import Pauses
+from .reaper import Reaper
+from .records import Abort, ByAgent, Ending, Record, Step
 from .reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .slots import Slots
 from .step_queue import ErrorMaker, StepQueue
 from .threads import Workers
 from .turns import AgentId
+from .waiting import Waker
 
 PROPOSED, APPLIED, FALLBACK = "proposed_action", "applied_action", "fallback"  # Keys of infos.
-_REAP_AT_ONCE = 100  # So that a mass expiry does not keep live episodes from the lock.
+_COUNTS = ("started", "rejected", "late_actions", "lost_steps", "unrecorded_steps", *map(str, Outcome))
+_NONE: Mapping[AgentId, Any] = MappingProxyType({})
 
 
 class Lifecycle:
@@ -49,23 +51,36 @@ class Lifecycle:
         clock: Clock | None = None,
     ) -> None:
         self.action_timeout = action_timeout
+        self.rig: str | None = None  # The name that its episodes get, if the env is a named rig.
         self.clock = clock or Clock()
+        self.lock = threading.RLock()  # Re-entrant so that ``interrupted`` can tell who holds it.
         self.notices = Notices(self.clock)
         self.workers = Workers()
-        self.lock = threading.RLock()  # Re-entrant so that ``interrupted`` can tell who holds it.
         self.open: OrderedDict[str, Record] = OrderedDict()
-        self.hooks = Hooks(find_hook, lambda: self.slots.wake(), self.lock, self.clock, self.notices, self.workers)
-        self.slots: Slots = Slots(max_concurrent, on_limit, self.open, self.hooks.closing)
+        self.hooks = Hooks(find_hook, self._hook_returned, self.lock, self.clock, self.notices, self.workers)
+        self.slots = Slots(max_concurrent, on_limit, self.open, self.hooks.closing)
         self.leases = Leases(idle_timeout)
+        self.reaper = Reaper(
+            self.lock,
+            self.clock,
+            self.workers,
+            self.leases,
+            has_work=lambda: bool(self.open) and self.stopped is None,
+            reap=self._close_as_reaped,
+            abort=self._close_as_aborted,
+            start_hooks=self.hooks.start,
+        )
+        self.pauses = Pauses()
         self.history = History()
         self.step_queue = StepQueue(self.lock, self.clock)
         self.capabilities = Capabilities()
-        self.counts = dict.fromkeys(["started", "late_actions", "lost_steps", *map(str, Outcome)], 0)
-        self.stopped: ErrorMaker | None = None  # What every call raises from now on.
+        self.listening: list[Listener] = []
+        self.listeners: list[Callable[[Record], object]] = []
+        # An env stops when it is closed, and also when its run() ends. Then this makes what every call raises.
+        self.stopped: ErrorMaker | None = None
         self.closed = False
-        self.listeners: list[Callable[[Record], object]] = []  # Told of each close, under the lock.
-        self._reaper: Signal | None = None
-        self._expired: list[Record] = []  # Closed; the reaper is to start their hooks.
+        self._counts = dict.fromkeys(_COUNTS, 0)
+        self._stop_wakers: list[Waker] = []
 
     # The driver's calls that never wait for the sampler
 
@@ -74,148 +89,227 @@ class Lifecycle:
             self.renew(episode_id)
 
     def credit(
-        self,
-        episode_id: str,
-        rewards: Mapping[AgentId, float],
-        infos: ByAgent,
-        endings: Mapping[AgentId, bool] | None = None,
+        self, episode_id: str, rewards: Mapping[AgentId, float], infos: ByAgent, endings: Mapping[AgentId, bool] = _NONE
     ) -> None:
         with self.lock:
-            ledger = self.renew(episode_id).ledger
-            kept = ledger.credit(rewards, infos)
+            record = self.renew(episode_id)
+            all_kept = record.turn_buffer.credit(rewards, infos)
             if endings:
-                ledger.flag_done(endings)
-        if not kept:
-            self.notices.once(
-                "late reward",
-                f"Episode {episode_id!r} logged a reward for an agent that finished in an earlier step, so "
-                "it is not trained on. Log an agent's last reward with its done flag, or flag it later.",
-            )
+                record.turn_buffer.flag_done(endings)
+            for listener in self.listening:
+                listener.credited(record, rewards, infos, endings)
+        if not all_kept:
+            self.notices.once("late reward", messages.late_reward(episode_id))
 
     def replace_actions(self, episode_id: str, actions: ByAgent) -> None:
         with self.lock:
             record = self.renew(episode_id)
-            given = record.given
+            given = record.last_action.given
             if given is None or not actions.keys() <= given.keys():
-                last = "there is none" if given is None else f"it had only the agents {list(given)}"
-                raise InvalidStepError(
-                    f"log_applied replaces the last action of episode {episode_id!r}, but {last}. Call it after "
-                    "get_action, and before the next observation."
-                )
-            record.applied = {**(record.applied or {}), **actions}
-            record.ledger.credit({}, {key: {PROPOSED: given[key], APPLIED: actions[key]} for key in actions})
+                raise messages.nothing_to_replace(episode_id, given)
+            record.last_action.replaced(actions)
+            record.turn_buffer.credit({}, {key: {PROPOSED: given[key], APPLIED: actions[key]} for key in actions})
+            for listener in self.listening:
+                listener.replaced(record, actions, False)
+
+    def replace_with_fallback(self, episode_id: str, fallback: ByAgent) -> None:
+        """On a server: the last action reached the client too late."""
+        with self.lock:
+            record = self.renew(episode_id)
+            self.capabilities.require(Feature.FALLBACKS)
+            given = record.last_action.given
+            if given is None or fallback.keys() != given.keys():
+                raise messages.misplaced_fallback()
+            self.note_fallback(record, fallback, self.clock.now())
+            for listener in self.listening:
+                listener.replaced(record, fallback, True)
 
     def end(self, episode_id: str, observations: ByAgent, truncated: bool) -> None:
         with self.lock:
             record = self.renew(episode_id)
-            self.close_episode(record, Outcome.ENDED, "by end_episode()", None, observations, not truncated)
-        self.hooks.run(record)
+            self.close_episode(
+                record, Outcome.ENDED, "by end_episode()", observations=observations, terminated=not truncated
+            )
+        self.hooks.run_and_wait(record)
 
-    def leave(self, record: Record, error: BaseException | None) -> bool:
-        """See to it that ``record`` is closed and its hook has returned. True if this call aborted it."""
+    def end_as_aborted(self, episode_id: str, observations: ByAgent, reason: str, error: BaseException | None) -> None:
+        """On a server: the client has aborted the episode, and may have sent its last observations."""
+        with self.lock:
+            record = self.renew(episode_id)
+            self.close_episode(record, Outcome.ABORTED, reason, error=error, observations=observations)
+        self.hooks.run_and_wait(record)
+
+    def leave_block(self, record: Record, error: BaseException | None) -> bool:
+        """A ``with`` block ends. See that ``record`` is closed and its hook has returned. True if this aborted it."""
         if self.interrupted():
             self.abort_soon(record, error)
             return False
-        aborted = self.abort_own([record], error, "because its `with` block was left without end()")
-        self.hooks.run_elsewhere([record] if record.report else [])  # If Ctrl-C came between the two.
+        aborted = self.abort_and_wait([record], Abort(error, "because its `with` block was left without end()"))
+        self.hooks.start([record])  # Ctrl-C may have come between an earlier close and the start of its hook.
         if self.hooks.running_here is not record:
             self.hooks.wait(record, HOOK_GRACE)
         return aborted
 
+    def start_failed(self, record: Record, error: BaseException) -> None:
+        """``start_episode`` is raising. With Ctrl-C, that can happen just after the episode has opened."""
+        with self.lock:
+            if record.opened_at is None:
+                for listener in self.listening:
+                    listener.start_failed(record)
+                if self.capabilities.closed:
+                    self.capabilities.closed(record)
+                return
+        self.abort_and_wait([record], Abort(error))
+
+    # Aborting
+
+    def abort(self, records: Sequence[Record] | None, why: Abort) -> None:
+        """Abort these episodes, or all that are open. Returns at once; the hooks run on other threads."""
+        with self.lock:
+            self._close_as_aborted(list(self.open.values()) if records is None else records, why)
+            if records is None:  # Ctrl-C may have come between an earlier close and the start of its hook.
+                records = list(self.hooks.closing)
+        self.hooks.start(records)
+
+    def abort_and_wait(self, records: Sequence[Record], why: Abort) -> bool:
+        """For the episodes' own driver, which waits for the first one's hook. False if none was open."""
+        with self.lock:
+            aborted = self._close_as_aborted(records, why)
+        if aborted:
+            self.hooks.start(aborted[1:])
+            self.hooks.run_and_wait(aborted[0])
+        return bool(aborted)
+
     def abort_soon(self, record: Record, error: BaseException | None) -> None:
         """For a caller that may neither wait nor take the lock."""
-        self.workers.submit([partial(self.abort_own, [record], error)])
+        self.workers.submit([partial(self.abort_and_wait, [record], Abort(error))])
 
-    def abort_own(self, records: Sequence[Record], error: BaseException | None, reason: str = "") -> bool:
-        """Abort those of the caller's episodes that are open, and wait for the first one's hook."""
+    # Pausing
+
+    def pause(self, rig: str | None, abort: bool) -> list[Record]:
+        """Hold the starts of one rig, or of all. Returns the episodes that it aborted, with their hooks started."""
+        aborted = []
         with self.lock:
-            records = self._close_as_aborted(records, error, reason)
-        if records:
-            self.hooks.run_elsewhere(records[1:])
-            self.hooks.run(records[0])
-        return bool(records)
+            self.pauses.set(rig, True)
+            self.slots.wake_whole_line()  # A paused start leaves the line, or it would open at the next free slot.
+            if abort:
+                records = [record for record in self.open.values() if rig is None or record.rig == rig]
+                aborted = self._close_as_aborted(records, Abort(None, "because of a pause"))
+        self.hooks.start(aborted)
+        logger.info("%s is paused.", messages.env_or_rig(rig))
+        return aborted
 
-    # The sampler's and the owner's calls
-
-    def impose(self, capabilities: Capabilities) -> None:
-        """Apply a sampler's refusals from now on, and to what the driver has done already."""
+    def resume(self, rig: str | None) -> None:
         with self.lock:
-            for record in self.open.values():
-                capabilities.check_start(record)
-            for step in self.step_queue.unread:
-                record = step.episode
-                fallback = step.late or record.late_run > 0 or bool(record.request and record.request.has_fallback)
-                capabilities.check_start(record)
-                capabilities.check_step([record], step.actions is not None, fallback)
-            self.capabilities = capabilities
-            self._stop_if_enough()
+            self.pauses.set(rig, False)
+        logger.info("%s is resumed.", messages.env_or_rig(rig))
 
-    def abort(self, records: Sequence[Record] | None, error: BaseException | None, reason: str = "") -> None:
-        """Abort these episodes, or all that are open. The hooks run on other threads."""
-        with self.lock:
-            self._close_as_aborted(list(self.open.values()) if records is None else records, error, reason)
-            # Ctrl-C can land between a close and its hook, so every closing episode is offered again.
-            records = list(self.hooks.closing) if records is None else [r for r in records if r.report]
-        self.hooks.run_elsewhere(records)
+    # Stopping
 
     def close(self, cause: BaseException | None = None) -> None:
         """Abort every episode, and answer all blocked and later calls with ``EnvClosedError``."""
+        why = Abort(cause, "because the env was closed")
         with self.lock:
             self.closed = True
             self._stop(messages.env_closed)
-            self._close_as_aborted(list(self.open.values()), cause, "because the env was closed")
-        self.abort(None, None)
+            self._close_as_aborted(list(self.open.values()), why)
+        self.abort(None, why)
 
     def driver_stopped(self, cause: BaseException | None) -> None:
         """As ``close``, with ``DriverStoppedError``. ``cause`` is what ``run()`` raised."""
-        make_error = messages.driver_stopped(cause)
+        why, make_error = Abort(cause, "because run() returned"), messages.driver_stopped(cause)
         with self.lock:
             if not self.closed:
                 self._stop(make_error)
-            self._close_as_aborted(list(self.open.values()), cause, "because run() returned")
-        self.abort(None, None)
+            self._close_as_aborted(list(self.open.values()), why)
+        self.abort(None, why)
 
     def wait_for_hooks(self) -> bool:
-        """After a stop: wait for the hooks, then let the sampler hear of it. False if a hook is stuck."""
-        # Called from a hook, this must wait for no other: that one may be in here too.
-        returned = bool(self.hooks.running_here) or self.hooks.wait(None, HOOK_WAIT)
+        """After a stop: wait for the hooks, and only then let the sampler hear of the stop. False if one is stuck."""
+        # A hook that closes the env waits for no other, since two hooks that did so would wait for each other.
+        returned = self.hooks.running_here is not None or self.hooks.wait(None, HOOK_WAIT)
         with self.lock:
             assert self.stopped is not None
             self.step_queue.end(self.stopped)
         if not returned:
-            self.hooks.report_stuck()
+            self.warn_of_stuck_hooks()
         return returned
+
+    def hooks_need_this_loop(self) -> bool:
+        """After a stop: whether a hook must run on this thread's asyncio loop, so that to wait here would block it."""
+        with self.lock:
+            records = [*self.open.values(), *self.hooks.closing]
+        return self.hooks.need_this_loop(records)
+
+    def tell_listeners_closed(self) -> None:
+        for listener in list(self.listening):
+            try:
+                listener.env_closed()
+            except Exception:  # The device must still be released.
+                logger.exception("%s failed to close.", type(listener).__name__)
+
+    def on_stop(self, waker: Waker) -> None:
+        with self.lock:
+            if self.stopped:
+                waker()
+            else:
+                self._stop_wakers.append(waker)
 
     def disown(self) -> None:
         """In a forked child: the episodes and their hooks are the parent's, and every call raises."""
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self.closed, self.stopped = True, messages.forked
-        for table in (
-            self.open,
-            self.hooks.closing,
-            self.slots.line,
-            self.step_queue.unread,
-            self.step_queue.unanswered,
-        ):
-            table.clear()
+        self.open.clear()
+        self.hooks.closing.clear()
+        self.slots.line.clear()
+        self.pauses.waiting.clear()
+        self.listening.clear()
+        self.step_queue.unread.clear()
+        self.step_queue.unanswered.clear()
         self.step_queue.end(messages.forked)
 
     def interrupted(self) -> bool:
-        """Whether this thread is in a signal handler or finalizer that broke into what a hook needs."""
+        """Whether this thread is in a signal handler or finalizer that broke into code which holds one of our locks.
+
+        To go on would change the tables under the interrupted code, and to wait for a hook would deadlock.
+        """
         locked: bool = self.lock._is_owned()  # type: ignore[attr-defined]
         return locked or self.workers.needs_this_thread() or self.notices.locked_here()
 
-    def hooks_need_this_loop(self) -> bool:
-        loop = running_loop()
-        if loop is None or not self.hooks.is_async:
-            return False
+    # The sampler's other calls, and questions
+
+    def set_capabilities(self, capabilities: Capabilities) -> None:
+        """Refuse what the sampler lacks from now on. Raises if the driver has done any of it already."""
         with self.lock:
-            return any(record.loop is loop for record in chain(self.open.values(), self.hooks.closing))
+            for record in self.open.values():
+                capabilities.check_start(record)
+            for step in self.step_queue.unread:
+                record, call = step.episode, step.episode.progress.call
+                fell_back = step.late or record.last_action.fallbacks_in_a_row > 0
+                may_fall_back = call is not None and call.has_fallback
+                capabilities.check_start(record)
+                capabilities.check_step([record], step.actions is not None, fell_back or may_fall_back)
+            self.capabilities = capabilities
+            self._stop_if_enough_episodes()
+
+    def release_slot(self, record: Record) -> None:
+        with self.lock:
+            self.slots.release(record)
+
+    def count(self, name: str, number: int) -> None:
+        """Add to a field of ``EpisodeStats``."""
+        with self.lock:
+            self._counts[name] += number
 
     def stats(self) -> EpisodeStats:
         with self.lock:
-            queues = {"waiting": len(self.slots.line), "unread_steps": len(self.step_queue.unread)}
-            return EpisodeStats(open=len(self.open), rejected=self.slots.rejected, **queues, **self.counts)
+            return EpisodeStats(
+                open=len(self.open),
+                waiting=self.waiting_starts,
+                unread_steps=len(self.step_queue.unread),
+                paused=self.pauses.whole_env,
+                **self._counts,
+            )
 
     def open_episodes(self) -> list[OpenEpisode]:
         """Oldest first."""
@@ -224,34 +318,68 @@ class Lifecycle:
         now = self.clock.now()
         return [record.describe(now) for record in records]
 
-    # Transitions. The caller holds the lock.
+    def warn_of_stuck_hooks(self) -> None:
+        with self.lock:
+            at_a_client = next(iter(self.slots.closing_at_clients), None)
+        self.hooks.warn_if_stuck(at_a_client)
 
-    def admit(self, record: Record) -> None:
-        record.began = record.touched = self.clock.now()
+    # Transitions and checks, for the operations. The caller holds the lock.
+
+    @property
+    def waiting_starts(self) -> int:
+        return len(self.slots.line) + len(self.pauses.waiting)
+
+    def raise_if_stopped(self) -> None:
+        if self.stopped:
+            raise self.stopped()
+
+    def check_start(self, record: Record) -> None:
+        self.raise_if_stopped()
+        if record.episode_id in self.open:
+            raise messages.already_started(self.open[record.episode_id])
+        if record.episode_id in self.history.closed:
+            raise self.history.error(record.episode_id, self.clock.now())
+        self.capabilities.check_start(record)
+
+    def rejected(self, error: TooManyEpisodesError) -> TooManyEpisodesError:
+        self._counts["rejected"] += 1
+        return error
+
+    def open_episode(self, record: Record) -> None:
+        now = self.clock.now()
+        record.opened_at = now
         self.open[record.episode_id] = record
-        self.counts["started"] += 1
-        self.leases.renew(record, record.began)
+        self._counts["started"] += 1
+        self.leases.renew(record, now)
+        self.slots.opened(record)
+        for listener in self.listening:
+            listener.opened(record, now)
+        if record.abort_when_open is not None:
+            self._close_as_aborted([record], record.abort_when_open)
 
     def renew(self, episode_id: str) -> Record:
-        """The open episode of that id, with a fresh lease."""
+        """The open episode of that id, with a fresh lease. Each call of the driver's begins here."""
         if self.stopped:
             raise self.stopped()
         now = self.clock.now()
         try:
             record = self.open[episode_id]
-        except (KeyError, TypeError):
+        except (KeyError, TypeError):  # The second is for an id that has no hash, such as a list.
             raise self.history.error(episode_id, now) from None
-        if record.pending is None:
-            if now - record.touched >= self.leases.length and self.expire(record, now):
+        if record.progress.pending is None:  # Otherwise another thread waits for its action, and it has no lease.
+            if self.leases.expired(record, now):
+                self.reaper.reap_if_expired(record, now)
                 raise self.history.error(episode_id, now)
             self.leases.renew(record, now)
         return record
 
     def mark_late(self, record: Record, fallback: ByAgent) -> None:
-        record.applied = fallback
-        record.ledger.credit({}, {agent_id: {FALLBACK: True} for agent_id in fallback})
-        record.late_run += 1
-        self.counts["late_actions"] += 1
+        self.note_fallback(record, fallback, self.clock.now())
+
+    def note_fallback(self, record: Record, fallback: ByAgent, since: float) -> None:
+        record.last_action.fell_back(fallback, since)
+        record.turn_buffer.credit({}, {agent_id: {FALLBACK: True} for agent_id in fallback})
+        self._counts["late_actions"] += 1
 
     def close_episode(
         self,
@@ -259,104 +387,88 @@ class Lifecycle:
         outcome: Outcome,
         reason: str,
         error: BaseException | None = None,
-        observations: ByAgent = MappingProxyType({}),
+        observations: ByAgent = _NONE,
+        raised: bool = False,
         terminated: bool = False,
     ) -> None:
-        """Move it from open to closing. The caller sees to its hook, once the lock is released."""
-        unanswered: ByAgent = {}
-        pending, request = record.pending, record.request
-        if pending and request:
-            request.deliver(record, {})
-            if self.step_queue.withdraw(pending):
-                record.ledger.retract(pending.turns)
-                record.applied = pending.applied
-            else:
-                unanswered = pending.turns
-        record.pending = record.request = None
-        turns = record.ledger.finish(
-            observations, terminated=terminated, abandoned=outcome is not Outcome.ENDED, unanswered=unanswered
-        )
-        if turns:
-            late = record.late_run > 0 and record.applied is not None
-            self.step_queue.put(Step(record, turns, record.steps, True, applied=record.applied, late=late))
+        """Move it from open to closing. Every episode closes here. The caller starts its hook, without the lock."""
+        # A step whose action never reached the driver does not count.
+        steps = record.progress.made - 1 if record.progress.pending else record.progress.made
+        self._queue_last_step(record, outcome, observations, terminated)
 
-        now = record.touched = self.clock.now()
-        record.steps -= pending is not None
-        record.reason = reason
-        episode_id, earned, counter = record.episode_id, record.ledger.total_reward, outcome.value
-        report = EpisodeReport(episode_id, outcome, record.steps, earned, now - record.began, error, record.started_at)
-        # No call from here to the count, so that Ctrl-C cannot come between these lines.
-        record.report = report
+        now, count = self.clock.now(), outcome.value
+        duration = now - (record.opened_at or 0.0)
+        total_reward = record.turn_buffer.total_reward
+        report = EpisodeReport(record.episode_id, outcome, steps, total_reward, duration, error, record.started_at)
+        ending = Ending(report, reason, now, raised)
+        # Python handles Ctrl-C only at a call or a loop's turn. There is none in these six lines, so the episode is
+        # always in exactly one table, and counted once.
+        record.ending = ending
         self.hooks.closing[record] = None
-        del self.open[episode_id]
+        del self.open[record.episode_id]
         if record in self.leases.idle:
             del self.leases.idle[record]
-        self.counts[counter] += 1
-        self.history.add(record, outcome, now)
-        for listener in self.listeners:
-            listener(record)
-        if self.capabilities.closed:
-            self.capabilities.closed(record)
-        self._stop_if_enough()
+        self._counts[count] += 1
 
-    def _close_as_aborted(self, records: Sequence[Record], error: BaseException | None, reason: str) -> list[Record]:
+        self.reaper.unwatch_task(record)
+        self.history.add(ending)
+        for listener in self.listening:
+            listener.closed(record, observations, terminated, now)
+        for tell in filter(None, [*self.listeners, self.capabilities.closed]):
+            tell(record)
+        self._stop_if_enough_episodes()
+
+    def _queue_last_step(self, record: Record, outcome: Outcome, observations: ByAgent, terminated: bool) -> None:
+        """Wake a call that waits for an action, and give the sampler the step that ends the episode."""
+        progress, last_action = record.progress, record.last_action
+        unanswered: ByAgent = {}
+        if progress.pending and progress.call:
+            progress.call.deliver(record, {})
+            if self.step_queue.withdraw(progress.pending):
+                record.turn_buffer.retract(progress.pending.turns)
+                last_action.taken_back(progress.pending)
+            else:
+                unanswered = progress.pending.turns
+        progress.end_waiting()
+        turns = record.turn_buffer.finish(
+            observations, terminated=terminated, abandoned=outcome is not Outcome.ENDED, unanswered=unanswered
+        )
+        if turns:  # There are none if no agent has acted.
+            last = Step(record, turns, progress.made, last=True, applied=last_action.applied, late=last_action.late)
+            self.step_queue.put(last)
+
+    def _close_as_reaped(self, record: Record) -> None:
+        self.close_episode(record, Outcome.REAPED, f"after idle_timeout={self.leases.length:g} s with no call")
+
+    def _close_as_aborted(self, records: Sequence[Record], why: Abort) -> list[Record]:
+        """Returns those that it closed. One whose lease had ended is reaped instead."""
         now, aborted = self.clock.now(), []
-        if error is not None and records:
-            reason = f"by {messages.brief(error)}"
+        reason = f"by {messages.brief(why.error)}" if why.error is not None and records else why.reason
         for record in records:
-            if self.open.get(record.episode_id) is record and not self.expire(record, now):
-                self.close_episode(record, Outcome.ABORTED, reason, error)
+            if record.opened_at is None:  # The link broke after the server had let it start.
+                record.abort_when_open = record.abort_when_open or why
+            elif self.open.get(record.episode_id) is record and not self.reaper.reap_if_expired(record, now):
+                self.close_episode(record, Outcome.ABORTED, reason, error=why.error, raised=why.raised)
                 aborted.append(record)
         return aborted
 
+    def _hook_returned(self, record: Record) -> None:
+        self.slots.hook_returned(record)
+        for listener in self.listening:
+            listener.hook_returned(record)
+
     def _stop(self, make_error: ErrorMaker) -> None:
         self.stopped = make_error
-        for waker in self.slots.line.values():
-            waker()
-        if self._reaper:
-            self._reaper.put()
+        self.slots.wake_whole_line()
+        self.pauses.wake_all()
+        self.reaper.wake()
+        while self._stop_wakers:
+            self._stop_wakers.pop()()
 
-    def _stop_if_enough(self) -> None:
-        enough = self.capabilities.episodes
-        if enough is not None and not self.stopped and self.counts["started"] - len(self.open) >= enough:
+    def _stop_if_enough_episodes(self) -> None:
+        """For ``play(episodes=n)``. To stop a moment later would let the driver begin one more."""
+        enough, closed_so_far = self.capabilities.episodes, self._counts["started"] - len(self.open)
+        if enough is not None and closed_so_far >= enough and not self.stopped:
             self.closed = True
             self._stop(messages.env_closed)
             self.step_queue.end(messages.env_closed)
-
-    # Reaping
-
-    def ensure_reaper(self) -> None:
-        if self.leases.length < math.inf and self._reaper is None and not self.workers.spawn(self._reap, "reaper"):
-            raise RuntimeError("Cannot start the thread that reaps episodes: the system has none left.")
-
-    def expire(self, record: Record, now: float) -> bool:
-        """Expiry is final, whoever notices first. The reaper is due as well, so nothing needs to wake it."""
-        if not self.leases.expired(record, now):
-            return False
-        self._expired.append(record)
-        self.close_episode(record, Outcome.REAPED, f"after idle_timeout={self.leases.length:g} s with no call")
-        return True
-
-    def _reap(self) -> None:
-        signal = Signal()
-        with self.lock:
-            if self._reaper:
-                return  # Two starts came at once.
-            self._reaper = signal
-        while True:
-            with self.lock:
-                now = self.clock.now()
-                for _ in range(_REAP_AT_ONCE):
-                    idlest = self.leases.idlest
-                    if idlest is None or not self.expire(idlest, now):
-                        break
-                expired, self._expired = self._expired, []
-                # After a stop no episode opens, and whoever stopped the env closes the rest.
-                finished = not self.open or self.stopped is not None
-                if finished:
-                    self._reaper = None
-                deadline = self.leases.next_expiry(now)
-            self.hooks.run_elsewhere([record for record in expired if record.report])
-            if finished:
-                return
-            self.clock.wait(signal, deadline)

@@ -1,4 +1,4 @@
-"""Runs an ``async def`` hook on the loop that started its episode, or on a fresh one if that is gone."""
+"""Runs an ``async def`` hook on the loop that started its episode, or on a fresh loop if that one has stopped."""
 
 from __future__ import annotations
 
@@ -10,37 +10,43 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Callable
 
+from . import messages
 from .clock import Clock, Signal
 from .notices import Notices
 from .records import Record
 from .threads import Workers
-from .waiting import here
+from .waiting import awaiting_task
 
 LOOP_PATIENCE = 1.0  # A loop that has not begun a hook by then is reported.
-_LOOK_EVERY = 0.05  # Nothing tells another thread that a loop has stopped.
+_POLL_INTERVAL = 0.05  # asyncio has no way to tell another thread that a loop has stopped.
 
-_inside: ContextVar[object] = ContextVar("the task of the hook that scheduled this", default=None)
+# The hook's task, as seen by the hook itself and by the callbacks that it schedules, such as its timeouts.
+_own_task: ContextVar[object] = ContextVar("the task of this hook", default=None)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
     return asyncio._get_running_loop()
 
 
-class _Job:
+class _AsyncHook:
+    """One hook, from when it is sent to a loop until it has finished."""
+
     def __init__(
-        self, record: Record, hook: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
+        self, record: Record, run: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
     ) -> None:
-        self.record, self.hook, self.finish = record, hook, finish
-        self.loop: Any = None  # Set by the loop that begins it.
-        self.task: object = None  # A loop holds its tasks weakly.
-        self.reported = False
+        self.record = record
+        self.run = run
+        self.finish = finish
+        self.begun_on: Any = None  # The loop that has begun it. Two may be asked, and only the first runs it.
+        self.task: object = None  # Kept here, since a loop holds its tasks only weakly.
+        self.warned = False
 
 
 class _HookTask(asyncio.Task):  # type: ignore[type-arg]
-    """Only the hook's own timeouts can cancel it: not the end of ``asyncio.run``, nor a sweep of all tasks."""
+    """Only the hook's own timeouts can cancel it. The end of ``asyncio.run`` would, with the motor still on."""
 
     def cancel(self, *args: Any, **kwargs: Any) -> bool:
-        return _inside.get() is self and super().cancel(*args, **kwargs)
+        return _own_task.get() is self and super().cancel(*args, **kwargs)
 
 
 class LoopHooks:
@@ -49,81 +55,85 @@ class LoopHooks:
         self._notices = notices
         self._workers = workers
         self._lock = threading.RLock()
-        self._jobs: dict[_Job, None] = {}  # Those that were sent to an episode's loop, until they finish.
-        self._watcher: Signal | None = None
+        self._unfinished: dict[_AsyncHook, None] = {}
+        self._watcher: Signal | None = None  # Wakes the thread of ``watch``. None while there is none.
 
     def run(
-        self, record: Record, hook: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
+        self, record: Record, run: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
     ) -> None:
         """Returns at once. ``finish`` is called once, with what the hook raised."""
-        job = _Job(record, hook, finish)
+        hook = _AsyncHook(record, run, finish)
         with self._lock:
-            self._jobs[job] = None
+            self._unfinished[hook] = None
         if record.loop is None or not record.loop.is_running():
-            self._run_on_fresh_loop([job])
+            self._run_on_fresh_loops([hook])
             return
-        with contextlib.suppress(RuntimeError):  # It has just closed, as the watcher will find.
-            record.loop.call_soon_threadsafe(self._make_task, job)
-        if record.loop is not here.loop:  # Otherwise a task of that loop awaits the hook, which keeps it running.
+        with contextlib.suppress(RuntimeError):  # The loop has just closed, as the watching thread will find.
+            record.loop.call_soon_threadsafe(self._make_task, hook)
+        if record.loop is not awaiting_task.loop:  # Otherwise a task awaits the hook, which keeps that loop running.
             self.watch()
 
     def watch(self) -> None:
-        """Have a thread look after the hooks that are under way, in case their loops stop or block."""
+        """Have a thread look after the unfinished hooks, in case their loops stop or block."""
         with self._lock:
-            if self._watcher is not None or not self._jobs:
+            if self._watcher is not None or not self._unfinished:
                 return
             signal = self._watcher = Signal()
         if not self._workers.spawn(partial(self._watch, signal), "loops"):
             self._watcher = None
 
-    def _make_task(self, job: _Job) -> None:
-        job.task = _HookTask(self._perform(job), loop=job.record.loop)
+    def _make_task(self, hook: _AsyncHook) -> None:
+        hook.task = _HookTask(self._perform(hook), loop=hook.record.loop)
 
-    def _run_on_fresh_loop(self, jobs: list[_Job]) -> None:
-        self._workers.submit([partial(lambda job: asyncio.run(self._perform(job)), job) for job in jobs])
+    def _run_on_fresh_loops(self, hooks: list[_AsyncHook]) -> None:
+        def run(hook: _AsyncHook) -> None:
+            asyncio.run(self._perform(hook))
 
-    async def _perform(self, job: _Job) -> None:
+        self._workers.submit([partial(run, hook) for hook in hooks])
+
+    async def _perform(self, hook: _AsyncHook) -> None:
         with self._lock:
-            if job.loop is not None:
+            if hook.begun_on is not None:
                 return
-            job.loop = asyncio.get_running_loop()
+            hook.begun_on = asyncio.get_running_loop()
         try:
-            _inside.set(job.task)
-            await job.hook()
+            _own_task.set(hook.task)
+            await hook.run()
         except BaseException as error:
-            self._finish(job, error)
+            self._finish(hook, error)
             if isinstance(error, KeyboardInterrupt):  # It is meant for the program, whose loop this is.
                 raise
         else:
-            self._finish(job, None)
+            self._finish(hook, None)
 
-    def _finish(self, job: _Job, failure: BaseException | None) -> None:
+    def _finish(self, hook: _AsyncHook, failure: BaseException | None) -> None:
         with self._lock:
-            if job not in self._jobs:
+            if hook not in self._unfinished:
                 return
-            del self._jobs[job]
-            if not self._jobs and self._watcher is not None:
+            del self._unfinished[hook]
+            if not self._unfinished and self._watcher is not None:
                 self._watcher.put()
-        job.finish(failure)
+        hook.finish(failure)
 
     def _watch(self, signal: Signal) -> None:
         while True:
             with self._lock:
-                if not self._jobs:
+                if not self._unfinished:
                     self._watcher = None
                     return
-                jobs = [job for job in self._jobs if job.record.loop is not None]
+                hooks = [hook for hook in self._unfinished if hook.record.loop is not None]
             now = self._clock.now()
-            self._run_on_fresh_loop([job for job in jobs if job.loop is None and not job.record.loop.is_running()])
-            for job in jobs:
-                if job.loop is not None and job.loop.is_closed():
-                    self._finish(job, RuntimeError("Its loop was closed before it had finished."))
-                elif job.loop is None and not job.reported and now >= job.record.touched + LOOP_PATIENCE:
-                    job.reported = True
-                    self._notices.rationed(
-                        "blocked loop",
-                        f"The async on_episode_closed of episode {job.record.episode_id!r} has waited "
-                        f"{LOOP_PATIENCE:g} s for the loop of thread {job.record.thread!r}, so the device is not safe "
-                        "yet. Find what blocks that loop; a plain `def` hook needs none.",
-                    )
-            self._clock.wait(signal, now + _LOOK_EVERY)
+            not_begun = [hook for hook in hooks if hook.begun_on is None]
+            self._run_on_fresh_loops([hook for hook in not_begun if not hook.record.loop.is_running()])
+            for hook in hooks:
+                if hook.begun_on is None:
+                    self._warn_if_loop_is_blocked(hook, now)
+                elif hook.begun_on.is_closed():
+                    self._finish(hook, RuntimeError("Its loop was closed before it had finished."))
+            self._clock.wait(signal, now + _POLL_INTERVAL)
+
+    def _warn_if_loop_is_blocked(self, hook: _AsyncHook, now: float) -> None:
+        ending = hook.record.ending
+        if ending is not None and now >= ending.at + LOOP_PATIENCE and not hook.warned:
+            hook.warned = True
+            self._notices.rationed("blocked loop", messages.blocked_loop(hook.record, LOOP_PATIENCE))

@@ -1,4 +1,4 @@
-"""The lifecycle's longer messages."""
+"""The core's errors and warnings, so that their wording does not crowd its logic."""
 
 from __future__ import annotations
 
@@ -6,15 +6,29 @@ import traceback
 from collections.abc import Sequence
 from typing import Callable
 
-from ..errors import ActionTimeoutError, DriverStoppedError, EnvClosedError, UnsupportedError
-from .records import Record
-from .reports import Outcome
+from ..errors import (
+    ActionTimeoutError,
+    DriverStoppedError,
+    EnvClosedError,
+    EpisodeClosedError,
+    InvalidStepError,
+    LinkLostError,
+    TooManyEpisodesError,
+    UnsupportedError,
+)
+from .notices import printable
+from .records import ByAgent, Record
+from .reports import EpisodeReport, Outcome
+
+_LONGEST_REASON = 300
+
+# Starts that are refused
 
 
-def limit_reached(limit: int, holders: Sequence[Record], total: int, waiting: int, now: float) -> str:
+def limit_reached(limit: int, holders: Sequence[Record], total: int, waiting: int, now: float) -> TooManyEpisodesError:
     lines = [f"Too many concurrent episodes: max_concurrent={limit}, and {total} hold a slot:"]
     for holder in holders:
-        closing = " (closed, but its on_episode_closed is still running)" if holder.report else ""
+        closing = " (closed, but its on_episode_closed is still running)" if holder.ending else ""
         lines.append(f"  {holder.describe(now)}{closing}")
     if total > len(holders):
         lines.append(f"  and {total - len(holders)} more, which open_episodes() lists")
@@ -24,21 +38,69 @@ def limit_reached(limit: int, holders: Sequence[Record], total: int, waiting: in
         "End each episode, which `with self.episode()` does on every path; or raise max_concurrent; or set "
         "on_limit to 'wait' (with a longer timeout) or 'evict'; or shorten idle_timeout."
     )
-    return "\n".join(lines)
+    return TooManyEpisodesError("\n".join(lines))
 
 
-def already_closed(episode_id: str, outcome: Outcome, reason: str, ago: float) -> str:
-    return (
-        f"Episode {episode_id!r} has already completed: it was {outcome} {ago:.1f} s ago, {reason}. "
+def paused() -> TooManyEpisodesError:
+    error = TooManyEpisodesError(
+        "The episode did not start: the rig is paused, and was not resumed in time. Call resume(), or run "
+        "`safe-external-env resume`; or pass a longer timeout."
+    )
+    error.paused = True
+    return error
+
+
+def already_started(record: Record) -> InvalidStepError:
+    text = f"is already started, at {record.started_at}. Pass another id, or None for a fresh one."
+    return _invalid(record.episode_id, f"Episode {record.episode_id!r} {text}")
+
+
+# Other calls that are refused
+
+
+def already_closed(episode_id: str, outcome: Outcome, reason: str, ago: float, link_lost: bool) -> EpisodeClosedError:
+    error = (LinkLostError if link_lost else EpisodeClosedError)(
+        f"Episode {episode_id!r} has already completed: it was {outcome} {ago:.1f} s ago, {reason.rstrip('.')}. "
         "Start a new episode, with a new id."
     )
+    error.episode_id, error.outcome, error.reason = episode_id, outcome, reason
+    return error
 
 
-def not_found(episode_id: object) -> str:
-    return (
+def not_found(episode_id: object) -> EpisodeClosedError:
+    error = EpisodeClosedError(
         f"Episode {episode_id!r} not found: it was never started, or so many others have closed since it did "
         "that it is forgotten. Pass an id that start_episode() returned."
     )
+    error.episode_id = episode_id
+    return error
+
+
+def already_waiting(episode_id: str) -> InvalidStepError:
+    return _invalid(
+        episode_id,
+        f"Episode {episode_id!r} is already waiting for an action in another thread or task. An episode takes one "
+        "step at a time; give each its own.",
+    )
+
+
+def nothing_to_replace(episode_id: str, given: ByAgent | None) -> InvalidStepError:
+    last = "there is none" if given is None else f"it had only the agents {list(given)}"
+    return _invalid(
+        episode_id,
+        f"log_applied replaces the last action of episode {episode_id!r}, but {last}. Call it after get_action, and "
+        "before the next observation.",
+    )
+
+
+def misplaced_fallback() -> InvalidStepError:
+    return InvalidStepError("A fallback replaces the last action, of every agent that had one. Send it so.")
+
+
+def _invalid(episode_id: str, text: str) -> InvalidStepError:
+    error = InvalidStepError(text)
+    error.episode_id = episode_id
+    return error
 
 
 def no_action(bound: str, remedy: str) -> ActionTimeoutError:
@@ -48,31 +110,20 @@ def no_action(bound: str, remedy: str) -> ActionTimeoutError:
     )
 
 
-def stuck_hook(record: Record, seconds: float, line: str) -> str:
-    return (
-        f"on_episode_closed is still running for episode {record.episode_id!r}, {seconds:.0f} s after it closed, "
-        f"{line}. The episode holds its slot until the hook returns, and the device may not be safe. Give "
-        "whatever the hook waits for a timeout."
+def too_many_fallbacks(steps: int) -> ActionTimeoutError:
+    return ActionTimeoutError(
+        f"No action came in {steps:,} steps, and no more of them can be kept for the sampler, so the episode was "
+        "aborted. See that something samples, or use realtime=True."
     )
+
+
+# An env that has stopped
 
 
 def forked() -> UnsupportedError:
     return UnsupportedError(
         "This env belongs to the parent process: a forked child has a copy, which no sampler serves. Build an env "
         "in the child, call the parent's from a thread, or reach it with PolicyServer and PolicyClient."
-    )
-
-
-def taken_away(record: Record, outcome: Outcome) -> str:
-    remedy = (
-        "If the driver is only slow, raise idle_timeout or call keep_alive()."
-        if outcome is Outcome.REAPED
-        else "If it was still in use, raise max_concurrent."
-    )
-    return (
-        f"Episode {record.episode_id!r} was {outcome} {record.reason}. Thread {record.thread!r} started it "
-        f"at {record.started_at}, and it took {record.steps} steps. If the driver forgot end_episode(), "
-        f"use `with self.episode()` there. {remedy}"
     )
 
 
@@ -100,6 +151,56 @@ def driver_stopped(cause: BaseException | None) -> Callable[[], DriverStoppedErr
     return make
 
 
+# Lines for the log
+
+
 def brief(error: BaseException) -> str:
+    """An error's type and message, short enough for the reason of an abort."""
     text = traceback.format_exception_only(type(error), error)[-1].strip()
-    return text if len(text) <= 300 else text[:300] + "..."
+    return text if len(text) <= _LONGEST_REASON else text[:_LONGEST_REASON] + "..."
+
+
+def env_or_rig(rig: str | None) -> str:
+    return "The env" if rig is None else f"Rig {rig!r}"
+
+
+def aborted(record: Record, report: EpisodeReport) -> str:
+    of_rig = "" if record.rig is None else f" of rig {record.rig!r}"
+    reason = printable(record.reason).rstrip(".")
+    return f"Episode {record.episode_id!r}{of_rig} was aborted after {report.steps} steps, {reason}."
+
+
+def leaked(record: Record, report: EpisodeReport) -> str:
+    remedy = (
+        "If the driver is only slow, raise idle_timeout or call keep_alive()."
+        if report.outcome is Outcome.REAPED
+        else "If it was still in use, raise max_concurrent."
+    )
+    return (
+        f"Episode {record.episode_id!r} was {report.outcome} {record.reason}. Thread {record.thread!r} started it "
+        f"at {record.started_at}, and it took {report.steps} steps. If the driver forgot end_episode(), "
+        f"use `with self.episode()` there. {remedy}"
+    )
+
+
+def late_reward(episode_id: str) -> str:
+    return (
+        f"Episode {episode_id!r} logged a reward for an agent that finished in an earlier step, so it is not "
+        "trained on. Log an agent's last reward with its done flag, or flag it later."
+    )
+
+
+def stuck_hook(record: Record, seconds: float, where: str) -> str:
+    return (
+        f"on_episode_closed is still running for episode {record.episode_id!r}, {seconds:.0f} s after it closed, "
+        f"{where}. The episode holds its slot until the hook returns, and the device may not be safe. Give "
+        "whatever the hook waits for a timeout."
+    )
+
+
+def blocked_loop(record: Record, seconds: float) -> str:
+    return (
+        f"The async on_episode_closed of episode {record.episode_id!r} has waited {seconds:g} s for the loop of "
+        f"thread {record.thread!r}, so the device is not safe yet. Find what blocks that loop; a plain `def` hook "
+        "needs none."
+    )

@@ -13,6 +13,11 @@ BURST = 10
 PERIOD = 60.0
 
 
+def printable(text: str) -> str:
+    """Users' text, with line breaks and escape codes spelled out, so that it cannot forge a line or move a cursor."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 class Notices:
     """One env's warnings. Logging can block, so never call this under the lifecycle's lock."""
 
@@ -20,7 +25,7 @@ class Notices:
         self._clock = clock
         self._lock = threading.RLock()
         self._said: set[str] = set()
-        self._windows: dict[str, tuple[float, int]] = {}
+        self._windows: dict[str, tuple[float, int]] = {}  # By topic: when its period began, and its messages.
 
     def locked_here(self) -> bool:
         return bool(self._lock._is_owned())  # type: ignore[attr-defined]
@@ -36,8 +41,13 @@ class Notices:
             self._said.add(topic)
         logger.warning("%s (This warning is shown once.)", message)
 
-    def rationed(self, topic: str, message: str, error: BaseException | None = None) -> None:
-        """Log up to ``BURST`` messages on ``topic`` in ``PERIOD`` seconds, and count the rest."""
+    def rationed(
+        self, topic: str, message: str, error: BaseException | None = None, level: int = logging.WARNING
+    ) -> None:
+        """Log up to ``BURST`` messages on ``topic`` in ``PERIOD`` seconds, and count the rest.
+
+        With an ``error``, the level is ERROR, and its traceback is logged too.
+        """
         now = self._clock.now()
         with self._lock:
             opened, count = self._windows.get(topic, (now, 0))
@@ -49,4 +59,4 @@ class Notices:
         if count == BURST - 1:
             message += f" (More like this are not logged for {opened + PERIOD - now:.0f} s.)"
         if count < BURST:
-            logger.log(logging.ERROR if error else logging.WARNING, "%s", message, exc_info=error)
+            logger.log(logging.ERROR if error else level, "%s", message, exc_info=error)

@@ -1,83 +1,195 @@
-"""What the lifecycle keeps for an episode, and what it hands to a sampler."""
+"""What the core keeps for one episode (a ``Record``), and what it hands to a sampler (a ``Step``).
+
+These records live in memory, until the episode has closed. Recordings on disk are another thing: see ``recording/``.
+"""
 
 from __future__ import annotations
 
 import sys
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
-from numpy import ndarray
+import numpy as np
 
 from .reports import EpisodeReport, OpenEpisode
-from .turns import AgentId, Ledger, Turn
-
-if TYPE_CHECKING:
-    from .get_action import Ask
+from .turns import AgentId, Turn, TurnBuffer
 
 ByAgent = Mapping[AgentId, Any]
 Chooser = Literal["policy", "driver"]
 
 
 class Record:
-    """One episode. Samplers key their state by the record, because an id may come back.
+    """One episode. Samplers key their state by the record, because an old id may be used again.
 
-    A sampler reads the constructor's arguments, ``index`` and ``report``, and may write ``memory``.
+    A sampler reads the constructor's arguments, ``index``, ``report`` and ``reason``, and writes only ``memory``.
+    All else changes under the lifecycle's lock, and each field has one writer, which is named beside it.
+
+    Args:
+        started_at: The ``file:line`` of the user's code that started it.
+        rig: The name of the rig that drives it, if that has one.
+        hold_slot: Its real hook runs on another machine, so it keeps its slot until ``Slots.release``.
     """
 
-    __slots__ = (
-        "answered",
-        "applied",
-        "began",
-        "episode_id",
-        "explore",
-        "given",
-        "hook_started",
-        "index",
-        "late_run",
-        "late_since",
-        "ledger",
-        "loop",
-        "memory",
-        "pending",
-        "raises",
-        "read",
-        "reason",
-        "report",
-        "request",
-        "started_at",
-        "steps",
-        "thread",
-        "touched",
-        "training_enabled",
-    )
-
-    def __init__(self, episode_id: str, training_enabled: bool, started_at: str, explore: bool = True) -> None:
+    def __init__(
+        self,
+        episode_id: str,
+        training_enabled: bool,
+        started_at: str,
+        explore: bool = True,
+        *,
+        rig: str | None = None,
+        hold_slot: bool = False,
+        loop: Any = None,
+    ) -> None:
         self.episode_id = episode_id
         self.training_enabled = training_enabled
         self.started_at = started_at
         self.explore = explore
-        self.index = -1  # From its first taken step to its last: small, and unique among such episodes.
-        self.memory: Any = None  # The policy's, for recurrent state.
-        self.report: EpisodeReport | None = None  # Set when the episode closes.
-
+        self.rig = rig
+        self.hold_slot = hold_slot
         self.thread = threading.current_thread().name
-        self.loop: Any = None  # The asyncio loop that started it.
-        self.began = self.touched = 0.0
-        self.ledger = Ledger()
-        self.steps = self.read = self.answered = 0  # How many were made, taken, and decided.
-        self.pending: Step | None = None  # The step for which ``request`` waits.
-        self.request: Ask | None = None
-        self.given: ByAgent | None = None  # The last actions, as the driver got or logged them.
-        self.applied: ByAgent | None = None  # What took their place.
-        self.late_run, self.late_since = 0, 0.0  # The present run of fallbacks.
-        self.reason = ""
-        self.raises = False  # A call that is waiting when it is aborted raises the very error that aborted it.
-        self.hook_started = False
+        self.loop = loop  # The asyncio loop of the task that started it. An async hook runs there.
+
+        self.turn_buffer = TurnBuffer()
+        self.progress = Progress()
+        self.last_action = LastAction()
+
+        self.opened_at: float | None = None  # Lifecycle. None while its start is waiting.
+        self.abort_when_open: Abort | None = None  # Lifecycle. An abort that came while its start was waiting.
+        self.ending: Ending | None = None  # Lifecycle. Set once, when it closes.
+        self.last_call = 0.0  # Leases.
+        self.index = -1  # StepQueue. A small number that no other episode has, from its first taken step to its last.
+        self.memory: Any = None  # The policy, for its recurrent state.
+
+    @property
+    def report(self) -> EpisodeReport | None:
+        """None until the episode has closed."""
+        return self.ending.report if self.ending else None
+
+    @property
+    def reason(self) -> str:
+        """Why it closed, as the end of the sentence "It was aborted ..."."""
+        return self.ending.reason if self.ending else ""
+
+    @property
+    def weights_version(self) -> int | None:
+        """Of the policy that chose its latest action, if the sampler said."""
+        return self.last_action.weights_version
+
+    # The earlier names, until remote/ asks the ports.
+    pending = property(lambda self: self.progress.pending)
+    began = property(lambda self: self.opened_at)
+    touched = property(lambda self: self.last_call)
+    given = property(lambda self: self.last_action.given)
 
     def describe(self, now: float) -> OpenEpisode:
-        idle = 0.0 if self.pending else now - self.touched
-        return OpenEpisode(self.episode_id, now - self.began, idle, self.steps, self.thread, self.started_at)
+        age = 0.0 if self.opened_at is None else now - self.opened_at
+        idle = 0.0 if self.progress.pending else now - self.last_call
+        steps = self.ending.report.steps if self.ending else self.progress.made
+        return OpenEpisode(self.episode_id, age, idle, steps, self.thread, self.started_at)
+
+
+class Abort(NamedTuple):
+    """Why episodes are to be aborted.
+
+    Attributes:
+        reason: For when there is no error: "because ...".
+        raised: A call that waits for an action raises ``error`` itself, and not ``EpisodeClosedError``.
+    """
+
+    error: BaseException | None
+    reason: str = ""
+    raised: bool = False
+
+
+class Ending(NamedTuple):
+    """How and when an episode closed. ``raised`` is as in ``Abort``."""
+
+    report: EpisodeReport
+    reason: str
+    at: float
+    raised: bool
+
+
+class WaitingCall(Protocol):
+    """A driver's call that waits for one step of each of its episodes. ``get_action.py`` has the only kind."""
+
+    records: list[Record]
+
+    @property
+    def has_fallback(self) -> bool: ...
+
+    def deliver(self, record: Record, actions: ByAgent, weights_version: int | None = None) -> bool: ...
+
+
+class Progress:
+    """How many of an episode's steps the driver has made, the sampler has read, and the policy has answered."""
+
+    __slots__ = ("answered", "call", "made", "pending", "read")
+
+    def __init__(self) -> None:
+        self.made = 0
+        self.read = 0
+        self.answered = 0
+        self.pending: Step | None = None  # The step for which the driver is waiting.
+        self.call: WaitingCall | None = None  # The call in which it waits.
+
+    def step_made(self) -> None:
+        self.made += 1
+
+    def step_read(self, step: Step) -> None:
+        self.read = step.number + 1
+
+    def step_answered(self, step: Step) -> None:
+        if step.number >= self.answered:
+            self.answered = step.number + 1
+
+    def begin_waiting(self, step: Step, call: WaitingCall) -> None:
+        self.pending, self.call = step, call
+
+    def end_waiting(self) -> None:
+        self.pending, self.call = None, None
+
+
+class LastAction:
+    """The episode's latest action, until the next step reports what became of it."""
+
+    __slots__ = ("applied", "fallbacks_in_a_row", "fallbacks_since", "given", "weights_version")
+
+    def __init__(self) -> None:
+        self.given: ByAgent | None = None  # As the driver got it or logged it.
+        self.applied: ByAgent | None = None  # What took its place: a fallback, or the argument of log_applied.
+        self.weights_version: int | None = None
+        self.fallbacks_in_a_row = 0
+        self.fallbacks_since = 0.0  # When the driver began to wait for the first of those.
+
+    @property
+    def late(self) -> bool:
+        return self.applied is not None and self.fallbacks_in_a_row > 0
+
+    def chosen(self, actions: ByAgent, weights_version: int | None) -> None:
+        """The policy answered in time, or the driver chose for itself."""
+        self.given = actions
+        self.weights_version = weights_version
+        self.fallbacks_in_a_row = 0
+
+    def fell_back(self, fallback: ByAgent, since: float) -> None:
+        self.given = self.applied = fallback
+        self.weights_version = None
+        self.fallbacks_in_a_row += 1
+        self.fallbacks_since = since
+
+    def replaced(self, actions: ByAgent) -> None:
+        self.applied = {**(self.applied or {}), **actions}
+
+    def reported(self) -> None:
+        """A new step carries it to the sampler, so it can no longer be replaced."""
+        self.given = self.applied = None
+
+    def taken_back(self, step: Step) -> None:
+        """The sampler will never read ``step``, so the episode's last step has to carry this instead."""
+        self.applied = step.applied
 
 
 class Step(NamedTuple):
@@ -85,9 +197,10 @@ class Step(NamedTuple):
 
     Attributes:
         number: Its place in the episode, from 0.
+        last: It closes the episode, and asks for no action.
         actions: None if the sampler is to choose them.
         chooser: Who chose ``actions``.
-        decisions: What a snapshot computed for them, by agent. The core does not look inside.
+        decisions: What a snapshot computed for them, by agent. The core reads only their ``version``.
         applied: Actions that took the place of the previous step's, through ``log_applied`` or a fallback.
         late: The previous step's actions came too late, and the driver got its fallback.
     """
@@ -121,13 +234,14 @@ class Step(NamedTuple):
         total = 0
         for turn in self.turns.values():
             observation = turn.observation
-            total += observation.nbytes if type(observation) is ndarray else weigh(observation)
+            total += observation.nbytes if type(observation) is np.ndarray else weigh(observation)
             if turn.info:
                 total += weigh(turn.info)
         return total
 
 
-Step.__hash__ = object.__hash__  # type: ignore[method-assign]  # Equal values make no two steps one.
+# Steps are the keys of the queue. A tuple is hashed by its values, and the dicts among these have no hash.
+Step.__hash__ = object.__hash__  # type: ignore[method-assign]
 
 
 def weigh(value: Any, depth: int = 6) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import Any
 
 
 class Outcome(str, enum.Enum):
@@ -18,7 +19,7 @@ class Outcome(str, enum.Enum):
         return str(self.value)
 
 
-TAKEN_AWAY = (Outcome.REAPED, Outcome.EVICTED)
+LEAK_OUTCOMES = (Outcome.REAPED, Outcome.EVICTED)  # The driver had left the episode open.
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,12 @@ class EpisodeStats:
 
     Attributes:
         rejected: Starts that were refused with ``TooManyEpisodesError``.
-        waiting: Starts that are waiting for a slot.
+        waiting: Starts that are waiting for a slot, or for the end of a pause.
         unread_steps: Steps that the sampler has not read yet.
         late_actions: Calls that returned their fallback.
         lost_steps: Steps that a broken link did not carry.
+        unrecorded_steps: Steps that are missing from the recording, as when its disk was slow or full.
+        paused: Whether the env as a whole is paused.
     """
 
     started: int
@@ -65,6 +68,8 @@ class EpisodeStats:
     unread_steps: int
     late_actions: int = 0
     lost_steps: int = 0
+    unrecorded_steps: int = 0
+    paused: Any = False
 
 
 @dataclass(frozen=True)

@@ -11,43 +11,83 @@ from . import messages
 from .records import Record
 from .waiting import Waker
 
+_HOLDERS_SHOWN = 10
+
 
 class Slots:
-    """An episode holds one while it is open or closing. They are counted from those tables, so none can leak."""
+    """An episode holds a slot while it is open, and until its hook has returned.
 
-    def __init__(self, limit: int | None, on_limit: str, open_: Mapping[str, Record], closing: Collection[Record]):
+    There is no counter that Ctrl-C could leave wrong: the slots in use are the sizes of the tables of episodes.
+
+    Args:
+        open_episodes: The lifecycle's table.
+        closing: The table of ``Hooks``, which holds the episodes whose hooks have not returned.
+    """
+
+    def __init__(
+        self, limit: int | None, on_limit: str, open_episodes: Mapping[str, Record], closing: Collection[Record]
+    ) -> None:
         self.limit = limit
         self.on_limit = on_limit
         self.line: OrderedDict[Record, Waker] = OrderedDict()
-        self.rejected = 0
-        self._open = open_
+        self._open = open_episodes
         self._closing = closing
+        # On a server, the hook that stops the motor runs at the client, and may outlast the server's own.
+        self._unreleased: set[Record] = set()  # Each with ``hold_slot``, until its client says that it is safe.
+        self.closing_at_clients: dict[Record, None] = {}  # Those of them whose hook here has returned.
+
+    @property
+    def held(self) -> int:
+        return len(self._open) + len(self._closing) + len(self.closing_at_clients)
 
     @property
     def free(self) -> int:
-        return (self.limit or 0) - len(self._open) - len(self._closing)
+        return 0 if self.limit is None else self.limit - self.held
 
     @property
-    def spare(self) -> int:
-        """How many will be left, or be lacking, once the hooks have returned and the line is served."""
-        return self.free + len(self._closing) - len(self.line)
+    def free_after_hooks(self) -> int:
+        """How many will be free once all hooks have returned and the line is served. Negative if some are lacking."""
+        return (self.limit or 0) - len(self._open) - len(self.line)
 
     def has_one_for(self, record: Record) -> bool:
+        if self.limit is None:
+            return True
         if record in self.line:
             return record in islice(self.line, self.free)
-        return self.limit is None or self.free > len(self.line)
+        return self.free > len(self.line)
+
+    def opened(self, record: Record) -> None:
+        if record.hold_slot and self.limit is not None:
+            self._unreleased.add(record)
+
+    def hook_returned(self, record: Record) -> None:
+        if record in self._unreleased:
+            self.closing_at_clients[record] = None
+        self.wake_line()
+
+    def release(self, record: Record) -> None:
+        """The client's hook has returned, or its link is lost."""
+        self._unreleased.discard(record)
+        if record in self.closing_at_clients:
+            del self.closing_at_clients[record]
+            self.wake_line()
+
+    def join_line(self, record: Record, waker: Waker) -> None:
+        self.line[record] = waker
 
     def leave_line(self, record: Record) -> None:
         if self.line.pop(record, None) is not None:
-            self.wake()
+            self.wake_line()
 
-    def wake(self) -> None:
-        # With no slot free, the first in line may still have something new to evict.
+    def wake_line(self) -> None:
+        """Wake as many as there are free slots, and at least the first: it may have found an episode to evict."""
         for waker in islice(self.line.values(), max(self.free, 1)):
             waker()
 
-    def reject(self, now: float) -> TooManyEpisodesError:
-        self.rejected += 1
-        holders = list(islice(chain(self._open.values(), self._closing), 10))
-        held = len(self._open) + len(self._closing)
-        return TooManyEpisodesError(messages.limit_reached(self.limit or 0, holders, held, len(self.line), now))
+    def wake_whole_line(self) -> None:
+        for waker in self.line.values():
+            waker()
+
+    def limit_error(self, now: float) -> TooManyEpisodesError:
+        holders = list(islice(chain(self._open.values(), self._closing, self.closing_at_clients), _HOLDERS_SHOWN))
+        return messages.limit_reached(self.limit or 0, holders, self.held, len(self.line), now)

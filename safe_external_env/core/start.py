@@ -1,117 +1,137 @@
-"""The operation that opens an episode, once it has a slot."""
+"""Opening an episode: it waits out a pause, asks the server if there is one, and then takes a slot."""
 
 from __future__ import annotations
 
 import math
 
-from ..errors import InvalidStepError
+from . import messages
 from .hooks import HOOK_GRACE, HOOK_WAIT
 from .lifecycle import Lifecycle
 from .records import Record
 from .reports import Outcome
-from .waiting import Waker, here, wait
+from .waiting import Waker, wait
 
 MAX_WAITERS = 10_000
 
 
 def open_episode(lifecycle: Lifecycle, record: Record, timeout: float | None) -> None:
-    """Open ``record``, once the sampler has admitted it and it has a slot."""
-    record.loop = here.loop
-    operation, capabilities = Start(lifecycle, record, timeout), lifecycle.capabilities
-    if capabilities.admit is None:
-        wait(operation, lifecycle.clock)
-        return
-    with lifecycle.lock:
-        operation.check()
+    """Return when ``record`` is open. ``timeout`` covers all three waits."""
+    clock = lifecycle.clock
+    give_up_at = None if timeout is None else clock.now() + timeout
     try:
-        wait(capabilities.admit(record, timeout), lifecycle.clock)
-        wait(operation, lifecycle.clock)
-    except BaseException:
-        with lifecycle.lock:
-            if capabilities.closed and record.report is None:
-                capabilities.closed(record)
+        wait(_WaitForResume(lifecycle, record, give_up_at), clock)
+        if lifecycle.capabilities.admit is not None:
+            time_left = None if give_up_at is None else max(give_up_at - clock.now(), 0.0)
+            wait(lifecycle.capabilities.admit(record, time_left), clock)
+        wait(_TakeSlot(lifecycle, record, give_up_at), clock)
+        while record.opened_at is None:  # A pause came in between.
+            wait(_WaitForResume(lifecycle, record, give_up_at), clock)
+            wait(_TakeSlot(lifecycle, record, give_up_at), clock)
+    except BaseException as error:
+        lifecycle.start_failed(record, error)
         raise
 
 
-class Start:
-    def __init__(self, lifecycle: Lifecycle, record: Record, timeout: float | None) -> None:
+class _WaitForResume:
+    """Done at once, unless the rig is paused. It is not in the line for slots, where it would block other rigs."""
+
+    def __init__(self, lifecycle: Lifecycle, record: Record, give_up_at: float | None) -> None:
         self._lifecycle = lifecycle
         self._record = record
-        if timeout is None:
-            # A slot that only waits for its hook is as good as free. Refusing it would fail a driver that
-            # starts again straight after being reaped.
-            timeout = HOOK_GRACE if lifecycle.slots.on_limit == "raise" else math.inf
-        self._give_up = lifecycle.clock.now() + timeout
+        self.deadline = give_up_at
+
+    def submit(self, waker: Waker) -> bool:
+        self._waker = waker
+        return self.poll()
+
+    def poll(self) -> bool:
+        lifecycle, pauses, record = self._lifecycle, self._lifecycle.pauses, self._record
+        with lifecycle.lock:
+            lifecycle.check_start(record)
+            if not pauses.covers(record.rig):
+                pauses.waiting.pop(record, None)
+                return True
+            timed_out = self.deadline is not None and lifecycle.clock.now() >= self.deadline
+            if timed_out or (record not in pauses.waiting and not _may_wait(lifecycle)):
+                raise lifecycle.rejected(messages.paused())
+            pauses.waiting[record] = self._waker
+            return False
+
+    def cancel(self, error: BaseException) -> None:
+        with self._lifecycle.lock:
+            self._lifecycle.pauses.waiting.pop(self._record, None)
+
+
+class _TakeSlot:
+    """Done when the episode is open. It is also done, with the episode not open, when its rig gets paused."""
+
+    def __init__(self, lifecycle: Lifecycle, record: Record, give_up_at: float | None) -> None:
+        self._lifecycle = lifecycle
+        self._record = record
+        if give_up_at is None:
+            # Even "raise" waits a little for a hook that is running. Otherwise a driver that starts again straight
+            # after being reaped would be refused its own slot.
+            give_up_at = lifecycle.clock.now() + HOOK_GRACE if lifecycle.slots.on_limit == "raise" else math.inf
+        self._give_up_at = give_up_at
         self.deadline: float | None = None
 
     def submit(self, waker: Waker) -> bool:
-        lifecycle, slots = self._lifecycle, self._lifecycle.slots
-        with lifecycle.lock:
-            self.check()
-            admitted = slots.has_one_for(self._record)
-            if admitted:
-                lifecycle.admit(self._record)
-            elif (
-                (slots.on_limit == "raise" and slots.spare <= 0)
-                or lifecycle.hooks.running_here  # A hook that waited could be waiting for its own slot.
-                or len(slots.line) >= MAX_WAITERS
-            ):
-                raise slots.reject(lifecycle.clock.now())
-            else:
-                slots.line[self._record] = waker
-        return self._opened() if admitted else self.poll()
+        self._waker = waker
+        return self.poll()
 
     def poll(self) -> bool:
         lifecycle, slots, record = self._lifecycle, self._lifecycle.slots, self._record
+        evicted: list[Record] = []
         with lifecycle.lock:
-            self.check()
+            lifecycle.check_start(record)
             now = lifecycle.clock.now()
+            if lifecycle.pauses.covers(record.rig):
+                slots.leave_line(record)
+                return True
             # The slot is looked at before the deadline, so one that frees at the deadline is taken.
-            admitted = slots.has_one_for(record)
-            victims = [] if admitted else self._evict()
-            if admitted:
-                lifecycle.admit(record)
+            if slots.has_one_for(record):
+                lifecycle.open_episode(record)
                 slots.leave_line(record)
-            elif victims:  # An episode was closed for this start; give its hook time.
-                self._give_up = max(self._give_up, now + HOOK_GRACE)
-            elif now >= self._give_up:
-                slots.leave_line(record)
-                raise slots.reject(now)
-        if admitted:
-            return self._opened()
-        lifecycle.hooks.run_elsewhere(victims)
-        lifecycle.hooks.report_stuck()
-        self.deadline = min(self._give_up, now + HOOK_WAIT)
+            else:
+                evicted = self._stay_in_line(now)
+        if record.opened_at is not None:
+            lifecycle.hooks.start([record])  # It has closed already if a sampler aborted it while it waited.
+            lifecycle.reaper.ensure_running()
+            return True
+        lifecycle.hooks.start(evicted)
+        lifecycle.warn_of_stuck_hooks()
+        self.deadline = min(self._give_up_at, now + HOOK_WAIT)
         return False
 
     def cancel(self, error: BaseException) -> None:
         with self._lifecycle.lock:
             self._lifecycle.slots.leave_line(self._record)
-        self._lifecycle.abort_own([self._record], error)
 
-    def check(self) -> None:
-        lifecycle, episode_id = self._lifecycle, self._record.episode_id
-        if lifecycle.stopped:
-            raise lifecycle.stopped()
-        if episode_id in lifecycle.open:
-            raise InvalidStepError(
-                f"Episode {episode_id!r} is already started, at {lifecycle.open[episode_id].started_at}. "
-                "Pass another id, or None for a fresh one."
-            )
-        if episode_id in lifecycle.history.closed:
-            raise lifecycle.history.error(episode_id, lifecycle.clock.now())
-        lifecycle.capabilities.check_start(self._record)
+    def _stay_in_line(self, now: float) -> list[Record]:
+        """Raise if this start may not wait, or may wait no longer. Returns the episodes that it evicted."""
+        lifecycle, slots, record = self._lifecycle, self._lifecycle.slots, self._record
+        if record not in slots.line:
+            hopeless = slots.on_limit == "raise" and slots.free_after_hooks <= 0
+            if hopeless or not _may_wait(lifecycle):
+                raise lifecycle.rejected(slots.limit_error(now))
+            slots.join_line(record, self._waker)
+        if slots.on_limit == "evict" and lifecycle.open and slots.free_after_hooks < 0:
+            self._give_up_at = max(self._give_up_at, now + HOOK_GRACE)  # Or the eviction would be for nothing.
+            return [self._evict()]
+        if now >= self._give_up_at:
+            slots.leave_line(record)
+            raise lifecycle.rejected(slots.limit_error(now))
+        return []
 
-    def _evict(self) -> list[Record]:
+    def _evict(self) -> Record:
         lifecycle = self._lifecycle
-        if lifecycle.slots.on_limit != "evict" or not lifecycle.open or lifecycle.slots.spare >= 0:
-            return []
         victim = lifecycle.leases.idlest or next(iter(lifecycle.open.values()))
         lifecycle.close_episode(victim, Outcome.EVICTED, f"to make room for episode {self._record.episode_id!r}")
-        if lifecycle.slots.spare < 0:
-            lifecycle.slots.wake()
-        return [victim]
+        if lifecycle.slots.free_after_hooks < 0:  # Others in line need a victim too.
+            lifecycle.slots.wake_line()
+        return victim
 
-    def _opened(self) -> bool:
-        self._lifecycle.ensure_reaper()
-        return True
+
+def _may_wait(lifecycle: Lifecycle) -> bool:
+    """A hook may not: it holds its own episode's slot, and could be waiting for that very one."""
+    return lifecycle.hooks.running_here is None and lifecycle.waiting_starts < MAX_WAITERS

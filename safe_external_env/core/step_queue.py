@@ -5,24 +5,24 @@ from __future__ import annotations
 import heapq
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Callable, Protocol
 
-from .clock import Clock
-from .records import ByAgent, Step
-from .waiting import Waker, new_signal
+from .clock import Clock, Signal
+from .records import ByAgent, Step, WaitingCall
+from .waiting import Waker
 
 MAX_UNREAD_STEPS = 1_000
 MAX_UNREAD_BYTES = 128_000_000
 MAX_LATENCIES = 100_000
 _STEP_BYTES = 700  # Of a step with no values.
-_LONGEST_GATHERING = 0.002
+_LONGEST_WAIT_FOR_CALLERS = 0.002
 
-ErrorMaker = Callable[[], BaseException]  # Each thread that raises an error needs one of its own.
+ErrorMaker = Callable[[], BaseException]  # Threads cannot share an error object: each raise adds to its traceback.
 
 
-class Decider(Protocol):
+class InlineDecider(Protocol):
     """Chooses actions in the caller's thread. Several threads may be in it, each with episodes of its own."""
 
     @property
@@ -34,85 +34,110 @@ class Decider(Protocol):
 
 
 class StepQueue:
-    """Shares the lifecycle's lock. The sampler's methods take it; the callers of the others hold it."""
+    """A step is *unread* until the sampler takes it, and then *unanswered* if it needs an answer.
+
+    It shares the lifecycle's lock. The sampler's methods take that; the callers of the others hold it.
+    """
 
     def __init__(self, lock: threading.RLock, clock: Clock) -> None:
         self._lock = lock
         self._clock = clock
-        self._signal, self._ring = new_signal()  # For ``take``.
-        self._sleeper: Waker | None = None
-        self._waking: set[object] = set()  # Requests that are answered, but whose callers have not run yet.
+        self.decider: InlineDecider | None = None
+        # Each with its size in bytes. That is 0 while its caller waits, since a blocked caller can add no more.
+        self.unread: OrderedDict[Step, int] = OrderedDict()
+        self.unanswered: dict[Step, None] = {}
+        self._unread_bytes = 0
+        self._indices = _IndexPool()
+        # When the first caller that has since had to fall back began to wait. Any answer resets it. That the
+        # sampler takes steps proves nothing: the link takes them at once, however dead the server's policy is.
+        self.policy_silent_since: float | None = None
+
+        self._signal = Signal()  # What ``take`` sleeps on.
+        self._wake_sampler: Waker | None = None  # Set while the sampler sleeps.
+        self._urgent = False  # Some unread step is not to wait for a batch of the decider's.
+        # Calls that were answered together, and whose threads have not run yet. They will probably ask again at
+        # once, so the sampler is woken only after the last of them, and then finds one large batch, not many small.
+        self._resuming: set[WaitingCall] = set()
         self._end: ErrorMaker | None = None
         self._failure: BaseException | None = None
-        self._bytes = 0
-        self._urgent = False  # Until the queue is next empty: a step needs an answer, or ``wake`` was called.
-        self._indices_made = 0
-        self._free_indices: list[int] = []
-        self._spent_indices: list[int] = []  # Free from the next take on, so that none appears twice in one.
-        self._latencies: deque[float] | None = None
+
+        self._latencies: deque[float] | None = None  # None until a sampler asks for them.
         self._worst_latency = 0.0
-        self.neglected_since: float | None = None  # The first fallback since steps were last read.
-        self.decider: Decider | None = None
-        self.unread: OrderedDict[Step, int] = OrderedDict()  # With its bytes, unless a caller waits for it.
-        self.unanswered: dict[Step, None] = {}  # Taken.
 
     # The sampler's side
 
     def take(self, deadline: float | None = None, limit: int | None = None, bulk: bool = False) -> list[Step]:
-        gathered = False
+        """See ``Port.take``."""
+        waited_for_callers = False
         while True:
             with self._lock:
                 if self._failure is not None:
                     failure, self._failure = self._failure, None
                     raise failure
-                if self.unread and (limit != 0 or self.due or self._end):
-                    one = limit != 0 and len(self.unread) == 1
-                    return self._remove(list(self.unread) if one else self._oldest(limit, bulk))
+                if self.unread and (limit != 0 or self._worth_waking or self._end):
+                    return self._mark_read(self._oldest(limit, bulk))
                 if self._end:
                     raise self._end()
                 if deadline is not None and self._clock.now() >= deadline:
                     return []
-                self._sleeper, until = self._ring, deadline
-                if gathered:  # A caller that takes longer to wake, or never will, is not waited for.
-                    self._waking.clear()
-                    gathered = False
-                elif self._waking:
-                    gathered, until = True, self._clock.now() + _LONGEST_GATHERING
+                self._wake_sampler, until = self._signal.put, deadline
+                if waited_for_callers:  # One that is slow to resume, or never will, must not keep the sampler asleep.
+                    self._resuming.clear()
+                    waited_for_callers = False
+                elif self._resuming:
+                    waited_for_callers = True
+                    until = self._clock.now() + _LONGEST_WAIT_FOR_CALLERS
             self._clock.wait(self._signal, until)
 
     def notify(self, waker: Waker) -> None:
         with self._lock:
-            self._sleeper = waker
+            self._wake_sampler = waker
             if self.unread or self._end or self._failure:
-                self.wake()
+                self.wake_sampler()
 
     def take_settled(self, limit: int | None) -> list[Step]:
         with self._lock:
             steps = []
             for step in islice(self.unread, limit):
-                if step.decisions is None and not step.last:
+                if step.needs_answer:
                     break
                 steps.append(step)
-            return self._remove(steps)
+            return self._mark_read(steps)
 
-    def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent]) -> None:
+    def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent], weights_version: int | None = None) -> None:
         """An action that nobody waits for any more goes nowhere."""
         with self._lock:
-            self._waking.clear()
+            self._resuming.clear()
             for step, by_agent in zip(steps, actions):
-                record = step.episode
-                if record.answered <= step.number:
-                    record.answered = step.number + 1
-                request = record.request if record.pending is step and step.actions is None else None
-                if request and request.deliver(record, by_agent) and len(steps) > len(request.records):
-                    self._waking.add(request)
-                self.unanswered.pop(step, None)  # Last, so that Ctrl-C above leaves it owed.
+                record, progress = step.episode, step.episode.progress
+                progress.step_answered(step)
+                if step.actions is None:
+                    self.policy_silent_since = None
+                    call = progress.call if progress.pending is step else None
+                    woken = call is not None and call.deliver(record, by_agent, weights_version)
+                    if call is not None and woken and len(steps) > len(call.records):  # It is one of several.
+                        self._resuming.add(call)
+                # Remove it last. If Ctrl-C interrupts delivery, the next take() finds it here and aborts the episode.
+                self.unanswered.pop(step, None)
+
+    def forget(self, steps: Iterable[Step]) -> None:
+        """These were taken, and will never be answered."""
+        with self._lock:
+            for step in steps:
+                self.unanswered.pop(step, None)
+            if not self.unanswered and not self.unread:  # The policy owes nothing, so its silence means nothing.
+                self.policy_silent_since = None
+
+    def set_decider(self, decider: InlineDecider | None) -> None:
+        with self._lock:
+            self.decider = decider
+            self.wake_sampler()
 
     def fail(self, error: BaseException) -> None:
         """Have the next ``take`` raise ``error``."""
         with self._lock:
             self._failure = self._failure or error
-            self.wake()
+            self.wake_sampler()
 
     def drain_latencies(self) -> tuple[Sequence[float], float]:
         with self._lock:
@@ -123,115 +148,134 @@ class StepQueue:
     # The drivers' side
 
     @property
-    def heavy(self) -> bool:
-        return self._bytes >= MAX_UNREAD_BYTES
+    def full_of_bytes(self) -> bool:
+        return self._unread_bytes >= MAX_UNREAD_BYTES
 
     @property
     def full(self) -> bool:
-        return len(self.unread) >= MAX_UNREAD_STEPS or self._bytes >= MAX_UNREAD_BYTES
+        return len(self.unread) >= MAX_UNREAD_STEPS or self._unread_bytes >= MAX_UNREAD_BYTES
 
     def put(self, step: Step) -> None:
         if step.actions is None and not step.last:
-            self.unread[step], self._urgent = 0, True
+            self.unread[step] = 0
         else:
-            size = self.unread[step] = step.nbytes + _STEP_BYTES
-            self._bytes += size
-            if step.decisions is None:
-                self._urgent = self._urgent or not step.last
-            elif step.episode.answered == step.number:
-                step.episode.answered += 1
-        self._wake_if_due()
+            self._add_with_size(step)
+        if step.needs_answer:
+            self._urgent = True
+        elif step.decisions is not None and step.episode.progress.answered == step.number:
+            step.episode.progress.step_answered(step)  # By a client's snapshot.
+        self._wake_if_worthwhile()
 
     def put_decided(self, steps: Sequence[Step]) -> None:
         """As ``put`` for each, where the decider has just decided them in one call."""
-        unread, total = self.unread, 0
+        self.policy_silent_since = None
         for step in steps:
-            size = unread[step] = step.nbytes + _STEP_BYTES
-            total += size
-            step.episode.answered += 1
-        self._bytes += total
-        self._wake_if_due()
+            self._add_with_size(step)
+            step.episode.progress.step_answered(step)
+        self._wake_if_worthwhile()
 
-    @property
-    def due(self) -> bool:
-        """Whether the unread steps are worth a thread switch."""
-        return self._urgent or not self.decider or len(self.unread) >= self.decider.batch or self.full
+    def caller_resumed(self, call: WaitingCall) -> None:
+        self._resuming.discard(call)
+        if self.unread and not self._resuming:
+            self.wake_sampler()
 
-    def _wake_if_due(self) -> None:
-        # Callers that are waking may be about to ask again. The last of them wakes the sampler, which
-        # then finds one large batch, not many small ones.
-        if self._sleeper and not self._waking and (self._urgent or self.due):
-            self.wake()
-
-    def resumed(self, request: object) -> None:
-        """The request's caller runs again."""
-        self._waking.discard(request)
-        if self.unread and not self._waking:
-            self.wake()
-
-    def leave_behind(self, step: Step) -> None:
-        """The step's caller goes on without its answer."""
+    def caller_fell_back(self, step: Step, waiting_since: float) -> None:
+        """The caller goes on without an answer to ``step``, so from now on that counts towards the bound in bytes."""
         if self.unread.get(step) == 0:
-            size = self.unread[step] = step.nbytes + _STEP_BYTES
-            self._bytes += size
+            self._add_with_size(step)
+        if self.policy_silent_since is None and step.needs_answer:
+            self.policy_silent_since = waiting_since
 
     def withdraw(self, step: Step) -> bool:
         """True if the sampler has not read the step, and now never will."""
-        if step.number < step.episode.read:
+        if step.number < step.episode.progress.read:
             return False
-        self._bytes -= self.unread.pop(step, 0)
+        self._unread_bytes -= self.unread.pop(step, 0)
         return True
 
     def end(self, make_error: ErrorMaker) -> None:
+        """Have ``take`` raise, once all steps are read."""
         self._end = make_error
-        self.wake()
+        self.wake_sampler()
 
-    def record_latency(self, seconds: float) -> None:
+    def note_latency(self, seconds: float) -> None:
         if self._latencies is not None:
             self._latencies.append(seconds)
             if seconds > self._worst_latency:
                 self._worst_latency = seconds
 
+    def wake_sampler(self) -> None:
+        """Have it take whatever is unread, however little."""
+        self._urgent = bool(self.unread)
+        if self._wake_sampler:
+            self._wake_sampler()
+            self._wake_sampler = None
+
+    @property
+    def _worth_waking(self) -> bool:
+        """Decided steps are read in batches, since to switch threads for each would slow the driver."""
+        return self._urgent or not self.decider or len(self.unread) >= self.decider.batch or self.full
+
+    def _wake_if_worthwhile(self) -> None:
+        if self._wake_sampler and not self._resuming and self._worth_waking:
+            self.wake_sampler()
+
+    def _add_with_size(self, step: Step) -> None:
+        size = step.nbytes + _STEP_BYTES
+        self.unread[step] = size
+        self._unread_bytes += size
+
     def _oldest(self, limit: int | None, bulk: bool) -> list[Step]:
         steps: list[Step] = []
-        seen = set()
+        episodes = set()
         for step in self.unread:
-            if len(steps) == limit or (step.episode in seen and not bulk):
+            if len(steps) == limit or (step.episode in episodes and not bulk):
                 break
             steps.append(step)
-            seen.add(step.episode)
+            episodes.add(step.episode)
         return steps
 
-    def _remove(self, steps: list[Step]) -> list[Step]:
-        self.neglected_since = None
-        while self._spent_indices:
-            heapq.heappush(self._free_indices, self._spent_indices.pop())
-        unread = self.unread
+    def _mark_read(self, steps: list[Step]) -> list[Step]:
+        self._indices.recycle()
         for step in steps:
-            record = step.episode
+            record, progress = step.episode, step.episode.progress
             if record.index < 0:
-                record.index = self._free_index()
-            if record.pending is step and step.actions is not None and record.request:
-                record.request.deliver(record, step.actions)  # It only waited for room.
-            # No call from here to the del, so that Ctrl-C cannot leave a step both taken and unread.
-            if step.decisions is None and not step.last:
+                record.index = self._indices.acquire()
+            if step.actions is not None and progress.pending is step and progress.call:
+                progress.call.deliver(record, step.actions)  # It has its action, and only waited to be read.
+            progress.step_read(step)
+            needs_answer = step.needs_answer
+            # Python handles Ctrl-C only at a call or a loop's turn. There is none in these lines, so the step is
+            # never both unanswered and unread.
+            if needs_answer:
                 self.unanswered[step] = None
-            record.read = step.number + 1
-            self._bytes -= unread[step]
-            del unread[step]
+            self._unread_bytes -= self.unread[step]
+            del self.unread[step]
             if step.last:
-                self._spent_indices.append(record.index)
-        self._urgent = self._urgent and bool(unread)
+                self._indices.release(record.index)
+        if not self.unread:
+            self._urgent = False
         return steps
 
-    def _free_index(self) -> int:
-        if self._free_indices:
-            return heapq.heappop(self._free_indices)
-        self._indices_made += 1
-        return self._indices_made - 1
 
-    def wake(self) -> None:
-        self._urgent = bool(self.unread)
-        if self._sleeper:
-            self._sleeper()
-            self._sleeper = None
+class _IndexPool:
+    """Small numbers for episodes. RLlib's old API stack never forgets a key, so ids in their place would leak."""
+
+    def __init__(self) -> None:
+        self._made = 0
+        self._free: list[int] = []  # A heap.
+        self._released: list[int] = []
+
+    def acquire(self) -> int:
+        if self._free:
+            return heapq.heappop(self._free)
+        self._made += 1
+        return self._made - 1
+
+    def release(self, index: int) -> None:
+        """It is free only after ``recycle``, or two episodes in one take could have the same index."""
+        self._released.append(index)
+
+    def recycle(self) -> None:
+        while self._released:
+            heapq.heappush(self._free, self._released.pop())

@@ -1,4 +1,4 @@
-"""What an operation is, and how a thread waits for one. ``aio`` is the other way to wait."""
+"""What an operation is, and how a thread waits for one. ``aio.py`` is how a task of asyncio does."""
 
 from __future__ import annotations
 
@@ -26,34 +26,27 @@ class Operation(Protocol):
         """Undo whatever is under way, at any point after its construction."""
 
 
-class _Local(threading.local):
-    waiter: Callable[[Operation, Clock], None] | None = None  # Set while a call runs on behalf of a task.
-    loop: Any = None  # That task's loop.
-    spare: tuple[Signal, Waker] | None = None  # Of the last wait. A stale wake-up only costs the next a poll.
+class _AwaitingTask(threading.local):
+    """``aio.call`` sets these while this thread runs one of our plain methods for a task. Otherwise both are None."""
+
+    loop: Any = None
+    wait: Callable[[Operation, Clock], None] | None = None  # Suspends the task, where a thread would block.
 
 
-here = _Local()
+awaiting_task = _AwaitingTask()
 
 
 def wait(operation: Operation, clock: Clock) -> None:
-    """See ``operation`` through, in the way that suits the caller. Any exception cancels it, Ctrl-C included."""
+    """Return when ``operation`` is done. Any exception cancels it, Ctrl-C included."""
     try:
-        if here.waiter is not None:
-            here.waiter(operation, clock)
+        if awaiting_task.wait is not None:
+            awaiting_task.wait(operation, clock)
             return
-        # Taken out while in use, since a signal handler may wait in here too.
-        (signal, waker), here.spare = here.spare or new_signal(), None
-        done = operation.submit(waker)
+        signal = Signal()
+        done = operation.submit(signal.put)
         while not done:
             clock.wait(signal, operation.deadline)
             done = operation.poll()
-        if signal.empty():
-            here.spare = signal, waker
     except BaseException as error:
         operation.cancel(error)
         raise
-
-
-def new_signal() -> tuple[Signal, Waker]:
-    signal = Signal()
-    return signal, signal.put

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Optional
 
 from .. import arguments
 from ..core.capabilities import Capabilities
 from ..core.records import ByAgent, Step
 from ..core.reports import EpisodeStats
-from ..parts import port_of
+from ..parts import port_of, record_to
 from ..port import Port
 from ..values.converters import clip, refusal
 from ..values.schema import Field
@@ -18,65 +18,91 @@ if TYPE_CHECKING:
     from ..policies import LoadedPolicy
 
 
-def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None) -> EpisodeStats:
+# Gives a step's actions, and the version of the weights that chose them.
+Player = Callable[[Step], tuple[ByAgent, Optional[int]]]
+
+
+def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None, record: Any = None) -> EpisodeStats:
     """Run the env's ``run()`` in its thread, answer it from ``policy`` in this one, and close the env by every route.
 
     Args:
         policy: A function from an observation to an action (for several agents, from dict to dict), or what
             ``load_policy`` returns.
         episodes: Return when so many have closed. None plays until ``run()`` returns.
+        record: A folder, or a ``Recorder``, in which to keep every step.
 
     Raises:
         InvalidStepError: The policy gave NaN or a malformed action, which the driver did not get.
         InvalidPolicyError: The loaded policy has other spaces than the env. ``run()`` was not started.
+        EnvClosedError: The env has been played before.
         Exception: Whatever ``run()`` or the policy raised.
     """
+    from ..policies import LoadedPolicy  # Not with the package: most users never play.
+
     port = port_of(env)
-    capabilities = Capabilities("play()", episodes=arguments.limit(episodes, "episodes"))
+    episodes = arguments.limit(episodes, "episodes")
     if not callable(policy):
         raise TypeError(f"policy must be a function of an observation, but it is {policy!r}. Use load_policy(path).")
+    port.refuse_if_closed()
+    record_to(env, record)
 
     def serve() -> None:
-        from ..policies import LoadedPolicy  # Not with the package: most users never play.
-
-        decide = _Loaded(port, policy) if isinstance(policy, LoadedPolicy) else _Function(port, policy)
-        port.attach(capabilities)
+        player = FilePlayer(port, policy) if isinstance(policy, LoadedPolicy) else _FunctionPlayer(port, policy)
+        attach_for_playing(port, episodes)
         port.begin()
-        while True:
-            for step in port.take():
-                if step.needs_answer:
-                    port.answer([step], [decide(step)])
+        answer_for_ever(port, player)
 
     return port.run_to_end(serve)
 
 
-def _observations(step: Step) -> dict[Any, Any]:
-    return {agent_id: turn.observation for agent_id, turn in step.turns.items() if not turn.done}
+def attach_for_playing(port: Port, episodes: int | None = None) -> None:
+    port.attach(Capabilities("play()", trains=False, episodes=episodes))
 
 
-class _Loaded:
+def answer_for_ever(port: Port, player: Player) -> None:
+    """It ends when the env stops, which makes ``take`` raise."""
+    while True:
+        for step in port.take():
+            if step.needs_answer:
+                actions, weights_version = player(step)
+                port.answer([step], [actions], weights_version)
+
+
+class FilePlayer:
+    """Plays a loaded policy. If the env is a server, its local clients get that policy too."""
+
     def __init__(self, port: Port, policy: LoadedPolicy) -> None:
-        policy.check(port.schema)
+        self._port = port
+        self.replace(policy)
+
+    def replace(self, policy: LoadedPolicy) -> None:
+        """Play new episodes with ``policy``. Any thread may call it. If the policy does not fit, nothing changes."""
+        policy.check(self._port.schema)
         self._policy = policy
+        if not self._port.schema.multi_agent and None in policy.snapshot.observers:  # All that a client can run.
+            self._port.publish(policy.snapshot, sampling=True)
 
-    def __call__(self, step: Step) -> ByAgent:
-        # For a logged action too, so that recurrent state stays in step.
-        if step.episode.memory is None:
-            step.episode.memory = {}
-        return self._policy.act(_observations(step), step.episode.memory)
+    def __call__(self, step: Step) -> tuple[ByAgent, int | None]:
+        if step.episode.memory is None:  # It keeps this policy, since another could not read its recurrent state.
+            step.episode.memory = (self._policy, {})
+        policy, state = step.episode.memory
+        # The policy sees a step with a logged action too, or its recurrent state would miss that observation.
+        return policy.act(_observations(step), state), policy.snapshot.version
 
 
-class _Function:
+class _FunctionPlayer:
     """A hand-written policy knows nothing of the env's bounds, so its Box actions are clipped to them."""
 
     def __init__(self, port: Port, policy: Callable[[Any], Any]) -> None:
         self._port = port
         self._policy = policy
 
-    def __call__(self, step: Step) -> ByAgent:
-        schema, observations = self._port.schema, _observations(step)
-        if step.actions is not None or step.episode.report is not None:
-            return {}
+    def __call__(self, step: Step) -> tuple[ByAgent, int | None]:
+        nobody_waits = step.actions is not None or step.episode.report is not None
+        return {} if nobody_waits else self._actions(_observations(step)), None
+
+    def _actions(self, observations: dict[Any, Any]) -> ByAgent:
+        schema = self._port.schema
         actions = self._policy(schema.for_driver(observations))
         if not schema.multi_agent:
             actions = dict.fromkeys(observations, actions)
@@ -91,3 +117,7 @@ class _Function:
             return action
         self._port.notices.once("clipped", f"The policy's action {action!r} is outside {space}, and is clipped.")
         return clip(action, space)
+
+
+def _observations(step: Step) -> dict[Any, Any]:
+    return {agent_id: turn.observation for agent_id, turn in step.turns.items() if not turn.done}

@@ -9,7 +9,8 @@ import threading
 import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, TooManyEpisodesError, play
-from safe_external_env.core import loop_hooks, spares
+from safe_external_env.core import loop_hooks
+from safe_external_env.core.threads import RESERVE_SIZE
 
 from ..support.clock import Call
 from ..support.envs import MultiRig, Rig, answer, eventually, lifecycle, obs, port, waiting_steps
@@ -180,7 +181,7 @@ def test_thousands_of_tasks_take_no_threads_and_share_their_passes():
     assert port(env).run_to_end(serve).ended == 5000
     assert max(passes) == 5000
     # run(), the reaper, and one that watches the loop if a hook is slow to begin.
-    assert max(threads) <= before + 3 + spares.COUNT
+    assert max(threads) <= before + 3 + RESERVE_SIZE
 
 
 @pytest.mark.parametrize("route", ["ended", "reaped", "closed", "run raises", "run returns"])
@@ -366,7 +367,7 @@ def test_a_wake_up_that_ctrl_c_cuts_short_is_made_up_for(monkeypatch):
         raise KeyboardInterrupt
 
     def policy(observation):
-        monkeypatch.setattr(lifecycle(env).open["a"].request, "_waker", interrupt)
+        monkeypatch.setattr(lifecycle(env).open["a"].progress.call, "_waker", interrupt)
         return 1
 
     env = AsyncRig(lambda env: one_step(env, "a"))

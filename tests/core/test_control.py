@@ -8,7 +8,7 @@ from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidSte
 from safe_external_env.core import get_action, step_queue
 from safe_external_env.core.turns import SOLO
 
-from ..support.envs import MultiRig, Rig, act, answer, obs, waiting_steps
+from ..support.envs import MultiRig, Rig, act, answer, catch_up, obs, waiting_steps
 
 
 def late(env, clock, episode_id, observation, fallback=9, timeout=1):
@@ -73,7 +73,7 @@ def test_action_timeout_bounds_an_unbroken_run_of_fallbacks(clock):
         for breaks_the_run in (lambda: act(env, clock, "a", obs(0)), lambda: env.log_action("a", obs(0), 1)):
             assert [late(env, clock, "a", obs(0)) for _ in range(2)] == [9, 9]
             breaks_the_run()
-            waiting_steps(env)
+            catch_up(env)
         assert [late(env, clock, "a", obs(0)) for _ in range(2)] == [9, 9]
         with pytest.raises(ActionTimeoutError, match="action_timeout=3"):
             late(env, clock, "a", obs(0))
@@ -83,7 +83,7 @@ def test_action_timeout_bounds_an_unbroken_run_of_fallbacks(clock):
 
 
 @pytest.mark.parametrize(
-    ("module", "bound", "value"), [(get_action, "MAX_LATE_RUN", 3), (step_queue, "MAX_UNREAD_BYTES", 12e3)]
+    ("module", "bound", "value"), [(get_action, "MAX_FALLBACKS_IN_A_ROW", 3), (step_queue, "MAX_UNREAD_BYTES", 12e3)]
 )
 def test_fallbacks_that_nothing_reads_are_bounded(monkeypatch, module, bound, value):
     monkeypatch.setattr(module, bound, value)
@@ -186,5 +186,5 @@ def test_a_dead_policy_ends_in_the_safe_stop_on_time_though_episodes_are_short(c
         call = clock.call(env.get_action, env.start_episode("c"), obs(0), timeout=1, fallback=9)
         clock.advance(0.5)
         pytest.raises(ActionTimeoutError, call.result)
-        waiting_steps(env)
+        catch_up(env)
         assert late(env, clock, env.start_episode(), obs(0)) == 9

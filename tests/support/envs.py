@@ -57,13 +57,20 @@ def port(env):
 def waiting_steps(env):
     """All that is queued for the sampler, without waiting."""
     steps = []
-    while lifecycle(env).stats().unread_steps:
+    while port(env).stats().unread_steps:
         steps += lifecycle(env).step_queue.take()
     return steps
 
 
 def answer(env, step, action):
     lifecycle(env).step_queue.answer([step], [action if isinstance(action, dict) else {SOLO: action}])
+
+
+def catch_up(env):
+    """The policy answers all that is queued, however late."""
+    for step in waiting_steps(env):
+        if step.needs_answer:
+            answer(env, step, 0)
 
 
 def act(env, clock, episode_id, observation, action=0):

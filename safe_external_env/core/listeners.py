@@ -1,0 +1,57 @@
+"""The one way to hear what happens in an env. The recorder and both ends of a link are listeners."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from .records import ByAgent, Record
+from .turns import AgentId
+
+ChosenBy = Literal["policy", "driver", "fallback"]
+
+
+class Listener:
+    """Override what you need, and pass an instance to ``Port.listen``.
+
+    All but ``env_closed`` run under the lifecycle's lock, mostly in the driver's thread. One that blocked would
+    freeze every episode, and one that raised would leave a change half made, so hand any real work to a thread.
+    Values are by agent id. The sampler gets the same objects, so copy what you keep. ``now`` is the env's clock.
+    """
+
+    def start_failed(self, record: Record) -> None:
+        """Its start raised, so the episode will never open."""
+
+    def opened(self, record: Record, now: float) -> None:
+        pass
+
+    def observed(self, record: Record, observations: ByAgent, now: float) -> None:
+        """No policy has seen these yet. ``acted`` follows, unless the episode closes first or no agent is to act."""
+
+    def acted(
+        self,
+        record: Record,
+        actions: ByAgent,
+        chosen_by: ChosenBy,
+        latency: float,
+        weights_version: int | None,
+        now: float,
+    ) -> None:
+        """The driver has these actions, after a wait of ``latency`` seconds."""
+
+    def replaced(self, record: Record, actions: ByAgent, fallback: bool) -> None:
+        """The device got these in place of the last: by ``log_applied``, or as the ``fallback`` of a client."""
+
+    def credited(
+        self, record: Record, rewards: Mapping[AgentId, float], infos: ByAgent, endings: Mapping[AgentId, bool]
+    ) -> None:
+        """``endings`` has True for each agent that has terminated, and False for each that is truncated."""
+
+    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
+        """``record.report`` is set, and the hook has not begun. ``observations`` are the last, if any were given."""
+
+    def hook_returned(self, record: Record) -> None:
+        pass
+
+    def env_closed(self) -> None:
+        """The env's hooks are done, and the process may be about to end. It may block briefly, and come twice."""

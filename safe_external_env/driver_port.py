@@ -1,0 +1,146 @@
+"""The one way in for a server, which drives episodes on behalf of drivers elsewhere.
+
+It needs a few calls that an ordinary driver does not. Each goes through the env's public method where there is one,
+so that a subclass's overrides and every check apply.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import keywords
+from .core.capabilities import Feature
+from .core.get_action import ChosenActions
+from .core.lifecycle import Lifecycle
+from .core.records import Record
+from .core.turns import SOLO
+from .errors import SafeExternalEnvError
+from .port import Port
+from .values.schema import Schema
+
+
+class DriverPort:
+    def __init__(self, lifecycle: Lifecycle, port: Port) -> None:
+        self._lifecycle = lifecycle
+        self._port = port
+        self._env = port.env
+
+    @property
+    def max_concurrent(self) -> int | None:
+        return self._lifecycle.slots.limit
+
+    @property
+    def idle_timeout(self) -> float | None:
+        length = self._lifecycle.leases.length
+        return length if length < math.inf else None
+
+    def refusal(self, feature: Feature) -> str | None:
+        """Why the env's sampler cannot do this, or None if it can. It names no episode."""
+        try:
+            self._lifecycle.capabilities.require(feature)
+        except SafeExternalEnvError as error:
+            return str(error)
+        return None
+
+    def start(
+        self,
+        episode_id: str,
+        training_enabled: Any = True,
+        *,
+        timeout: Any = None,
+        explore: Any = None,
+        started_at: str,
+        rig: str | None = None,
+        hold_slot: bool = False,
+    ) -> Record:
+        """As ``start_episode``. With ``hold_slot``, the episode keeps its slot until ``release_slot`` too."""
+        records: list[Record] = []
+        options = {"_records": records, "_line": started_at, "_rig": rig, "_hold_slot": hold_slot}
+        if timeout is not None:
+            options["timeout"] = timeout
+        if explore is not None:
+            options["explore"] = explore
+        kept = None
+        try:
+            started = keywords.call(self._env, "start_episode", episode_id, training_enabled, **options)
+            if not records:
+                raise TypeError(f"{type(self._env).__name__}.start_episode must call super().start_episode.")
+            kept = next((record for record in records if record.episode_id == started), records[-1])
+            return kept
+        except BaseException as error:  # Such as from an override, after its super() had opened the episode.
+            self._port.abort([record for record in records if record.opened_at is not None], error)
+            raise
+        finally:
+            for record in records:
+                if record is not kept:  # No client knows of it, so none would ever release its slot.
+                    self.release_slot(record)
+
+    def release_slot(self, record: Record) -> None:
+        """The client's hook has returned, or its link is lost. It may come before the close, and more than once."""
+        self._lifecycle.release_slot(record)
+
+    def keep_alive(self, episode_id: str) -> None:
+        self._lifecycle.keep_alive(episode_id)
+
+    def log_info(self, episode_id: str, info: Any) -> None:
+        """As ``log_returns`` with no reward. Even a reward of 0 would say that something came of the last action."""
+        self._lifecycle.credit(episode_id, {}, self._port.schema.infos(info))
+
+    def log_fallback(self, episode_id: str, action: Any) -> None:
+        """The last action reached the client too late, and its driver used this one."""
+        self._lifecycle.replace_with_fallback(episode_id, self._port.schema.actions(action))
+
+    def log_decided(
+        self,
+        episode_id: str,
+        observation: Any,
+        action: Any,
+        decision: Any,
+        *,
+        wait_until_read: bool = False,
+        latency: float | None = None,
+    ) -> None:
+        """As ``log_action``, for an action that the client's snapshot of the policy chose."""
+        decided = DecidedByClient(self._port.schema, observation, action, decision, wait_until_read, latency)
+        keywords.call(self._env, "log_action", episode_id, observation, action, _decided=decided)
+
+    def end(self, episode_id: str, observation: Any, truncated: Any = False) -> None:
+        options = {} if truncated is False else {"truncated": truncated}
+        keywords.call(self._env, "end_episode", episode_id, observation, **options)
+
+    def abort(self, episode_id: str, observation: Any, reason: str, error: BaseException | None = None) -> None:
+        """``reason`` completes the sentence "It was aborted ...". ``observation`` is the last, or None."""
+        self._lifecycle.end_as_aborted(episode_id, self._port.schema.last_observations(observation), reason, error)
+
+
+class DecidedByClient(NamedTuple):
+    """Travels beside a call of ``log_action``, past any override, to our own method."""
+
+    schema: Schema
+    observation: Any
+    action: Any
+    decision: Any
+    wait_until_read: bool
+    latency: float | None
+
+    def chosen(self, observation: Any, action: Any) -> ChosenActions:
+        """Takes the arguments as they reached our own method."""
+        if not (_equal(observation, self.observation) and _equal(action, self.action)):
+            # An override has changed them. To train with the client's decision would pair it with another step.
+            return ChosenActions(self.schema.actions(action), wait_until_read=self.wait_until_read)
+        actions = self.schema.policy_actions({SOLO: action})
+        return ChosenActions(actions, "policy", {SOLO: self.decision}, self.wait_until_read, self.latency)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    return bool(np.array_equal(one, other))

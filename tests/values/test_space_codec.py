@@ -9,9 +9,8 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import UnsupportedError
-from safe_external_env.policies.plain import from_space as space_to_json
-from safe_external_env.policies.plain import to_space as space_from_json
 from safe_external_env.values import space_codec
+from safe_external_env.values.space_codec import space_from_json, space_to_json
 
 SPACES = {
     "unbounded": spaces.Box(-np.inf, np.inf, (2,), np.float32),

@@ -22,7 +22,7 @@ class Parts:
     ) -> None:
         self.env = env
         self.lifecycle = lifecycle
-        self.supervisor = Supervisor(env, lifecycle, exclusive)
+        self.supervisor = Supervisor(env, lifecycle, exclusive, realtime=realtime)
         schema = schema_class(env.observation_space, env.action_space, lifecycle.notices)
         self.port = Port(lifecycle, self.supervisor, schema, realtime)
 

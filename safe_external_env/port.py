@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
 from .core import messages
@@ -92,6 +92,10 @@ class Port:
         """Start ``run()``, unless it has been."""
         self._supervisor.begin_sampling()
 
+    def outlive_main_thread(self) -> None:
+        """Keep the env open for as long as any non-daemon thread lives, since any of them may be its driver."""
+        self._supervisor.owner_thread = None
+
     def stop(self, cause: BaseException | None = None) -> None:
         """Abort the open episodes with ``cause``, and refuse further calls. Unlike ``close``, it waits for nothing."""
         self._supervisor.stop_episodes(cause)
@@ -179,14 +183,9 @@ class Port:
         """These steps, of closed episodes, will never be answered. If one is after all, the answer goes nowhere."""
         self._step_queue.forget(steps)
 
-    @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self) -> _Serving:
         """Any exception in the block aborts the open episodes, so that the device is safe while it is dealt with."""
-        try:
-            yield
-        except BaseException as error:
-            self.abort(None, error)
-            raise
+        return _Serving(self)
 
     # Snapshots, which are copies of the policy that decide in the driver's own thread
 
@@ -277,6 +276,20 @@ class Port:
     def wait_for(self, operation: Operation) -> None:
         """Block this thread, or suspend this task, until ``operation`` is done."""
         wait(operation, self.clock)
+
+
+class _Serving:
+    """Not a generator: Ctrl-C could leave one suspended, and it would abort the episodes whenever it was collected."""
+
+    def __init__(self, port: Port) -> None:
+        self._port = port
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._port.abort(None, error)
 
 
 class _CheckedDecider:

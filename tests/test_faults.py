@@ -6,10 +6,15 @@ from .support import samplers
 from .support.faults import inject
 
 ANY = ["raise", "wait", "evict"]
-LIMITS = {"play": ANY, "face": ["wait"], "base_env": ANY, "runner": ["raise", "evict"], "snapshot": ["wait"]}
+LIMITS = {"play": ANY, "face": ["wait"], "base_env": ANY, "runner": ["raise", "evict"], "snapshot": ANY}
 CAN_EXPORT = samplers.HAS_RUNNER and all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript")))
 AVAILABLE = ["play", *samplers.ALL, *(["snapshot"] if CAN_EXPORT else [])]
-CASES = [(sampler, on_limit) for sampler, own in LIMITS.items() if sampler in AVAILABLE for on_limit in own]
+SLOW = [("snapshot", "raise"), ("snapshot", "evict")]
+CASES = [
+    pytest.param(sampler, on_limit, marks=[pytest.mark.slow] if (sampler, on_limit) in SLOW else [])
+    for sampler in AVAILABLE
+    for on_limit in LIMITS.get(sampler, [])
+]
 
 
 @pytest.mark.parametrize(("sampler", "on_limit"), CASES)

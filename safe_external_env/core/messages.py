@@ -70,7 +70,7 @@ def already_closed(episode_id: str, outcome: Outcome, reason: str, ago: float, l
 def not_found(episode_id: object) -> EpisodeClosedError:
     error = EpisodeClosedError(
         f"Episode {episode_id!r} not found: it was never started, or so many others have closed since it did "
-        "that it is forgotten. Pass an id that start_episode() returned."
+        "that it is forgotten. Pass an id that start_episode() returned on this same env or client."
     )
     error.episode_id = episode_id
     return error

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import EpisodeClosedError, InvalidStepError, play
+from safe_external_env import EnvClosedError, EpisodeClosedError, InvalidStepError, play
 
 from .support.envs import MultiRig, Rig, endless, obs
 
@@ -92,3 +92,9 @@ def test_a_wrong_argument_is_named_before_anything_runs(arguments, says):
         with pytest.raises((TypeError, ValueError), match=says):
             play(**{"env": env, "policy": abs, **arguments})
         assert env.ident is None
+
+
+def test_an_env_cannot_be_played_twice():
+    env = Rig(endless)
+    play(env, lambda observation: 0, episodes=1)
+    pytest.raises(EnvClosedError, play, env, lambda observation: 1).match("Build a new env")

@@ -7,7 +7,7 @@ import pytest
 from safe_external_env import EpisodeClosedError
 
 from .support.clock import Latch
-from .support.envs import Rig, lifecycle, obs
+from .support.envs import Rig, obs
 
 
 @pytest.mark.parametrize("error", [OSError("sensor"), KeyboardInterrupt(), SystemExit(), GeneratorExit()])
@@ -82,7 +82,7 @@ def test_an_interrupt_while_waiting_for_an_action_aborts_the_episode(clock, monk
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(clock, "wait", interrupted)
             env.get_action(env.start_episode(), obs(0))
-        assert (env.episode_stats().aborted, lifecycle(env).stats().unread_steps) == (1, 0)
+        assert (env.episode_stats().aborted, env.episode_stats().unread_steps) == (1, 0)
 
 
 def test_the_block_is_not_left_while_another_thread_still_runs_its_hook(clock):

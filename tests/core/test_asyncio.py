@@ -10,10 +10,11 @@ import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, TooManyEpisodesError, play
 from safe_external_env.core import loop_hooks
+from safe_external_env.core.loop_waker import LoopWaker
 from safe_external_env.core.threads import RESERVE_SIZE
 
 from ..support.clock import Call
-from ..support.envs import MultiRig, Rig, answer, eventually, lifecycle, obs, port, waiting_steps
+from ..support.envs import MultiRig, Rig, answer, eventually, obs, port, turns, waiting_steps
 from .test_port import Decider
 from .test_races import reaper
 
@@ -32,11 +33,6 @@ class AsyncRig(Rig):
             await self.hook(report)
         self.loops.append(asyncio.get_running_loop())
         self.reports.append(report)
-
-
-async def turns(count=20):
-    for _ in range(count):
-        await asyncio.sleep(0)
 
 
 async def one_step(env, name=None, **options):
@@ -367,7 +363,7 @@ def test_a_wake_up_that_ctrl_c_cuts_short_is_made_up_for(monkeypatch):
         raise KeyboardInterrupt
 
     def policy(observation):
-        monkeypatch.setattr(lifecycle(env).open["a"].progress.call, "_waker", interrupt)
+        monkeypatch.setattr(LoopWaker, "wake", interrupt)
         return 1
 
     env = AsyncRig(lambda env: one_step(env, "a"))
@@ -380,7 +376,7 @@ def test_a_cancelled_task_does_not_leave_the_sampler_asleep(clock):
         tasks = [asyncio.create_task(one_step(env, name)) for name in "ab"]
         await turns()
         steps = waiting_steps(env)
-        sampler = clock.call(lifecycle(env).step_queue.take)
+        sampler = clock.call(port(env).take)
         port(env).answer(steps, [{"agent0": 1}] * 2)
         tasks[1].cancel()
         await asyncio.wait(tasks)
@@ -397,7 +393,7 @@ def test_a_task_whose_loop_freezes_while_it_waits_is_reaped_and_gets_no_stale_ac
         await turns()
         clock.advance(5)  # Waiting for the policy is not idle.
         answer(env, *waiting_steps(env), 1)
-        thread = reaper()
+        thread = reaper(clock)
         if first == "task":
             clock.hold(thread)
         clock.advance(1)
@@ -409,3 +405,61 @@ def test_a_task_whose_loop_freezes_while_it_waits_is_reaped_and_gets_no_stale_ac
 
     with Rig(idle_timeout=1, clock=clock) as env:
         asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "says"),
+    [
+        ({"action_timeout": 1}, {}, "action_timeout=1 s"),
+        ({"action_timeout": 1, "idle_timeout": None}, {"timeout": 0.1, "fallback": 0}, "action_timeout=1 s"),
+        ({}, {"timeout": 1}, "within timeout=1 s"),
+    ],
+)
+def test_a_timeout_that_aborts_holds_while_the_loop_is_blocked(clock, settings, options, says):
+    async def main():
+        task = asyncio.create_task(one_step(env, "a", **options))
+        await turns()
+        clock.advance(0.9)  # Nothing is awaited from here on, so the loop is blocked.
+        assert env.outcomes == {}
+        clock.advance(0.2)
+        assert env.outcomes == {"a": "aborted"}
+        with pytest.raises(ActionTimeoutError, match=says):
+            await task
+
+    with Rig(clock=clock, **settings) as env:
+        asyncio.run(main())
+
+
+def test_a_task_that_got_its_action_or_fallback_is_not_aborted_later(clock):
+    async def main():
+        async with env.episode() as episode:
+            asking = asyncio.create_task(episode.get_action(obs(0)))
+            await turns()
+            answer(env, *waiting_steps(env), 1)
+            clock.advance(5)
+            assert await asking == 1
+            assert await episode.get_action(obs(1), timeout=0, fallback=2) == 2
+            clock.advance(5)
+            await episode.end(None)
+
+    with Rig(action_timeout=1, clock=clock) as env:
+        asyncio.run(main())
+        assert env.episode_stats().ended == 1
+
+
+@pytest.mark.parametrize("kind", ["async def", "lambda"])
+def test_closing_on_the_loop_does_not_keep_the_hook_from_running_there(clock, kind):
+    async def main():
+        stopped = asyncio.Event()
+
+        async def stop(report):
+            stopped.set()
+
+        env.on_episode_closed = stop if kind == "async def" else lambda report: stop(report)
+        async with env.episode():
+            env.close()  # The clock stands still, so a wait for the hook would never end.
+            await stopped.wait()
+
+    env = Rig(clock=clock)
+    Call(asyncio.run, main()).result()
+    eventually(env.closing.is_set)

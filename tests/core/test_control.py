@@ -6,9 +6,10 @@ from gymnasium import spaces
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError
 from safe_external_env.core import get_action, step_queue
+from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.core.turns import SOLO
 
-from ..support.envs import MultiRig, Rig, act, answer, catch_up, obs, waiting_steps
+from ..support.envs import MultiRig, Rig, act, answer, catch_up, obs, port, waiting_steps
 
 
 def late(env, clock, episode_id, observation, fallback=9, timeout=1):
@@ -187,4 +188,29 @@ def test_a_dead_policy_ends_in_the_safe_stop_on_time_though_episodes_are_short(c
         clock.advance(0.5)
         pytest.raises(ActionTimeoutError, call.result)
         catch_up(env)
+        assert late(env, clock, env.start_episode(), obs(0)) == 9
+
+
+def test_a_sampler_that_takes_every_step_and_answers_none_is_dead_too(clock):
+    """As the link is, when the server's policy hangs."""
+    with Rig(action_timeout=2.5, clock=clock) as env:
+        port(env).attach(Capabilities(overlapping=True))
+        for name in "abc":
+            call = clock.call(env.get_action, env.start_episode(name), obs(0), timeout=1, fallback=9)
+            taken = port(env).take(bulk=True)
+            clock.advance(1)
+            if name != "c":
+                assert call.result() == 9
+                env.end_episode(name, None)
+        assert taken
+        pytest.raises(ActionTimeoutError, call.result).match("action_timeout")
+
+
+def test_steps_that_a_lost_link_will_never_answer_do_not_count_against_the_next_policy(clock):
+    with Rig(action_timeout=2.5, clock=clock) as env:
+        port(env).attach(Capabilities(overlapping=True))
+        assert late(env, clock, env.start_episode("a"), obs(0)) == 9
+        env.end_episode("a", None)
+        port(env).forget(port(env).take(bulk=True))
+        clock.advance(60)
         assert late(env, clock, env.start_episode(), obs(0)) == 9

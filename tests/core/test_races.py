@@ -1,7 +1,6 @@
 """Each race, in both orders, forced by holding one thread in its wait."""
 
 import queue
-import threading
 
 import pytest
 
@@ -12,8 +11,10 @@ from ..support.clock import Call, Latch
 from ..support.envs import Rig, act, answer, eventually, lifecycle, obs, waiting_steps
 
 
-def reaper():
-    [thread] = [thread for thread in threading.enumerate() if thread.name.endswith("reaper")]
+def reaper(clock):
+    """While no call is blocked, it is the one thread that waits on the clock."""
+    clock.settle()
+    [thread] = clock._waits
     return thread
 
 
@@ -22,7 +23,7 @@ def test_expiry_is_final_though_the_driver_wakes_before_the_reaper(clock, call):
     with Rig(idle_timeout=1, clock=clock) as env:
         with env.episode("a") as episode:
             act(env, clock, "a", obs(0))
-            thread = reaper()
+            thread = reaper(clock)
             clock.hold(thread)
             clock.advance(5)
             arguments = {"log_action": (obs(1), 1), "log_returns": (1,), "keep_alive": ()}.get(call, (obs(1),))

@@ -1,5 +1,6 @@
 """One configurable env for all tests, and a sampler that a test works by hand."""
 
+import asyncio
 import threading
 import time
 
@@ -90,6 +91,12 @@ def endless(env, length=5, reward=1.0):
                 episode.get_action(obs(t))
                 episode.log_returns(reward)
             episode.end(obs(length))
+
+
+async def turns(count=20):
+    """Let the loop run whatever is ready."""
+    for _ in range(count):
+        await asyncio.sleep(0)
 
 
 def eventually(condition, patience=30.0):

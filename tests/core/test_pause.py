@@ -1,0 +1,157 @@
+"""A pause holds starts, for the whole env or for one rig."""
+
+import asyncio
+
+import pytest
+
+from safe_external_env import EnvClosedError, EpisodeClosedError, TooManyEpisodesError
+from safe_external_env.parts import driver_port_of
+
+from ..support.clock import Latch
+from ..support.envs import Rig, act, obs, port, turns
+
+
+def start_for(env, rig, episode_id=None, **options):
+    return driver_port_of(env).start(episode_id or rig, started_at="a test", rig=rig, **options).episode_id
+
+
+@pytest.mark.parametrize("on_limit", ["raise", "wait", "evict"])
+def test_an_open_episode_may_finish_and_the_next_waits_for_the_resume(clock, on_limit):
+    with Rig(max_concurrent=1, on_limit=on_limit, clock=clock) as env:
+        env.start_episode("open")
+        env.pause()
+        start = clock.call(env.start_episode, "next")
+        act(env, clock, "open", obs(0))
+        env.end_episode("open", obs(1))
+        clock.advance(1e6)
+        stats = env.episode_stats()
+        assert (start.blocked, stats.paused, stats.waiting, env.outcomes) == (True, True, 1, {"open": "ended"})
+        env.resume()
+        assert start.result() == "next"
+        stats = env.episode_stats()
+        assert (stats.paused, stats.waiting, stats.rejected) == (False, 0, 0)
+
+
+def test_a_start_that_times_out_says_that_it_was_the_pause(clock):
+    with Rig(clock=clock) as env:
+        env.pause()
+        start = clock.call(env.start_episode, timeout=5)
+        clock.advance(4)
+        assert start.blocked
+        clock.advance(1)
+        error = pytest.raises(TooManyEpisodesError, start.result)
+        assert error.match(r"paused.*resume\(\)") and error.value.paused
+        assert (env.episode_stats().rejected, env.episode_stats().waiting) == (1, 0)
+
+
+def test_a_start_that_was_waiting_for_a_slot_is_held_too_and_keeps_its_timeout(clock):
+    with Rig(max_concurrent=1, on_limit="wait", clock=clock) as env:
+        env.start_episode("holder")
+        patient, hasty = clock.call(env.start_episode, "patient"), clock.call(env.start_episode, timeout=3)
+        clock.advance(2)
+        env.pause()
+        env.end_episode("holder", None)
+        clock.advance(1)
+        pytest.raises(TooManyEpisodesError, hasty.result).match("paused")
+        assert patient.blocked
+        env.resume()
+        assert patient.result() == "patient"
+
+
+def test_with_abort_it_returns_when_the_hooks_have(clock):
+    latch = Latch(clock)
+    with Rig(clock=clock, hook=lambda report: latch.wait()) as env:
+        driver = clock.call(env.get_action, env.start_episode("a"), obs(0))
+        env.start_episode("b")
+        pausing = clock.call(env.pause, abort=True)
+        pytest.raises(EpisodeClosedError, driver.result).match("because of a pause")
+        assert pausing.blocked
+        latch.open()
+        pausing.result()
+        assert env.outcomes == {"a": "aborted", "b": "aborted"}
+
+
+def test_a_paused_rig_neither_moves_nor_keeps_another_from_a_slot(clock):
+    with Rig(max_concurrent=2, on_limit="wait", clock=clock) as env:
+        start_for(env, "left"), start_for(env, "right")
+        left = clock.call(start_for, env, "left", "left again")
+        third = clock.call(start_for, env, "third")
+        port(env).pause("left", abort=True)
+        assert third.result() == "third"
+        assert (env.outcomes, left.blocked) == ({"left": "aborted"}, True)
+        assert (port(env).paused_rigs(), env.episode_stats().paused) == (["left"], False)
+        env.end_episode("right", None)
+        port(env).resume("left")
+        assert left.result() == "left again"
+
+
+def test_one_rig_can_be_resumed_while_all_are_paused_and_resuming_all_forgets_single_pauses(clock):
+    with Rig(clock=clock) as env:
+        env.pause()
+        left, right = clock.call(start_for, env, "left"), clock.call(start_for, env, "right")
+        port(env).resume("left")
+        assert (left.result(), right.blocked) == ("left", True)
+        port(env).pause("left")
+        env.resume()
+        assert (right.result(), port(env).is_paused("left")) == ("right", False)
+
+
+def test_closing_wakes_a_paused_start(clock):
+    with Rig(clock=clock) as env:
+        env.pause()
+        start = clock.call(env.start_episode)
+    pytest.raises(EnvClosedError, start.result)
+
+
+def test_a_hook_may_pause_and_is_never_made_to_wait_for_the_resume(clock):
+    refusals = []
+
+    def hook(report):
+        env.pause(abort=True)
+        refusals.append(pytest.raises(TooManyEpisodesError, env.start_episode).value.paused)
+
+    with Rig(clock=clock, hook=hook) as env:
+        clock.call(env.end_episode, env.start_episode(), None).result()
+        assert refusals == [True]
+
+
+def test_a_task_waits_without_blocking_its_loop_and_can_be_cancelled():
+    async def enter():
+        async with env.episode() as episode:
+            await episode.end(None)
+
+    async def main():
+        cancelled, resumed = asyncio.create_task(enter()), asyncio.create_task(enter())
+        await turns()
+        cancelled.cancel()
+        await turns()
+        assert env.episode_stats().waiting == 1
+        env.resume()
+        await resumed
+
+    with Rig() as env:
+        env.pause()
+        asyncio.run(main())
+        assert env.episode_stats().started == 1
+
+
+def test_a_subclass_may_own_the_new_names():
+    class Own(Rig):
+        paused = record = "mine"
+
+        def pause(self):
+            raise AssertionError("the library called the subclass's pause")
+
+        resume = pause
+
+    with Own() as env:
+        port(env).pause(abort=True)
+        port(env).resume()
+        env.end_episode(env.start_episode(), None)
+        assert (env.paused, env.record, env.episode_stats().ended) == ("mine", "mine", 1)
+
+
+def test_abort_must_be_a_flag():
+    with Rig() as env:
+        pytest.raises(TypeError, env.pause, abort="yes").match("abort must be True or False")
+        assert not env.episode_stats().paused

@@ -83,6 +83,10 @@ class DriverPort:
         """The client's hook has returned, or its link is lost. It may come before the close, and more than once."""
         self._lifecycle.release_slot(record)
 
+    def pause(self, rig: str | None, abort: bool) -> None:
+        """As the env's ``pause``, for one rig or for all. Unlike ``Port.pause``, it waits for the server's hooks."""
+        self._lifecycle.pause_and_wait(rig, abort)
+
     def keep_alive(self, episode_id: str) -> None:
         self._lifecycle.keep_alive(episode_id)
 

@@ -12,7 +12,7 @@ from .compat.private_parts import PrivateParts
 from .compat.subclassing import CloseMethod, EnvType, MissingParts, not_picklable
 from .core.clock import Clock
 from .core.get_action import ActionRequest, ChosenActions
-from .core.hooks import HOOK_WAIT, Hook
+from .core.hooks import Hook
 from .core.lifecycle import Lifecycle
 from .core.records import Record
 from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode
@@ -252,13 +252,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         Args:
             abort: Abort the open episodes now, and return when their hooks have.
         """
-        lifecycle, abort = self._safe_external_env.lifecycle, arguments.switch(abort, "abort")
-        if lifecycle.interrupted():  # A signal handler that calls this has broken into our own code.
-            lifecycle.workers.submit([lambda: lifecycle.pause(None, abort)])
-            return
-        give_up_at = lifecycle.clock.now() + HOOK_WAIT
-        for record in lifecycle.pause(None, abort):
-            lifecycle.hooks.wait(record, give_up_at - lifecycle.clock.now())
+        self._safe_external_env.lifecycle.pause_and_wait(None, arguments.switch(abort, "abort"))
 
     def resume(self) -> None:
         """End a pause. Without one, it does nothing."""

@@ -43,7 +43,7 @@ async def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     while not worker.dead:
         operation, clock = result
         try:
-            await _await_operation(operation, clock)
+            await await_operation(operation, clock)
         except GeneratorExit as error:  # The coroutine is being destroyed, and may await nothing more.
             # A greenlet cannot be resumed once its thread has ended. Then the env's close() aborts the episode.
             with contextlib.suppress(greenlet.error, ValueError):
@@ -63,7 +63,8 @@ def _suspend(operation: Operation, clock: Clock) -> None:
     parent.switch(operation, clock)
 
 
-async def _await_operation(operation: Operation, clock: Clock) -> None:
+async def await_operation(operation: Operation, clock: Clock) -> None:
+    """What ``waiting.wait`` is for a thread, except that the caller sees to ``cancel``."""
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
     setter = getattr(_this_thread, "setter", None)
     if setter is None or setter.loop is not loop:

@@ -199,6 +199,15 @@ class Lifecycle:
         logger.info("%s is paused.", messages.env_or_rig(rig))
         return aborted
 
+    def pause_and_wait(self, rig: str | None, abort: bool) -> None:
+        """As ``pause``, but it returns only when the hooks of the aborted episodes have."""
+        if self.interrupted():
+            self.workers.submit([partial(self.pause, rig, abort)])
+            return
+        give_up_at = self.clock.now() + HOOK_WAIT
+        for record in self.pause(rig, abort):
+            self.hooks.wait(record, give_up_at - self.clock.now())
+
     def resume(self, rig: str | None) -> None:
         with self.lock:
             self.pauses.set(rig, False)

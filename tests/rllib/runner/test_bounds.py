@@ -11,10 +11,10 @@ from gymnasium import spaces
 
 from safe_external_env.rllib.versions import HAS_RUNNER, RAY
 
-from ..support.clock import Call
-from ..support.envs import MultiRig, Rig, eventually, obs
-from ..support.runners import config_for, for_agents, play_episode, report, running
-from ..support.samplers import rows
+from ...support.clock import Call
+from ...support.envs import MultiRig, Rig, eventually, obs
+from ...support.runners import config_for, for_agents, play_episode, report, running
+from ...support.samplers import rows
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

@@ -19,9 +19,9 @@ from safe_external_env import (
 )
 from safe_external_env.rllib.versions import HAS_RUNNER
 
-from ..support.clock import Call
-from ..support.envs import MultiRig, Rig, endless, eventually, obs
-from ..support.samplers import configure, rows, sampling
+from ...support.clock import Call
+from ...support.envs import MultiRig, Rig, endless, eventually, obs
+from ...support.samplers import configure, rows, sampling
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

@@ -11,9 +11,9 @@ import pytest
 from safe_external_env import SafeExternalEnv
 from safe_external_env.rllib.versions import RAY
 
-from ..support import drivers
-from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
-from ..support.samplers import built, configure, needs_runner, steps_sampled
+from ...support import drivers
+from ...support.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
+from ...support.samplers import built, configure, needs_runner, steps_sampled
 
 pytestmark = [needs_runner, pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(300)]
 

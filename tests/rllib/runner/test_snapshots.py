@@ -36,10 +36,10 @@ from safe_external_env.parts import port_of
 from safe_external_env.policies.network import Network
 from safe_external_env.rllib.runner import snapshots
 
-from ..support.envs import MultiRig, Rig, endless, eventually, obs
-from ..support.policies import MIXED, TORQUE, VECTOR, assert_same
-from ..support.runners import column, config_for, play_episode, report, running
-from ..support.samplers import built, configure
+from ...support.envs import MultiRig, Rig, endless, eventually, obs
+from ...support.policies import MIXED, TORQUE, VECTOR, assert_same
+from ...support.runners import column, config_for, play_episode, report, running
+from ...support.samplers import built, configure
 
 slow = pytest.mark.slow
 LSTM = {"fcnet_hiddens": [16], "use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 4}
@@ -443,7 +443,7 @@ def test_memory_stays_flat_over_a_thousand_swaps():
 @slow
 @pytest.mark.timeout(600)
 def test_the_runners_other_promises_hold_on_snapshots_too():
-    files = ["rllib/test_control.py", "rllib/test_runner_bounds.py", "test_conformance.py", "test_faults.py"]
+    files = ["rllib/runner/test_control.py", "rllib/runner/test_bounds.py", "test_conformance.py", "test_faults.py"]
     others = "not (MultiRig or face or base_env or test_play)"
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", others, *files]
-    subprocess.run(command, env={**os.environ, snapshots.SWITCH: "1"}, cwd=Path(__file__).parents[1], check=True)
+    subprocess.run(command, env={**os.environ, snapshots.SWITCH: "1"}, cwd=Path(__file__).parents[2], check=True)

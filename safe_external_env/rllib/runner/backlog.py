@@ -1,37 +1,49 @@
-"""The steps that the next batch will hold, oldest first."""
+"""The steps that the next batch will hold, oldest first.
+
+They are kept in chunks. A chunk is an RLlib episode object with some consecutive steps of one episode. Each open
+episode has one live chunk, which its builder still writes to; every other chunk has been cut.
+"""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from typing import Any
 
-from .joining import Sequel
-from .tracks import Track
+from .builders import EpisodeBuilder
+from .gaps import Renumbering
 
 
-class _Entry:
-    __slots__ = ("breaks", "chunk", "nbytes", "start", "steps", "track")
+class _BacklogEntry:
+    """One chunk's place in the backlog."""
 
-    def __init__(self, track: Track) -> None:
-        self.track = track
-        self.start = track.length
-        self.steps = self.nbytes = 0
-        self.chunk: Any = None  # None while the steps are in the track's live chunk.
-        self.breaks = False
+    def __init__(self, builder: EpisodeBuilder) -> None:
+        self.builder = builder
+        self.start = builder.length  # The episode's steps before this chunk.
+        self.steps = 0
+        self.nbytes = 0
+        self.chunk: Any = None  # None while the steps are in the builder's live chunk.
+        self.starts_anew = False  # As the builder's was when the chunk was cut.
 
 
 class Backlog:
-    """Not thread-safe: the server's lock guards it."""
+    """Not thread-safe: the collector's lock guards it.
+
+    Attributes:
+        steps: How many it holds.
+        dropped: How many steps so far were meant for training, and reached no batch.
+    """
 
     def __init__(self, lookback: int, max_bytes: int, remember_chunks: bool) -> None:
         self._lookback = lookback
         self._max_bytes = max_bytes
         self._remember_chunks = remember_chunks  # For the ``prev_episode_chunks`` of ``on_episode_end``.
-        self._entries: OrderedDict[_Entry, None] = OrderedDict()
-        self._live: dict[Track, _Entry] = {}
-        self._finished: OrderedDict[_Entry, None] = OrderedDict()  # The entries that hold an ending.
-        self._bytes = self._finished_steps = self._finished_bytes = 0
-        self._last_batch: list[tuple[Track, int]] = []
+        self._entries: OrderedDict[_BacklogEntry, None] = OrderedDict()
+        self._live: dict[EpisodeBuilder, _BacklogEntry] = {}
+        self._finished: OrderedDict[_BacklogEntry, None] = OrderedDict()  # The entries that hold an ending.
+        self._bytes = 0
+        self._finished_steps = 0
+        self._finished_bytes = 0
+        self._last_batch: list[tuple[EpisodeBuilder, int]] = []  # Each chunk's builder and steps.
         self.steps = 0
         self.dropped = 0
 
@@ -40,40 +52,42 @@ class Backlog:
 
     @property
     def episodes(self) -> int:
+        """How many finished episodes it holds."""
         return len(self._finished)
 
-    def add(self, track: Track, steps: int) -> None:
-        """Count steps that were written to the track."""
-        track.uncounted += steps
-        if not track.has_rows:
+    def add(self, builder: EpisodeBuilder, steps: int) -> None:
+        """Count steps that were written to the builder."""
+        builder.uncounted_steps += steps
+        if not builder.has_rows:  # With several agents: none has completed an action yet.
             return
-        entry = self._live.get(track)
+        entry = self._live.get(builder)
         if entry is None:
-            entry = self._live[track] = _Entry(track)
+            entry = self._live[builder] = _BacklogEntry(builder)
             self._entries[entry] = None
-        entry.steps += track.uncounted
-        self.steps += track.uncounted
-        track.uncounted = 0
-        self._bytes += track.nbytes - entry.nbytes
-        entry.nbytes = track.nbytes
+        entry.steps += builder.uncounted_steps
+        self.steps += builder.uncounted_steps
+        builder.uncounted_steps = 0
+        self._bytes += builder.nbytes - entry.nbytes
+        entry.nbytes = builder.nbytes
 
-    def seal(self, track: Track, *, truncate: bool = False) -> None:
-        """Cut the track's live chunk. One that was never counted here is let go.
+    def cut(self, builder: EpisodeBuilder, *, truncate: bool = False) -> None:
+        """Cut the builder's live chunk. One that was never added here is discarded.
 
         With ``truncate`` it ends an episode, and what follows will be another.
         """
-        breaks, chunk = track.breaks, track.cut(self._lookback)
-        entry = self._live.pop(track, None)
+        starts_anew = builder.starts_anew  # Before the cut, which resets it.
+        chunk = builder.cut(self._lookback)
+        entry = self._live.pop(builder, None)
         if entry is None:
             return
-        entry.chunk, entry.breaks = chunk, breaks
+        entry.chunk, entry.starts_anew = chunk, starts_anew
         if self._remember_chunks and not chunk.is_done:
-            track.earlier_chunks.append((chunk, entry.nbytes))
-            track.earlier_bytes += entry.nbytes
-            while track.earlier_bytes > self._max_bytes:
-                track.earlier_bytes -= track.earlier_chunks.popleft()[1]
+            builder.earlier_chunks.append((chunk, entry.nbytes))
+            builder.earlier_bytes += entry.nbytes
+            while builder.earlier_bytes > self._max_bytes:
+                builder.earlier_bytes -= builder.earlier_chunks.popleft()[1]
         if truncate:
-            track.breaks = True
+            builder.starts_anew = True
             for own in (chunk, *getattr(chunk, "agent_episodes", {}).values()):
                 own.is_truncated = not own.is_terminated
         if chunk.is_done:
@@ -90,20 +104,20 @@ class Backlog:
         if entry is None:
             return None
         self._remove(entry)
-        track, chunk = entry.track, entry.chunk
-        self._last_batch.append((track, entry.steps))
-        if entry.breaks or entry.start != track.delivered:
-            track.sequel = Sequel(chunk)
-        track.delivered = entry.start + len(chunk)
-        if track.sequel:
-            track.sequel.adopt(chunk)
+        builder, chunk = entry.builder, entry.chunk
+        self._last_batch.append((builder, entry.steps))
+        if entry.starts_anew or entry.start != builder.delivered_steps:  # It does not follow on from the last.
+            builder.renumbering = Renumbering(chunk)
+        builder.delivered_steps = entry.start + len(chunk)
+        if builder.renumbering:
+            builder.renumbering.apply(chunk)
         return chunk
 
     def lose_last_batch(self) -> None:
         """What was popped since ``begin_batch`` has reached nobody."""
         lost, self._last_batch = self._last_batch, []
-        for track, steps in lost:
-            track.delivered = None
+        for builder, steps in lost:
+            builder.delivered_steps = None
             self.dropped += steps
 
     def trim(self, limit: int, *, finished_only: bool) -> None:
@@ -115,41 +129,41 @@ class Backlog:
             while self.steps > limit or self._bytes > self._max_bytes:
                 self._drop(next(iter(self._entries)))
 
-    def forget(self, track: Track) -> None:
-        """Give up the track's live chunk, without touching it."""
-        entry = self._live.pop(track, None)
+    def discard_live_chunk(self, builder: EpisodeBuilder) -> None:
+        """Count its steps as dropped, without touching a chunk that may be half written."""
+        entry = self._live.pop(builder, None)
         if entry is not None:
             del self._entries[entry]
             self.steps -= entry.steps
             self._bytes -= entry.nbytes
             self.dropped += entry.steps
 
-    def forget_all(self) -> None:
-        """Give up everything, without trusting the state that an interrupt has left."""
+    def discard_everything(self) -> None:
+        """Count all steps as dropped, without trusting the state that an interrupt has left."""
         self.dropped += sum(entry.steps for entry in self._entries)
         self._entries, self._live, self._finished = OrderedDict(), {}, OrderedDict()
         self.steps = self._bytes = self._finished_steps = self._finished_bytes = 0
 
     def clear(self) -> int:
-        """Let every chunk go. Returns how many of their steps were meant for training."""
-        steps = sum(entry.steps for entry in self._entries if entry.track.record.training_enabled)
+        """Discard every chunk. Returns how many of their steps were meant for training."""
+        steps = sum(entry.steps for entry in self._entries if entry.builder.record.training_enabled)
         while self._entries:
             self._remove(next(iter(self._entries)))
         return steps
 
-    def _drop(self, entry: _Entry) -> None:
+    def _drop(self, entry: _BacklogEntry) -> None:
         self._remove(entry)
         self.dropped += entry.steps
-        track = entry.track
-        if any(chunk is entry.chunk for chunk, _ in track.earlier_chunks):
+        builder = entry.builder
+        if any(chunk is entry.chunk for chunk, _ in builder.earlier_chunks):
             chunk = None
-            while chunk is not entry.chunk:  # With those before it, so that the rest follow on.
-                chunk, nbytes = track.earlier_chunks.popleft()
-                track.earlier_bytes -= nbytes
+            while chunk is not entry.chunk:  # Forget those before it too, or ``prev_episode_chunks`` would have a gap.
+                chunk, nbytes = builder.earlier_chunks.popleft()
+                builder.earlier_bytes -= nbytes
 
-    def _remove(self, entry: _Entry) -> None:
+    def _remove(self, entry: _BacklogEntry) -> None:
         if entry.chunk is None:
-            self.seal(entry.track)
+            self.cut(entry.builder)
         del self._entries[entry]
         self.steps -= entry.steps
         self._bytes -= entry.nbytes

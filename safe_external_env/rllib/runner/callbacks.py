@@ -7,7 +7,7 @@ from typing import Any, Callable
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils import force_list
 
-from .tracks import Track
+from .builders import EpisodeBuilder
 
 
 class EpisodeCallback:
@@ -15,24 +15,25 @@ class EpisodeCallback:
 
     def __init__(self, runner: Any, name: str) -> None:
         self._runner = runner
-        methods = [getattr(listener, name) for listener in runner._callbacks]
-        self._listeners: list[Callable[..., object]] = [
-            *(m for m in methods if getattr(m, "__func__", None) is not getattr(RLlibCallback, name)),
-            *force_list(getattr(runner.config, f"callbacks_{name}")),
-        ]
+        self._listeners: list[Callable[..., object]] = []
+        for callbacks in runner._callbacks:
+            method = getattr(callbacks, name)
+            if getattr(method, "__func__", None) is not getattr(RLlibCallback, name):  # RLlib's own does nothing.
+                self._listeners.append(method)
+        self._listeners += force_list(getattr(runner.config, f"callbacks_{name}"))
 
     def __bool__(self) -> bool:
         return bool(self._listeners)
 
-    def __call__(self, track: Track, **extra: Any) -> None:
+    def __call__(self, builder: EpisodeBuilder, **extra: Any) -> None:
         runner = self._runner
         for listener in self._listeners:
             listener(
-                episode=track.episode,
+                episode=builder.episode,
                 env_runner=runner,
                 metrics_logger=runner.metrics,
                 env=runner.env,
                 rl_module=runner.module,
-                env_index=track.index,
+                env_index=builder.index,
                 **extra,
             )

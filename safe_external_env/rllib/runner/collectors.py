@@ -1,4 +1,4 @@
-"""When the server runs: only inside ``sample()``, or all the time on a thread of its own."""
+"""When steps are processed: only inside ``sample()``, or all the time on a thread of their own."""
 
 from __future__ import annotations
 
@@ -12,179 +12,205 @@ from ...core.clock import Signal
 from ...core.records import Record, Step
 from ...port import STOPS, Port
 from . import freezing
-from .server import Order, Server, Waiting
+from .processor import ObservedSteps, SampleRequest, StepProcessor
 
-# How many decided steps gather before they are written. Few, if the writing must fit between two ticks, or
-# callbacks wait for it. With many more, steps live long enough to bring on full collections of garbage.
-_BULK, _PROMPT_BULK = 256, 8
+# How many steps a snapshot decides before the runner is woken to write them. With many more than the first, steps
+# live long enough to bring on full collections of garbage. The second is for when the writing must fit between two
+# ticks of a real-time driver, or episode callbacks wait for it.
+_STEPS_PER_WRITE = 256
+_STEPS_PER_PROMPT_WRITE = 8
 
 
 class Collector:
     """Serves in the thread that calls ``sample()``, so the driver waits while the learner updates."""
 
-    def __init__(self, server: Server, port: Port) -> None:
-        self.server = server
+    def __init__(self, processor: StepProcessor, port: Port) -> None:
+        self.processor = processor
         self._port = port
         self._lock = threading.RLock()
-        self._deferred: list[Waiting] = []
-        self._awaits_endings = True
-        port.attach(Capabilities("The runner", closed=self._closed))
+        self._left_for_next_batch: list[ObservedSteps] = []
+        self._wake_when_episodes_close = True
+        port.attach(Capabilities("The runner", closed=self._episode_closed))
 
-    def collect(self, order: Order) -> list[Any]:
+    def collect(self, request: SampleRequest) -> list[Any]:
+        """The chunks of episodes that make up one batch."""
         try:
             with self.between_steps():
-                self.server.begin(order)
-            self._fill(order)
+                self.processor.begin(request)
+            self._fill(request)
         except STOPS:
-            chunks = self._hand_over(order)
+            chunks = self._pop_batch(request)
             if not chunks:  # Otherwise the next call raises, once these are delivered.
                 raise
             return chunks
         else:
-            return self._hand_over(order)
+            return self._pop_batch(request)
         finally:
             with self.between_steps():
-                self.server.end(order)
+                self.processor.end(request)
 
     def recover(self, error: BaseException) -> None:
         """``sample()`` has failed, and the open episodes have been aborted."""
         with self.between_steps():
-            self.server.backlog.lose_last_batch()
+            self.processor.backlog.lose_last_batch()
             if not isinstance(error, Exception):  # Ctrl-C may have come between taking steps and writing them.
-                self._deferred = []
-                self.server.cut_short()
+                self._left_for_next_batch = []
+                self.processor.truncate_all()
 
     def between_steps(self) -> contextlib.AbstractContextManager[Any]:
-        """Keep the server from running, to touch what it uses. Ctrl-C cannot come between a lock and its release."""
+        """Within this, no step is processed, so the module, the connectors and the backlog may be touched.
+
+        It is the lock itself: Ctrl-C could interrupt a context manager of our own while it holds the lock.
+        """
         return self._lock
 
-    def give_way(self) -> None:
-        """Between two pieces of a long job, let a waiting action through."""
+    def let_actions_through(self) -> None:
+        """Call it between two pieces of a long job, so that a real-time driver does not wait for all of it."""
 
     def release(self) -> None:
         """Undo what was done to the process."""
 
-    def _hand_over(self, order: Order) -> list[Any]:
+    def _pop_batch(self, request: SampleRequest) -> list[Any]:
+        whole_episodes = request.episodes is not None
+        # Counted first, since a real-time driver goes on adding.
+        count = len(self.processor.backlog) if request.episodes is None else request.episodes
         chunks: list[Any] = []
-        # Counted first, since a real-time server goes on adding.
-        for _ in range(len(self.server.backlog) if order.episodes is None else order.episodes):
+        for _ in range(count):
             with self.between_steps():
-                chunk = self.server.hand_over(finished_only=order.episodes is not None)
+                chunk = self.processor.pop_chunk(finished_only=whole_episodes)
             if chunk is None:
                 break
             chunks.append(chunk)
-            self.give_way()
+            self.let_actions_through()
         return chunks
 
-    def _fill(self, order: Order) -> None:
-        port, server = self._port, self.server
-        waiting, self._deferred = self._deferred, []
-        self._awaits_endings = order.episodes is not None or server.has_callbacks
-        serve = self._serve_with_snapshot if server.snapshots.reader else self._serve_alone
+    def _fill(self, request: SampleRequest) -> None:
+        """Serve the driver until the backlog holds what was asked for, or the deadline has passed."""
+        port, processor = self._port, self.processor
+        unanswered, self._left_for_next_batch = self._left_for_next_batch, []
+        self._wake_when_episodes_close = request.episodes is not None or processor.has_callbacks
+        serve = self._serve_with_snapshot if processor.snapshots.reader else self._serve_with_connectors
         try:
-            self._allow(order, waiting)
+            self._limit_snapshot(request, unanswered)
             port.begin()
-            while not self._filled(order):
-                waiting = serve(order, waiting)
-                if order.deadline is not None and port.clock.now() >= order.deadline:
+            while not self._filled(request):
+                unanswered = serve(request, unanswered, request.deadline)
+                if request.deadline is not None and port.clock.now() >= request.deadline:
                     break
         finally:
-            server.snapshots.pause()
-        # The next batch's first actions are for the next weights to choose.
-        self._deferred = waiting
+            processor.snapshots.stop_deciding()
+        # These actions belong to the next batch, so the next weights must choose them.
+        self._left_for_next_batch = unanswered
 
-    def _serve_alone(self, order: Order, waiting: list[Waiting]) -> list[Waiting]:
-        """Answer the steps that are waiting, and return the next."""
+    def _serve_with_connectors(
+        self, request: SampleRequest, unanswered: list[ObservedSteps], until: float | None
+    ) -> list[ObservedSteps]:
+        """Answer these steps, wait for more, and return those of them that need an answer."""
         with self._lock:
-            self.server.answer(waiting)
-        steps = self._port.take(order.deadline)
+            self.processor.answer(unanswered)
+        steps = self._port.take(until)
         with self._lock:
-            return self.server.absorb(steps)
+            return self.processor.write_steps(steps)
 
-    def _serve_with_snapshot(self, order: Order, waiting: list[Waiting]) -> list[Waiting]:
+    def _serve_with_snapshot(
+        self, request: SampleRequest, unanswered: list[ObservedSteps], until: float | None
+    ) -> list[ObservedSteps]:
         """The same, while drivers decide most steps themselves."""
-        port, server = self._port, self.server
+        port, processor = self._port, self.processor
         with self._lock:
-            server.snapshots.decider.batch = min(_PROMPT_BULK if server.has_callbacks else _BULK, self._lacking(order))
-            server.answer(waiting)
-        port.take(order.deadline, limit=0)  # Only waits.
+            steps_per_write = _STEPS_PER_PROMPT_WRITE if processor.has_callbacks else _STEPS_PER_WRITE
+            missing = self._missing_steps(request)
+            processor.snapshots.decider.batch = steps_per_write if missing is None else min(steps_per_write, missing)
+            processor.answer(unanswered)
+        port.take(until, limit=0)  # Only waits.
         with self._lock:
-            server.catch_up(None if order.steps is None else self._lacking(order))
-            waiting = [] if self._filled(order) else server.absorb(port.take(deadline=0))
-            if waiting:
-                self._allow(order, waiting)
-        return waiting
+            processor.write_decided(self._missing_steps(request))
+            if self._filled(request):
+                return []
+            unanswered = processor.write_steps(port.take(deadline=0))
+            if unanswered:
+                self._limit_snapshot(request, unanswered)
+        return unanswered
 
-    def _closed(self, episode: Record) -> None:
-        if self._awaits_endings:
+    def _episode_closed(self, episode: Record) -> None:
+        if self._wake_when_episodes_close:
             self._port.wake()
 
-    def _allow(self, order: Order, waiting: list[Waiting]) -> None:
+    def _limit_snapshot(self, request: SampleRequest, unanswered: list[ObservedSteps]) -> None:
         """Let drivers decide what this batch has room for, and no more, so that the data stays on-policy."""
-        decider = self.server.snapshots.decider
-        if order.steps is None:
-            decider.allow(0 if self._filled(order) else None, starts=False)
+        decider = self.processor.snapshots.decider
+        missing = self._missing_steps(request)
+        if missing is None:  # Whole episodes. Each first step comes to the runner, which knows if one more is wanted.
+            decider.allow(0 if self._filled(request) else None, starts=False)
         else:
-            decider.allow(self._lacking(order) - sum(len(group.steps) for group in waiting))
+            decider.allow(missing - sum(len(group.steps) for group in unanswered))
 
-    def _lacking(self, order: Order) -> int:
-        return _BULK if order.steps is None else order.steps - self.server.backlog.steps
+    def _missing_steps(self, request: SampleRequest) -> int | None:
+        """None if the request is for whole episodes."""
+        return None if request.steps is None else request.steps - self.processor.backlog.steps
 
-    def _filled(self, order: Order) -> bool:
-        backlog = self.server.backlog
-        return backlog.steps >= order.steps if order.steps is not None else backlog.episodes >= (order.episodes or 0)
+    def _filled(self, request: SampleRequest) -> bool:
+        backlog = self.processor.backlog
+        if request.steps is not None:
+            return backlog.steps >= request.steps
+        return backlog.episodes >= (request.episodes or 0)
 
 
 class RealtimeCollector(Collector):
-    """Serves without a pause from the first ``sample()`` on, into a backlog of at most ``limit`` steps."""
+    """Serves on a thread of its own from the first ``sample()`` on, into a backlog of at most ``max_steps``."""
 
-    def __init__(self, server: Server, port: Port, limit: int) -> None:
-        super().__init__(server, port)
-        self._limit = limit
-        self._order: Order | None = None
-        self._serving = False
-        self._wanted = False  # ``sample()`` is collecting ``_order``, so nothing may be dropped.
-        self._news = Signal()
-        self._failure: BaseException | None = None
-        self._stop: BaseException | None = None
-        self._contended = False
+    def __init__(self, processor: StepProcessor, port: Port, max_steps: int) -> None:
+        super().__init__(processor, port)
+        self._max_steps = max_steps
+        self._request: SampleRequest | None = None  # The latest.
+        self._thread_runs = False
+        self._sample_waits = False  # For ``_request`` to be filled. Meanwhile no step may be dropped.
+        self._wake_sample = Signal()
+        self._failure: BaseException | None = None  # Of the serving thread, for the next ``sample()`` to raise.
+        self._env_stopped: BaseException | None = None  # For every later ``sample()`` to raise.
+        self._lock_is_wanted = False
 
-    def collect(self, order: Order) -> list[Any]:
+    def collect(self, request: SampleRequest) -> list[Any]:
         try:
-            return super().collect(order)
+            return super().collect(request)
         finally:
-            self._wanted = False
+            self._sample_waits = False
 
     def recover(self, error: BaseException) -> None:
         with self.between_steps():
-            self._wanted = False
-            self.server.backlog.lose_last_batch()
+            self._sample_waits = False
+            self.processor.backlog.lose_last_batch()
 
     def between_steps(self) -> contextlib.AbstractContextManager[Any]:
-        self._contended = True
+        # Python's locks are not fair: with a busy driver, the serving thread would take this one again and again. So
+        # ask it to hold back, and wait until it has let go once. The caller's own turn then follows at once.
+        self._lock_is_wanted = True
         with self._lock:
-            self._contended = False
+            self._lock_is_wanted = False
         return self._lock
 
-    def give_way(self) -> None:
-        # A forward pass gives up the GIL at each operation, and would wait a switch interval to get it
-        # back each time. So let the driver run, and then stay out until the server's round is over.
+    def let_actions_through(self) -> None:
+        # A forward pass gives up the GIL at each operation, and would wait a switch interval to get it back each
+        # time. So let the driver run, and then stay out until the serving thread has answered it.
         time.sleep(0)
         with self.between_steps():
             pass
 
     def release(self) -> None:
-        freezing.thaw(self)
+        freezing.unfreeze(self)
 
-    def _fill(self, order: Order) -> None:
-        if not self._serving:
-            self._begin(order)
+    # The thread that calls ``sample()``
+
+    def _fill(self, request: SampleRequest) -> None:
+        if not self._thread_runs:
+            self._start(request)
         with self.between_steps():
-            self._after_round()  # For the decided steps that have just been caught up with.
-            self._order, self._wanted = order, True
+            self._after_writing()  # ``begin`` may have written steps, which the previous request's bound applies to.
+            self._request = request
+            self._sample_waits = True
             # Overflow is dropped by the chunk, so no chunk may be a large part of the backlog.
-            self.server.longest_chunk = None if order.steps is None else max(self._room(order) // 4, 1)
-            self._set_bulk(order)
+            self.processor.longest_chunk = None if request.steps is None else max(self._capacity(request) // 4, 1)
+            self._set_steps_per_write(request)
         self._port.wake()
         clock = self._port.clock
         while True:
@@ -192,51 +218,50 @@ class RealtimeCollector(Collector):
                 failure, self._failure = self._failure, None
                 if failure is not None:
                     raise failure
-                if self._filled(order):
+                if self._filled(request):
                     return
-                if order.deadline is not None and clock.now() >= order.deadline:
-                    self.server.catch_up()
+                if request.deadline is not None and clock.now() >= request.deadline:
+                    self.processor.write_decided()
                     return
-                if self._stop is not None:
-                    raise self._stop.with_traceback(None)
-            clock.wait(self._news, order.deadline)
+                if self._env_stopped is not None:
+                    raise self._env_stopped.with_traceback(None)
+            clock.wait(self._wake_sample, request.deadline)
 
-    def _begin(self, order: Order) -> None:
+    def _start(self, request: SampleRequest) -> None:
         freezing.freeze(self)
         self._port.begin()
-        self._order = order
-        self._port.spawn(self._serve, "server")
+        self._request = request
+        self._port.spawn(self._serve, "runner")
 
-    def _room(self, order: Order) -> int:
-        return max(self._limit, order.steps or 0)
+    # The serving thread
 
     def _serve(self) -> None:
         with self._lock:
-            if self._serving:  # An interrupted ``sample()`` had started one already.
+            if self._thread_runs:  # An interrupted ``sample()`` had started one already.
                 return
-            self._serving = True
+            self._thread_runs = True
         while True:
             try:
-                # Steps are taken only under the lock, so that another thread can catch up without changing their order.
+                # This only waits. Steps are taken under the lock, or ``sample()`` could write later ones first.
                 self._port.take(limit=0)
             except STOPS as stop:
-                self._stop = stop
-                self._news.put()
+                self._env_stopped = stop
+                self._wake_sample.put()
                 return
-            except Exception as error:  # The snapshot's, in a driver's thread.
+            except Exception as error:  # The snapshot raised it, in a driver's thread.
                 self._fail(error)
                 continue
-            if self._contended:  # Python's locks are not fair, and a busy driver would starve them.
+            if self._lock_is_wanted:
                 time.sleep(0)
             with self._lock:
                 try:
-                    self.server.catch_up()
-                    self.server.answer(self.server.absorb(self._take_now()))
-                    self._after_round()
+                    self.processor.write_decided()
+                    self.processor.answer(self.processor.write_steps(self._take_without_waiting()))
+                    self._after_writing()
                 except BaseException as error:
                     self._fail(error)
 
-    def _take_now(self) -> list[Step]:
+    def _take_without_waiting(self) -> list[Step]:
         try:
             return self._port.take(deadline=0)
         except STOPS:  # The next wait raises it again.
@@ -245,18 +270,27 @@ class RealtimeCollector(Collector):
     def _fail(self, error: BaseException) -> None:
         with self._lock:
             self._failure = self._failure or error
-            if self._wanted:
-                self._news.put()
+            if self._sample_waits:
+                self._wake_sample.put()
 
-    def _set_bulk(self, order: Order) -> None:
-        lacking = self._lacking(order) if self._wanted else 0
-        self.server.snapshots.decider.batch = lacking if 0 < lacking < _PROMPT_BULK else _PROMPT_BULK
+    # Either thread, under the lock
 
-    def _after_round(self) -> None:
-        order = self._order
-        assert order is not None
-        self._set_bulk(order)
-        if not self._wanted:
-            self.server.backlog.trim(self._room(order), finished_only=order.steps is None)
-        elif self._filled(order) and self._news.empty():
-            self._news.put()
+    def _capacity(self, request: SampleRequest) -> int:
+        return max(self._max_steps, request.steps or 0)
+
+    def _set_steps_per_write(self, request: SampleRequest) -> None:
+        """Fewer than usual if they would complete the batch, or ``sample()`` would wait for steps it does not need."""
+        steps = _STEPS_PER_PROMPT_WRITE
+        missing = self._missing_steps(request)
+        if self._sample_waits and missing is not None and missing > 0:
+            steps = min(steps, missing)
+        self.processor.snapshots.decider.batch = steps
+
+    def _after_writing(self) -> None:
+        request = self._request
+        assert request is not None
+        self._set_steps_per_write(request)
+        if not self._sample_waits:
+            self.processor.backlog.trim(self._capacity(request), finished_only=request.steps is None)
+        elif self._filled(request) and self._wake_sample.empty():
+            self._wake_sample.put()

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...core.records import Record
 from .backlog import Backlog
-from .metrics import Score
-from .tracks import Track
+from .builders import EpisodeBuilder
+from .metrics import EpisodeScore
 
 
 def comes_from_evaluate(config: Any, worker_index: int | None, steps: int | None, episodes: int | None) -> bool:
@@ -19,70 +19,85 @@ def comes_from_evaluate(config: Any, worker_index: int | None, steps: int | None
 
 
 class Evaluation:
-    """RLlib's evaluation: ``permanent`` on a runner of its own, else from ``begin`` to ``end``."""
+    """RLlib's evaluation, which counts every episode, but only what the present weights have played.
 
-    def __init__(self, backlog: Backlog, tracks: Iterable[Track], scores: deque[Score], permanent: bool) -> None:
+    A runner that is ``only_for_evaluation`` evaluates all the time. One that trains does from ``begin`` to ``end``.
+
+    Attributes:
+        result: The scores of the evaluation that has just ended on a training runner, until they are reported.
+    """
+
+    def __init__(
+        self,
+        backlog: Backlog,
+        builders: Iterable[EpisodeBuilder],
+        scores: deque[EpisodeScore],
+        only_for_evaluation: bool,
+    ) -> None:
         self._backlog = backlog
-        self._tracks = tracks  # A live view of the open ones.
+        self._builders = builders  # A live view, of the open episodes.
         self._scores = scores
-        self._permanent = self._active = permanent
-        self._left_out = False
-        #: The scores of the evaluation that has just ended on a training runner, until they are reported.
-        self.result: list[Score] | None = None
+        self._only_for_evaluation = only_for_evaluation
+        self._evaluating = only_for_evaluation
+        self._selection_is_outdated = False  # An open episode's ``in_batch`` may differ from what ``wants`` says.
+        self.result: list[EpisodeScore] | None = None
 
-    def keeps(self, record: Record) -> bool:
-        return self._active or record.training_enabled
+    def wants(self, record: Record) -> bool:
+        """Whether the episode's steps go into a batch."""
+        return self._evaluating or record.training_enabled
 
-    def passed_over(self, record: Record, steps: int) -> None:
-        """Count steps that go into no batch, if they were meant for training."""
-        if record.training_enabled and not self._permanent:
+    def count_left_out(self, record: Record, steps: int) -> None:
+        """Count steps that go into no batch as dropped, if they were meant for training."""
+        if record.training_enabled and not self._only_for_evaluation:
             self._backlog.dropped += steps
 
-    def score(self, track: Track) -> None:
-        if not (track.scored and track.length):
+    def score(self, builder: EpisodeBuilder) -> None:
+        if not (builder.scored and builder.length):
             return
-        if track.chosen_by_policy <= 0:
-            self._scores.append(Score("driver", track.score()))
-        elif self._active or track.record.explore or track.record.training_enabled:
-            self._scores.append(Score("policy", track.score()))
+        if builder.chosen_by_policy <= 0:
+            self._scores.append(EpisodeScore("driver", builder.totals()))
+        elif self._evaluating or builder.record.explore or builder.record.training_enabled:
+            self._scores.append(EpisodeScore("policy", builder.totals()))
         else:
-            self._scores.append(Score("evaluation", track.score()))
+            self._scores.append(EpisodeScore("evaluation", builder.totals()))
 
     def begin(self, whole_episodes: bool) -> None:
-        """Count only what the present weights play."""
-        self._active = True
+        self._evaluating = True
         self._scores.clear()
-        self.start_afresh(whole_episodes)
+        self.discard_steps_so_far(whole_episodes)
 
     def end(self, episodes: int | None) -> None:
         self.result = list(self._scores)[:episodes]
         self._scores.clear()
-        self._active, self._left_out = False, True
-        self._clear()
-        self.readmit()
+        self._evaluating = False
+        self._selection_is_outdated = True
+        self._clear_backlog()
+        self.include_open_episodes()
 
-    def start_afresh(self, whole_episodes: bool) -> None:
-        """In place of the stock runner's reset: leave out the steps so far, and perhaps the episodes under way."""
-        self._clear()
-        self._left_out = True
-        for track in self._tracks:
-            left_out = whole_episodes and bool(track.decisions or track.written > 1)
-            self._keep(track, self.keeps(track.record) and not left_out)
-            track.scored = not left_out
+    def discard_steps_so_far(self, whole_episodes: bool) -> None:
+        """In place of the stock runner's reset. For ``whole_episodes``, also leave out the rest of those under way."""
+        self._clear_backlog()
+        self._selection_is_outdated = True
+        for builder in self._builders:
+            has_acted = bool(builder.decisions) or builder.steps_written > 1
+            left_out = whole_episodes and has_acted
+            self._set_in_batch(builder, self.wants(builder.record) and not left_out)
+            builder.scored = not left_out
 
-    def readmit(self) -> None:
-        if self._left_out:
-            self._left_out = False
-            for track in self._tracks:
-                self._keep(track, self.keeps(track.record))
-                track.scored = True
+    def include_open_episodes(self) -> None:
+        """From here on, keep the steps of the episodes that were left out."""
+        if self._selection_is_outdated:
+            self._selection_is_outdated = False
+            for builder in self._builders:
+                self._set_in_batch(builder, self.wants(builder.record))
+                builder.scored = True
 
-    def _clear(self) -> None:
+    def _clear_backlog(self) -> None:
         steps = self._backlog.clear()
-        if not self._permanent:
+        if not self._only_for_evaluation:
             self._backlog.dropped += steps
 
-    def _keep(self, track: Track, kept: bool) -> None:
-        if kept != track.kept and track.has_rows:
-            self._backlog.seal(track)
-        track.kept = kept
+    def _set_in_batch(self, builder: EpisodeBuilder, in_batch: bool) -> None:
+        if in_batch != builder.in_batch and builder.has_rows:
+            self._backlog.cut(builder)  # A chunk is in the backlog whole, or not at all.
+        builder.in_batch = in_batch

@@ -24,19 +24,21 @@ def flatten_if_needed(pipeline: Any, config: Any) -> None:
     if config._env_to_module_connector is not None or not all(map(_is_rllibs_own, specs)):
         return
     space, multi_agent = pipeline.input_observation_space, config.is_multi_agent
-    needy = [agent_id for agent_id, own in (space.items() if multi_agent else [(None, space)]) if _needs_it(own)]
-    if not needy:
+    spaces = dict(space.items()) if multi_agent else {None: space}
+    to_flatten = [agent_id for agent_id, own in spaces.items() if _needs_flattening(own)]
+    if not to_flatten:
         return
-    for spec in (*specs, *(config.policies.values() if isinstance(config.policies, dict) else ())):
+    policy_specs = list(config.policies.values()) if isinstance(config.policies, dict) else []
+    for spec in specs + policy_specs:
         declared = spec[1] if isinstance(spec, (tuple, list)) else getattr(spec, "observation_space", None)
-        if _needs_it(declared):
+        if _needs_flattening(declared):
             raise UnsupportedError(
                 f"RLlib has no encoder for {declared}, which the config gives a policy as its observation space. "
                 "Leave that space out of the policy's spec, and the runner flattens the observations."
             )
     logger.info("RLlib has no encoder for %s, so observations are flattened.", space)
-    only_some = multi_agent and len(needy) < len(space)
-    pipeline.prepend(FlattenObservations(multi_agent=multi_agent, agent_ids=needy if only_some else None))
+    only_some = multi_agent and len(to_flatten) < len(spaces)
+    pipeline.prepend(FlattenObservations(multi_agent=multi_agent, agent_ids=to_flatten if only_some else None))
 
 
 def _module_specs(config: Any) -> list[Any]:
@@ -51,7 +53,7 @@ def _is_rllibs_own(spec: Any) -> bool:
     return all(cls is None or cls.__module__.startswith("ray.rllib.algorithms.") for cls in classes)
 
 
-def _needs_it(space: Any) -> bool:
+def _needs_flattening(space: Any) -> bool:
     if isinstance(space, Box):
         return len(space.shape) not in (1, 3)  # A vector or an image.
     parts = tree.flatten(get_base_struct_from_space(space))

@@ -1,4 +1,7 @@
-"""A full collection of what Ray and PyTorch have allocated stops every thread for 100 ms or more."""
+"""Hides the objects that exist already from Python's garbage collector, while a real-time env runs.
+
+A full collection of what Ray and PyTorch have allocated stops every thread for 100 ms or more.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ _holders: set[object] = set()
 
 
 def freeze(holder: object) -> None:
-    """Keep the collector away from all that exists now, unless the program sees to that itself."""
+    """Freeze all that exists now, until each holder has called ``unfreeze``. A program's own freeze is left alone."""
     if _holders or gc.get_freeze_count() < _FROZEN_BY_PYTHON:
         _holders.add(holder)
         if len(_holders) == 1:  # Otherwise another env is moving, and must not wait for a collection.
@@ -19,7 +22,7 @@ def freeze(holder: object) -> None:
         gc.freeze()
 
 
-def thaw(holder: object) -> None:
+def unfreeze(holder: object) -> None:
     if holder in _holders:
         _holders.remove(holder)
         if not _holders:

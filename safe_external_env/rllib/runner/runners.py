@@ -1,4 +1,4 @@
-"""RLlib's two env runners, with their stepping loop replaced by a server of the driver's calls."""
+"""RLlib's two env runners, with their stepping loop replaced by one that answers the driver's calls."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ from ...errors import DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
 from .. import versions
 from . import settings
+from .builders import to_numpy
 from .collectors import Collector, RealtimeCollector
 from .evaluation import comes_from_evaluate
 from .flattening import flatten_if_needed
-from .metrics import KEY, AgentNames, Reporter, Score
-from .recording import Recorder
-from .replies import SHARE_OF_TIMEOUT, Replies, StopFlag, no_metrics
+from .metrics import KEY, AgentNames, EpisodeScore, MetricsReporter
+from .offline_output import OfflineWriter
+from .processor import SampleRequest, StepProcessor
+from .replies import SHARE_OF_TIMEOUT, StopFlag, TimelyReplies, no_metrics
 from .served_env import ServedEnv
-from .server import Order, Server
-from .snapshots import Snapshots
-from .tracks import to_numpy
+from .snapshots import SnapshotPublisher
 
 REPLAY_BACKLOG = 10_000
 MAX_FRUITLESS_RESTARTS = 10
@@ -57,13 +57,14 @@ class _ExternalRunner:
 
     _multi_agent: bool
     _collector: Collector | None = None
-    _reporter: Reporter | None = None
-    _snapshots: Snapshots | None = None
-    _recorder: Recorder | None = None
-    _replies: Replies | None = None
+    _reporter: MetricsReporter | None = None
+    _snapshots: SnapshotPublisher | None = None
+    _offline_writer: OfflineWriter | None = None
+    _replies: TimelyReplies | None = None
     _stop_flag: StopFlag | None = None
-    _evaluates = _metrics_in_doubt = False
-    _fruitless_restarts = 0
+    _evaluates = False  # The present ``sample()`` is for ``Algorithm.evaluate()``.
+    _metrics_in_doubt = False  # The last reply may have reached nobody.
+    _fruitless_restarts = 0  # In a row, with no step between them.
 
     # Set by RLlib's class.
     config: Any
@@ -82,21 +83,21 @@ class _ExternalRunner:
         self._recreated = kwargs.get("recreated_worker", False)
         self.agent_names = AgentNames()
         # RLlib does not ask a remote runner for spaces that the config has.
-        self._spaces_from_config = not kwargs.get("spaces") and None not in (
-            config.observation_space,
-            config.action_space,
-        )
+        config_has_spaces = config.observation_space is not None and config.action_space is not None
+        self._spaces_from_config = config_has_spaces and not kwargs.get("spaces")
         if self._spaces_from_config:
             pair = (zero_based(config.observation_space), zero_based(config.action_space))
             kwargs["spaces"] = {INPUT_ENV_SPACES: pair, INPUT_ENV_SINGLE_SPACES: pair}
         try:
             super().__init__(config=config, **kwargs)  # type: ignore[call-arg]
             if config.output and self.env is not None:
-                self._recorder = Recorder(self.config, type(self.env.envs[0]).__name__, self.worker_index or 0)
+                self._offline_writer = OfflineWriter(
+                    self.config, type(self.env.envs[0]).__name__, self.worker_index or 0
+                )
             if self.env is not None and self.module is not None:
-                self._snapshots = Snapshots(self)  # Now, while no timeout runs.
+                self._snapshots = SnapshotPublisher(self)  # The export takes seconds, so not within sample_timeout_s.
             if config.num_env_runners or self.worker_index:
-                self._meet_trainer(kwargs.get("log_dir"))
+                self._prepare_for_remote_calls(kwargs.get("log_dir"))
         except BaseException:
             self.stop()  # The env may have opened its device.
             raise
@@ -115,7 +116,7 @@ class _ExternalRunner:
         self.env = ServedEnv(self.config, context, self._multi_agent)
         self.num_envs = 1
         self._collector = self._snapshots = None
-        self._reporter = Reporter(self.env.port, self.config.num_env_runners or 1)
+        self._reporter = MetricsReporter(self.env.port, self.config.num_env_runners or 1)
         if self._multi_agent and self.env.agents_declared:
             self.agent_names.named.update(self.env.observation_space)
         gymnasium.Env.reset(self.env.envs[0], seed=self._seed)  # Only seeds ``np_random``.
@@ -152,7 +153,7 @@ class _ExternalRunner:
         """As RLlib's. Whatever it raises, the open episodes are aborted first, and it may be called again."""
         try:
             if self._collector:
-                self._collector.server.backlog.begin_batch()
+                self._collector.processor.backlog.begin_batch()
             self._evaluates = comes_from_evaluate(self.config, self.worker_index, num_timesteps, num_episodes)
             if num_timesteps is None and num_episodes is None and self.worker_index:
                 return self._sample_for_trainer(options)
@@ -165,11 +166,12 @@ class _ExternalRunner:
             raise
 
     def get_metrics(self) -> Any:
-        if self._metrics_in_doubt:  # They wait with the batch.
+        if self._metrics_in_doubt:  # Keep them for the reply that carries the kept batch.
             self._metrics_in_doubt = False
             return no_metrics()
-        evaluation = self._collector.server.evaluation if self._collector else None
-        if evaluation and evaluation.result is not None:  # The env's totals would be missed by the training results.
+        evaluation = self._collector.processor.evaluation if self._collector else None
+        if evaluation and evaluation.result is not None:
+            # This report goes into the evaluation's results. The env's counts wait for the training's.
             scores, evaluation.result = evaluation.result, None
             self._log_scores(scores)
         else:
@@ -186,17 +188,17 @@ class _ExternalRunner:
             state = {**state, COMPONENT_RL_MODULE: ray.get(state[COMPONENT_RL_MODULE])}
         with self._between_steps():
             super().set_state(state)  # type: ignore[misc]
-            server = self._collector.server if self._collector else None
-            if server:
-                server.refresh()
-            if server and self.config.in_evaluation and COMPONENT_RL_MODULE in state:
-                server.catch_up()
-                server.evaluation.begin(self.config.evaluation_duration_unit == "episodes")
+            processor = self._collector.processor if self._collector else None
+            if processor and self.env.port.realtime:  # Otherwise no action is chosen before the next sample().
+                processor.refresh_snapshot()
+            if processor and self.config.in_evaluation and COMPONENT_RL_MODULE in state:
+                processor.write_decided()
+                processor.evaluation.begin(self.config.evaluation_duration_unit == "episodes")
 
     def stop(self) -> None:
         self._close_env()
-        if self._recorder:
-            self._recorder.close()
+        if self._offline_writer:
+            self._offline_writer.close()
         if self._stop_flag is not None and self.worker_index == 0:
             self._stop_flag.set(True)
 
@@ -208,13 +210,13 @@ class _ExternalRunner:
 
     # A trainer in another process
 
-    def _meet_trainer(self, algorithm: str | None) -> None:
+    def _prepare_for_remote_calls(self, algorithm: str | None) -> None:
         config = self.config
         if config.in_evaluation:
             return
         if not isinstance(config, IMPALAConfig):  # Which, like APPO, waits for a batch however long it takes.
             if self.worker_index and config.sample_timeout_s:
-                self._replies = Replies(self.env.port.clock, config.sample_timeout_s)
+                self._replies = TimelyReplies(self.env.port.clock, config.sample_timeout_s)
         elif algorithm and not _IMPALA_TAKES_AN_EMPTY_BATCH:
             self._stop_flag = StopFlag(algorithm)
             if self.worker_index == 0:
@@ -227,8 +229,8 @@ class _ExternalRunner:
             while not chunks and self._stop_flag is not None and not self._stop_flag:
                 chunks = sample(**options)
             return chunks
-        ready = replies.ready()
-        chunks = replies.send(sample(**options)) if ready is None else ready
+        ready = replies.reply_without_sampling()
+        chunks = replies.reply_with(sample(**options)) if ready is None else ready
         self._metrics_in_doubt = replies.in_doubt
         return chunks
 
@@ -251,14 +253,14 @@ class _ExternalRunner:
         random_actions: bool = False,
         force_reset: bool = False,  # Only the driver can reset.
     ) -> list[Any]:
-        order = Order(num_timesteps, num_episodes, self._deadline(), explore, random_actions, self._evaluates)
-        collector, chunks = self._collect(order)
-        if self._recorder:
-            self._recorder.add(chunks)
+        request = SampleRequest(num_timesteps, num_episodes, self._deadline(), explore, random_actions, self._evaluates)
+        collector, chunks = self._collect(request)
+        if self._offline_writer:
+            self._offline_writer.add(chunks)
         if self.config.episodes_to_numpy:
             for chunk in chunks:
                 to_numpy(chunk)
-                collector.give_way()
+                collector.let_actions_through()
         steps = sum(map(len, chunks))
         if steps:
             self._fruitless_restarts = 0
@@ -266,11 +268,11 @@ class _ExternalRunner:
         self._log_sampled(chunks, steps, sum(chunk.is_done for chunk in chunks))
         return chunks
 
-    def _collect(self, order: Order) -> tuple[Collector, list[Any]]:
+    def _collect(self, request: SampleRequest) -> tuple[Collector, list[Any]]:
         while True:
             collector = self._collector = self._collector or self._make_collector()
             try:
-                return collector, collector.collect(order)
+                return collector, collector.collect(request)
             except DriverStoppedError as error:
                 wanted = self.config.restart_failed_sub_environments and error.__cause__ is not None
                 if not wanted or self._fruitless_restarts >= MAX_FRUITLESS_RESTARTS:
@@ -288,18 +290,19 @@ class _ExternalRunner:
         self._shared_data: dict[str, Any] = {}  # The connectors'.
         if self.module is None:
             raise UnsupportedError(f"{type(self).__name__} needs an RLModule. Use an algorithm's own config.")
-        for module in self.module.values() if self._multi_agent else [self.module]:
+        modules = self.module.values() if self._multi_agent else [self.module]
+        for module in modules:
             if hasattr(module, "eval"):  # Or each forward pass would switch to it and back.
                 module.eval()
         port = self.env.port
-        server = Server(self, self._snapshots or Snapshots(self))
+        processor = StepProcessor(self, self._snapshots or SnapshotPublisher(self))
         if not port.realtime:
-            return Collector(server, port)
+            return Collector(processor, port)
         limit = self.max_backlog_steps
         if limit is None:
             share = self.config.total_train_batch_size // (self.config.num_env_runners or 1)
             limit = REPLAY_BACKLOG if getattr(self.config, "replay_buffer_config", None) else share
-        return RealtimeCollector(server, port, limit)
+        return RealtimeCollector(processor, port, limit)
 
     # Metrics
 
@@ -307,28 +310,33 @@ class _ExternalRunner:
         self._increase_sampled_metrics(steps, episodes)  # type: ignore[attr-defined]
 
     def _log_pending(self) -> None:
-        server = self._collector.server if self._collector else None
-        if server:
+        processor = self._collector.processor if self._collector else None
+        if processor:
             with self._between_steps():
-                scores = list(server.scores)
-                server.scores.clear()
+                scores = list(processor.scores)
+                processor.scores.clear()
             self._log_scores(scores)
-        if self._reporter:
-            self._reporter.log(self.metrics, server.backlog.dropped if server else 0, server.served if server else {})
-            if server and server.snapshots.reason:
-                self.metrics.log_value((KEY, "no_snapshot", server.snapshots.reason), 1, reduce="max")
+        if self._reporter is None:
+            return
+        if processor is None:
+            self._reporter.log(self.metrics, dropped_steps=0, actions_by_path={})
+            return
+        self._reporter.log(self.metrics, processor.backlog.dropped, processor.actions_by_path)
+        if processor.snapshots.reason:
+            self.metrics.log_value((KEY, "no_snapshot", processor.snapshots.reason), 1, reduce="max")
 
-    def _log_scores(self, scores: list[Score]) -> None:
+    def _log_scores(self, scores: list[EpisodeScore]) -> None:
         config = self.config
         window = max(1, math.ceil(config.metrics_num_episodes_for_smoothing / (config.num_env_runners or 1)))
         for score in scores:
             with self._between_steps():
                 if score.kind == "policy":
-                    self._log_episode_metrics(*score.figures)  # type: ignore[attr-defined]
+                    totals, by_agent = score.totals, score.totals.by_agent or ()
+                    self._log_episode_metrics(totals.length, totals.total_return, totals.seconds, *by_agent)  # type: ignore[attr-defined]
                 else:
-                    score.log_apart(self.metrics, window)
+                    score.log_under_own_key(self.metrics, window)
             if self._collector:
-                self._collector.give_way()
+                self._collector.let_actions_through()
 
 
 class ExternalEnvRunner(_ExternalRunner, SingleAgentEnvRunner):
@@ -344,8 +352,8 @@ class ExternalMultiAgentEnvRunner(_ExternalRunner, MultiAgentEnvRunner):
 
     def _log_sampled(self, chunks: list[Any], steps: int, episodes: int) -> None:
         counts: Counter[tuple[str, ...]] = Counter()
-        counts[keys.NUM_ENV_STEPS_SAMPLED,] = steps
-        counts[keys.NUM_EPISODES,] = episodes
+        counts[(keys.NUM_ENV_STEPS_SAMPLED,)] = steps
+        counts[(keys.NUM_EPISODES,)] = episodes
         for chunk in chunks:
             for agent_id, agent in chunk.agent_episodes.items():
                 counts[keys.NUM_AGENT_STEPS_SAMPLED, self.agent_names.of(agent_id)] += len(agent)

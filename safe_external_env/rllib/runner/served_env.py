@@ -51,24 +51,25 @@ class ServedEnv:
     def spaces_of(self, agent_id: AgentId) -> tuple[Any, Any]:
         """One agent's observation space and action space."""
         own = (self._schema.observation.space_of(agent_id), self._schema.action.space_of(agent_id))
-        return (spaces.zero_based(own[0]), spaces.zero_based(own[1])) if self._shifted else own
+        return (spaces.zero_based(own[0]), spaces.zero_based(own[1])) if self._has_start else own
 
     def turns_of(self, step: Step) -> dict[AgentId, Turn]:
-        if not self._shifted:
+        """The step's turns, with their observations as RLlib counts them."""
+        if not self._has_start:
             return step.turns
         space_of = self._schema.observation.space_of
         return {a: t._replace(observation=spaces.to_zero(t.observation, space_of(a))) for a, t in step.turns.items()}
 
     def from_driver(self, agent_id: AgentId, action: Any) -> Any:
-        return spaces.to_zero(action, self._schema.action.space_of(agent_id)) if self._shifted else action
+        return spaces.to_zero(action, self._schema.action.space_of(agent_id)) if self._has_start else action
 
     def to_driver(self, actions: ByAgent) -> ByAgent:
-        if not self._shifted:
+        if not self._has_start:
             return actions
         return {a: spaces.from_zero(action, self._schema.action.space_of(a)) for a, action in actions.items()}
 
     def __getattr__(self, name: str) -> Any:
-        if name == "envs":
+        if name == "envs":  # Not set yet. Looking it up below would recurse for ever.
             raise AttributeError(name)
         return getattr(self.envs[0], name)
 
@@ -87,7 +88,7 @@ class ServedEnv:
             setattr(env, name, spaces.translate(space, versions.SPACES))
         schema = self._schema = self.port.schema
         observation_space, action_space = env.observation_space, env.action_space
-        self._shifted = any(spaces.zero_based(space) is not space for space in (observation_space, action_space))
+        self._has_start = any(spaces.zero_based(space) is not space for space in (observation_space, action_space))
         if multi_agent:
             # RLlib wants a space for each agent up front. Agents that share one need not be declared,
             # and then the modules' ids stand in for theirs.

@@ -16,7 +16,7 @@ from ..export.exporter import Exporter, missing_packages
 from ..export.forward import is_plain_dqn
 from ..export.sources import Source
 from .callbacks import EpisodeCallback
-from .decided import Reader
+from .decision_reader import DecisionReader
 
 SWITCH = "SAFE_EXTERNAL_ENV_SNAPSHOTS"
 _REASONS = {
@@ -31,8 +31,8 @@ _REASONS = {
 logger = logging.getLogger("safe_external_env")
 
 
-class Snapshots:
-    """Not thread-safe: the runner's lock guards it.
+class SnapshotPublisher:
+    """Gives snapshots to the drivers' threads and to an env's clients. The collector's lock guards it.
 
     Attributes:
         reason: Why the connectors serve, as a key of the metrics; None while a snapshot does.
@@ -45,22 +45,23 @@ class Snapshots:
         self._port: Port = runner.env.port
         self._exporter: Exporter | None = None
         self._current: Snapshot | None = None
-        self._said: set[str | None] = set()
-        self._explore, self._sampling = False, False
+        self._logged_reasons: set[str | None] = set()
+        self._why_not_exportable = ""
+        self._explore = False
+        self._sampling = False
         # A stream of its own, so that a seed gives the same draws however the threads interleave.
         self.decider = Decider(np.random.default_rng(np.random.SeedSequence(runner._seed).spawn(1)[0]))
-        self.reader: Reader | None = None
+        self.reader: DecisionReader | None = None
         self.reason: str | None = None
         self._export()
 
     def begin(self, steps: int | None, explore: bool, random_actions: bool, timestep: int) -> None:
         """At the start of each ``sample()``, which wants so many ``steps``."""
         self._explore, self._sampling = explore, True
-        if self._exported != self._parts():
+        if self._exported_parts != self._parts():  # The user has replaced the module or a connector.
             self._export()
         if self._exporter:
-            pointless = steps == 1 and not (self._port.realtime or self._port.subscribed)
-            self.reason = "random_actions" if random_actions else "one_step_batches" if pointless else None
+            self.reason = self._obstacle_in_this_batch(steps, random_actions)
         self.refresh(timestep)
 
     def refresh(self, timestep: int) -> None:
@@ -75,12 +76,12 @@ class Snapshots:
             if previous is None or self._current is None:
                 self._port.decide_inline(self.decider if self._current else None)
         self._port.publish(self._current, self._sampling)
-        if self.reason not in self._said:
-            self._said.add(self.reason)
-            self._say()
+        if self.reason not in self._logged_reasons:
+            self._logged_reasons.add(self.reason)
+            self._log_path()
 
-    def pause(self) -> None:
-        """Until the next ``begin``, every caller waits."""
+    def stop_deciding(self) -> None:
+        """Until the next ``begin``, every caller waits for the runner."""
         self.decider.allow(0)
         self._sampling = False
         self._port.publish(self._current, False)
@@ -91,11 +92,14 @@ class Snapshots:
 
     def _export(self) -> None:
         runner = self._runner
-        self._exported, self._exporter, self.reason = self._parts(), None, self._obstacle()
+        self._exported_parts = self._parts()
+        self._exporter = None
+        self.reason = self._obstacle()
         if self.reason is None:
             try:
-                self._exporter = Exporter(Source(runner.module, runner._env_to_module, runner._module_to_env), True)
-                self.reader = Reader(runner, self._exporter.snapshot(), self._exporter.preprocessors)
+                source = Source(runner.module, runner._env_to_module, runner._module_to_env)
+                self._exporter = Exporter(source, training=True)
+                self.reader = DecisionReader(runner, self._exporter.snapshot(), self._exporter.preprocessors)
             except UnsupportedError as error:
                 self._give_up(error)
 
@@ -109,13 +113,20 @@ class Snapshots:
             return "step_callback"
         return "no_extra" if missing_packages() else None
 
+    def _obstacle_in_this_batch(self, steps: int | None, random_actions: bool) -> str | None:
+        if random_actions:
+            return "random_actions"
+        if steps == 1 and not (self._port.realtime or self._port.subscribed):
+            return "one_step_batches"
+        return None
+
     def _take(self, timestep: int) -> Snapshot:
         assert self._exporter is not None
-        version, epsilon, old = int(self._runner._weights_seq_no), self._epsilon(timestep), self._current
-        new = self._exporter.snapshot(version=version, explore=self._explore, epsilon=epsilon)
+        version = int(self._runner._weights_seq_no)
+        new = self._exporter.snapshot(version=version, explore=self._explore, epsilon=self._epsilon(timestep))
         self._exporter.spot_check(new)
-        if old and old.same_as(new):  # Or clients would fetch it again.
-            return old
+        if self._current and self._current.same_as(new):  # Keep the old object, or clients would fetch it again.
+            return self._current
         return new
 
     def _epsilon(self, timestep: int) -> Sequence[tuple[float, float]]:
@@ -130,13 +141,14 @@ class Snapshots:
 
     def _give_up(self, error: UnsupportedError) -> None:
         self._exporter = self._current = None
-        self.reason, self._why = "not_exportable", str(error)
+        self.reason = "not_exportable"
+        self._why_not_exportable = str(error)
 
-    def _say(self) -> None:
+    def _log_path(self) -> None:
         if self.reason is None:
             logger.info("Actions come from a snapshot of the policy, in the caller's thread.")
         else:
             surprising = self.reason == "not_exportable" and (self._port.realtime or self._port.subscribed)
-            why = _REASONS.get(self.reason) or self._why
+            why = _REASONS.get(self.reason) or self._why_not_exportable
             level = logging.WARNING if surprising else logging.INFO
             logger.log(level, "Actions come from the connectors, not from a snapshot, because %s.", why)

@@ -86,7 +86,7 @@ def test_evaluation_on_the_training_runner_counts_only_what_the_new_weights_play
         runner.env.port.wake()
         eventually(lambda: not env.episode_stats().unread_steps)
         evaluation = Call(runner.sample, num_episodes=1)
-        eventually(lambda: runner._collector.server.backlog.dropped == 2)
+        eventually(lambda: runner._collector.processor.backlog.dropped == 2)
         env.get_action(across, for_agents(env, obs(1)))
         play_episode(env, 3, reward=10)
         assert [chunk.get_return() for chunk in evaluation.result()] == [30]

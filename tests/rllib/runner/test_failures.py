@@ -118,7 +118,7 @@ def test_ctrl_c_at_any_moment_leaves_no_driver_blocked_and_the_runner_usable(rig
                 timer.join()
             armed.clear()
             take(Call(runner.sample, num_timesteps=50).result())
-            assert len(runner._collector.server._tracks) <= 6
+            assert len(runner._collector.processor._builders) <= 6
             assert report(runner)["episode_return_max"] == sum(range(7))
     finally:
         signal.signal(signal.SIGUSR1, previous)

@@ -103,7 +103,7 @@ def test_standing_in_for_the_default_connectors_gives_what_they_give(space, expl
             with torch.no_grad():
                 runner.module.pi.net.mlp[0].bias.copy_(torch.linspace(-1, 0, runner.module.pi.net.mlp[0].out_features))
             [episode] = runner.sample(num_timesteps=1500, explore=explore)
-            assert (runner._collector.server._policy._preprocessors is None) == bool(path)
+            assert (runner._collector.processor._policy._preprocessors is None) == bool(path)
             if explore:
                 inputs = torch.from_numpy(column([episode], "action_dist_inputs"))
                 dist = runner.module.get_exploration_action_dist_cls().from_logits(inputs)
@@ -319,7 +319,7 @@ def test_an_endless_untrained_episode_is_not_kept():
 
     with serving(script) as runner:
         assert [row.observation[0] for row in rows(runner.sample(num_timesteps=3))] == [0, 1, 2]
-        untrained = next(iter(runner._collector.server._tracks.values()))
+        untrained = next(iter(runner._collector.processor._builders.values()))
         assert (len(untrained.episode), len(untrained.earlier_chunks)) == (49, 0)
 
 

@@ -22,7 +22,7 @@ from ...errors import UnsupportedError
 logger = logging.getLogger("safe_external_env")
 
 
-class Recorder:
+class OfflineWriter:
     """A row is a packed episode, or with ``output_write_episodes=False`` a step. Each is written once."""
 
     def __init__(self, config: Any, env_name: str, worker_index: int) -> None:

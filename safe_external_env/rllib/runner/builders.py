@@ -16,7 +16,8 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
 from ...core.records import Record, Step, weigh
 from ...core.turns import SOLO, AgentId, Turn
-from .joining import Sequel
+from .gaps import Renumbering
+from .metrics import EpisodeTotals, TotalsByAgent
 
 # RLlib's id is a fresh one, because drivers on different runners may use the same names.
 DRIVERS_ID = "external_episode_id"
@@ -24,29 +25,41 @@ DRIVERS_ID = "external_episode_id"
 # Roughly the bytes that RLlib's classes take beside the observations and infos.
 ROW_BYTES = 1_000
 _AGENT_BYTES = 3_000
+_POINTER_BYTES = 8
 
 
-class Decision(NamedTuple):
+class ChosenAction(NamedTuple):
+    """One agent's action, with what RLlib stores beside it."""
+
     action: Any  # On the policy's scale, as it is stored.
-    for_env: Any
-    extras: dict[str, Any]
+    for_env: Any  # On the env's scale. None if the driver has it already, from a snapshot.
+    extras: dict[str, Any]  # The ``extra_model_outputs``, such as the log-probability.
 
 
-class Rows(NamedTuple):
+class SnapshotRows(NamedTuple):
     """Steps that a snapshot decided, and what to store for them, by column."""
 
     steps: Sequence[Step]
     actions: list[Any]
     extras: dict[str, list[Any]]
-    seen: list[Any] | None  # The observations, where they are shifted, or connectors would have rewritten them.
-    seen_space: Any
+    observations: list[Any] | None  # As the module saw them. None if that is how the driver gave them.
+    observation_space: Any
 
-    def decision(self, row: int) -> Decision:
-        return Decision(self.actions[row], None, {name: values[row] for name, values in self.extras.items()})
+    def decision(self, row: int) -> ChosenAction:
+        return ChosenAction(self.actions[row], None, {name: values[row] for name, values in self.extras.items()})
 
 
-class Track(abc.ABC):
-    """``episode`` is the live chunk. An action enters it with the observation that follows the action."""
+class EpisodeBuilder(abc.ABC):
+    """Writes one episode. An action waits in ``decisions``, and is stored with the observation that follows it.
+
+    Attributes:
+        episode: The live chunk, which is an RLlib episode. None once the last chunk has been cut.
+        turns: Those of the last step that was written, with each ``Discrete`` counted from 0.
+        decisions: The actions that were chosen at that step.
+        previous_decisions: The actions that led to it.
+        in_batch: Whether the steps go into the backlog.
+        scored: Whether the return counts in the metrics.
+    """
 
     def __init__(self, record: Record, episode: Any, env: Any) -> None:
         episode.custom_data[DRIVERS_ID] = record.episode_id
@@ -54,39 +67,49 @@ class Track(abc.ABC):
         self.record = record
         self.episode = episode
         self.index = record.index  # The ``env_index`` of callbacks.
-        self.written = 0
-        self.turns: dict[AgentId, Turn] = {}  # Of the last step written, as RLlib counts.
-        self.decisions: dict[AgentId, Decision] = {}  # For that step.
-        self.previous: dict[AgentId, Decision] = {}  # For the one before.
-        self.kept = record.training_enabled
+        self.steps_written = 0
+        self.turns: dict[AgentId, Turn] = {}
+        self.decisions: dict[AgentId, ChosenAction] = {}
+        self.previous_decisions: dict[AgentId, ChosenAction] = {}
+        self.in_batch = record.training_enabled
         self.scored = True
         self.chosen_by_policy = 0
+
+        # Of the chunks that have been cut.
         self.length = 0
         self.total_return = 0.0
 
-        # The live chunk.
-        self.has_rows = False  # It holds at least one agent's step.
-        self.uncounted = 0
+        # Of the live chunk.
+        self.has_rows = False  # At least one agent has completed an action in it.
+        self.uncounted_steps = 0  # Not yet in the backlog's count.
         self.nbytes = 0
-        self.breaks = False  # It must not be joined to the chunk before.
+        self.starts_anew = False  # It must not be joined to the chunk before.
 
-        # The backlog's.
-        self.delivered: int | None = 0  # Where the last chunk that was handed over ends, if it arrived.
-        self.sequel: Sequel | None = None
-        self.earlier_chunks: deque[tuple[Any, int]] = deque()
+        # Kept here by the backlog.
+        self.delivered_steps: int | None = 0  # Where the last chunk in a batch ends. None if that batch was lost.
+        self.renumbering: Renumbering | None = None  # Since the last gap.
+        self.earlier_chunks: deque[tuple[Any, int]] = deque()  # Each with its bytes, for ``on_episode_end``.
         self.earlier_bytes = 0
 
-    def follows(self, step: Step) -> bool:
-        """False if an error or an interrupt has cost a step, or the decision that this one completes."""
-        decided = bool(self.decisions) or step.first or (step.last and not step.terminated)
-        # A last step may stand in for one that was withdrawn unread.
-        return decided and 0 <= step.number - self.written <= step.last
+    def can_write(self, step: Step) -> bool:
+        """False if an error or an interrupt has cost the step before this one, or the action chosen for it."""
+        needs_no_action = step.first or (step.last and not step.terminated)
+        if not (self.decisions or needs_no_action):
+            return False
+        skipped = step.number - self.steps_written
+        # A step that is still unread when its episode closes is withdrawn, and the last step takes its place.
+        return skipped == 0 or (skipped == 1 and step.last)
 
     def write(self, step: Step) -> int | None:
         """Add a step. Returns how many agents' actions it completed, or None if it added nothing."""
-        self.turns, self.previous, self.decisions = self._env.turns_of(step), self.decisions, {}
-        self.written += 1
-        self.chosen_by_policy += (not step.last and step.chooser != "driver") - step.late
+        self.turns = self._env.turns_of(step)
+        self.previous_decisions = self.decisions
+        self.decisions = {}
+        self.steps_written += 1
+        if not step.last and step.chooser != "driver":
+            self.chosen_by_policy += 1
+        if step.late:  # A fallback replaced the action that was counted at the step before.
+            self.chosen_by_policy -= 1
         rows = self._write(step)
         if rows:
             self.has_rows = True
@@ -94,12 +117,12 @@ class Track(abc.ABC):
         return rows
 
     def changes_columns(self, step: Step) -> bool:
-        """A module need not give the same outputs when it explores and when it does not."""
+        """Whether the step's row has other columns than the chunk, as when a module gives more while it explores."""
         return any(own.extra_model_outputs.keys() != extras.keys() for own, extras in self._completed_by(step))
 
     def refit_columns(self, step: Step) -> None:
         """Give a chunk that holds only its lookback the columns of the actions that ``step`` completes."""
-        self.breaks = True
+        self.starts_anew = True
         for own, extras in self._completed_by(step):
             columns, lookback = own.extra_model_outputs, own.actions.lookback
             for name in columns.keys() - extras.keys():
@@ -108,14 +131,17 @@ class Track(abc.ABC):
                 columns[name] = InfiniteLookbackBuffer([extras[name]] * lookback, lookback=lookback)
 
     @abc.abstractmethod
-    def score(self) -> tuple[Any, ...]:
-        """The arguments of the stock runner's ``_log_episode_metrics``, once the last chunk is cut."""
+    def totals(self) -> EpisodeTotals:
+        """Call it once the last chunk is cut."""
 
     def cut(self, lookback: int) -> Any:
-        """Hand over the live chunk, and carry on in a successor unless it is done."""
+        """Return the live chunk, and carry on in a new one unless the episode is done."""
         chunk = self.episode
         self.episode = None if chunk.is_done else self._successor(chunk, lookback)
-        self.has_rows, self.uncounted, self.nbytes, self.breaks = False, 0, 0, False
+        self.has_rows = False
+        self.uncounted_steps = 0
+        self.nbytes = 0
+        self.starts_anew = False
         self.length += len(chunk)
         self.total_return += chunk.get_return()
         return chunk
@@ -134,19 +160,27 @@ class Track(abc.ABC):
         return self.record.report.duration if self.record.report else 0.0
 
 
-class SingleAgentTrack(Track):
+class SingleAgentBuilder(EpisodeBuilder):
     def __init__(self, record: Record, runner: Any) -> None:
         env = runner.env
         episode = SingleAgentEpisode(observation_space=env.observation_space, action_space=env.action_space)
         super().__init__(record, episode, env)
 
-    def extend(self, rows: Rows, start: int, stop: int) -> None:
-        """As ``write`` and then ``adopt`` for each row. None is a first step, and no action among them is replaced."""
-        episode, pending, count = self.episode, self.decisions[SOLO], stop - start
-        observations, rewards, infos, *_ = zip(*[step.turns[SOLO] for step in rows.steps[start:stop]])
-        episode.observations.data += observations if rows.seen is None else rows.seen[start:stop]
-        episode.rewards.data += rewards
-        episode.infos.data += infos
+    def extend(self, rows: SnapshotRows, start: int, stop: int) -> None:
+        """As ``write`` and then ``set_decision`` for each row, at a fraction of the cost of RLlib's ``add_env_step``.
+
+        None of the rows may be a first step, or have an action that was replaced.
+        """
+        episode, count = self.episode, stop - start
+        turns = [step.turns[SOLO] for step in rows.steps[start:stop]]
+        if rows.observations is None:
+            episode.observations.data += [turn.observation for turn in turns]
+        else:
+            episode.observations.data += rows.observations[start:stop]
+        episode.rewards.data += [turn.reward for turn in turns]
+        episode.infos.data += [turn.info for turn in turns]
+        # Each observation completes the action before it, so the actions lag by one row.
+        pending = self.decisions[SOLO]
         episode.actions.data += [pending.action, *rows.actions[start : stop - 1]]
         for name, values in rows.extras.items():
             if name not in episode.extra_model_outputs:
@@ -156,16 +190,17 @@ class SingleAgentTrack(Track):
         episode._last_step_time = time.perf_counter()
         episode._start_time = episode._start_time or episode._last_step_time
         self.decisions = {SOLO: rows.decision(stop - 1)}
-        self.written += count
+        self.steps_written += count
         self.chosen_by_policy += count
         self.has_rows = True
-        self.nbytes += count * (weigh(observations[0]) + ROW_BYTES) + sum(map(weigh, filter(None, infos)))
+        self.nbytes += count * (weigh(turns[0].observation) + ROW_BYTES)
+        self.nbytes += sum(weigh(turn.info) for turn in turns if turn.info)
 
-    def adopt(self, rows: Rows, row: int) -> None:
+    def set_decision(self, rows: SnapshotRows, row: int) -> None:
         """Give the step that was just written the observation and the decision of its snapshot."""
-        if rows.seen is not None:
-            self.episode.observations.data[-1] = rows.seen[row]
-            self.episode.observation_space = rows.seen_space
+        if rows.observations is not None:
+            self.episode.observations.data[-1] = rows.observations[row]
+            self.episode.observation_space = rows.observation_space
         self.decisions = {SOLO: rows.decision(row)}
 
     def _write(self, step: Step) -> int | None:
@@ -173,8 +208,8 @@ class SingleAgentTrack(Track):
         if turn.first:
             episode.add_env_reset(turn.observation, turn.info)
             return 0
-        decision = self.previous.get(SOLO)
-        if turn.padding or decision is None:
+        decision = self.previous_decisions.get(SOLO)
+        if turn.padding or decision is None:  # The episode ends, with no action since its last observation.
             episode.is_terminated, episode.is_truncated = turn.terminated, turn.truncated
             return None
         episode.add_env_step(
@@ -192,11 +227,11 @@ class SingleAgentTrack(Track):
         if self.decisions and self.episode.extra_model_outputs:
             yield self.episode, self.decisions[SOLO].extras
 
-    def score(self) -> tuple[Any, ...]:
-        return self.length, self.total_return, self._duration()
+    def totals(self) -> EpisodeTotals:
+        return EpisodeTotals(self.length, self.total_return, self._duration())
 
 
-class MultiAgentTrack(Track):
+class MultiAgentBuilder(EpisodeBuilder):
     def __init__(self, record: Record, runner: Any) -> None:
         episode = MultiAgentEpisode(agent_to_module_mapping_fn=runner.config.policy_mapping_fn)
         super().__init__(record, episode, runner.env)
@@ -206,13 +241,14 @@ class MultiAgentTrack(Track):
         self._agent_steps: dict[str, int] = defaultdict(int)
 
     def _write(self, step: Step) -> int | None:
-        episode, decisions = self.episode, dict(self.previous)
+        episode, decisions = self.episode, dict(self.previous_decisions)
         turns = {}
         for agent_id, turn in self.turns.items():
+            # RLlib calls an action "hanging" while its agent waits for its next observation.
             acted = agent_id in decisions or agent_id in episode._hanging_actions_end
             if turn.first:
                 episode.observation_space[agent_id], episode.action_space[agent_id] = self._env.spaces_of(agent_id)
-                self.nbytes += _AGENT_BYTES + 8 * episode.env_t
+                self.nbytes += _AGENT_BYTES + _POINTER_BYTES * episode.env_t
             elif turn.padding or not acted:
                 decisions.pop(agent_id, None)
                 episode._del_hanging(agent_id)
@@ -230,15 +266,19 @@ class MultiAgentTrack(Track):
                 infos,
                 extra_model_outputs={agent_id: decision.extras for agent_id, decision in decisions.items()},
             )
-        # Given the flags, RLlib would end the episode when its last known agent leaves as a new one joins.
+        # The flags are set by hand. If it were passed them, RLlib would end the episode when its last known agent
+        # leaves as a new one joins.
         for agent_id, turn in step.turns.items():
             if turn.done:
                 agent = episode.agent_episodes[agent_id]
                 agent.is_terminated, agent.is_truncated = turn.terminated, turn.truncated
         if step.last:
             episode.is_terminated, episode.is_truncated = step.terminated, not step.terminated
-        self.nbytes += 8 * len(episode.agent_episodes)  # RLlib notes each step for each agent, finished or not.
-        return sum(not turn.first for turn in turns.values()) if turns else None
+        # RLlib notes each step for each agent, finished or not.
+        self.nbytes += _POINTER_BYTES * len(episode.agent_episodes)
+        if not turns:
+            return None
+        return len([turn for turn in turns.values() if not turn.first])
 
     def _completed_by(self, step: Step) -> Iterator[tuple[Any, dict[str, Any]]]:
         for agent_id in step.turns:
@@ -258,9 +298,9 @@ class MultiAgentTrack(Track):
                 del chunk.agent_episodes[agent_id]
         return chunk
 
-    def score(self) -> tuple[Any, ...]:
-        by_agent = (dict(self._agent_returns), dict(self._module_returns), dict(self._agent_steps))
-        return self.length, self.total_return, self._duration(), *by_agent
+    def totals(self) -> EpisodeTotals:
+        by_agent = TotalsByAgent(dict(self._agent_returns), dict(self._module_returns), dict(self._agent_steps))
+        return EpisodeTotals(self.length, self.total_return, self._duration(), by_agent)
 
     def _successor(self, chunk: Any, lookback: int) -> Any:
         """Cut each agent by itself.
@@ -296,7 +336,7 @@ class MultiAgentTrack(Track):
 
 
 def to_numpy(chunk: Any) -> None:
-    """RLlib's own method, but that stacks arrays in a Python loop."""
+    """As ``chunk.to_numpy()``, which is slow for plain arrays: it stacks them in a Python loop."""
     if isinstance(chunk, SingleAgentEpisode) and len(chunk):
         for buffer in (chunk.observations, chunk.actions, *chunk.extra_model_outputs.values()):
             if not buffer.finalized and type(buffer.data[0]) is np.ndarray:

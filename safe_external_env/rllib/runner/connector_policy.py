@@ -27,11 +27,11 @@ from ...policies.distributions import refuse_nan
 from ...policies.scaling import Scaling
 from ..export.connectors import preprocessors, scaling_mode
 from ..export.forward import draw_of
-from .tracks import Decision, Track
+from .builders import ChosenAction, EpisodeBuilder
 
 
-class Policy:
-    """Runs the connectors as the stock runner does, less the timer around each.
+class ConnectorPolicy:
+    """Runs the connectors as the stock runner does, without the timer around each.
 
     RLlib's default ones only stack rows, draw and scale, but cost several times a small network's forward pass. Where
     no connector of the user's could tell, that is done here in NumPy.
@@ -42,14 +42,14 @@ class Policy:
         self._random = random
         self.module = runner.module
         self._multi_agent = runner.env.port.schema.multi_agent
-        self._inward = list(runner._env_to_module.connectors)
-        self._outward = list(runner._module_to_env.connectors)
-        self._scaler = next((c for c in self._outward if isinstance(c, NormalizeAndClipActions)), None)
+        self._to_module = list(runner._env_to_module.connectors)
+        self._to_env = list(runner._module_to_env.connectors)
+        self._scaler = next((c for c in self._to_env if isinstance(c, NormalizeAndClipActions)), None)
         self._undeclared_agents = self._multi_agent and not runner.env.agents_declared
         self._shared: dict[str, Any] = runner._shared_data
         if self._undeclared_agents:
-            self._admit_any_agent()
-        self._preprocessors = self._only_preprocessors()
+            self._accept_undeclared_agents()
+        self._preprocessors = self._preprocessors_of_numpy_path()  # None if the whole pipelines must run.
         if self._preprocessors is not None:
             space = runner.env.action_space
             draw = draw_of(self.module.get_exploration_action_dist_cls(), space)
@@ -57,43 +57,49 @@ class Policy:
             self._scaling = Scaling(scaling_mode(runner._module_to_env), space)
             self._split, self._join = structure.splitter(space), structure.joiner(space)
 
-    def observe(self, steps: Sequence[Step], tracks: Sequence[Track], explore: bool) -> Any:
-        """Pass each track's newest observation through the connectors, which must see it exactly once."""
+    def observe(self, steps: Sequence[Step], builders: Sequence[EpisodeBuilder], explore: bool) -> Any:
+        """Pass each builder's newest observation through the connectors, which must see it exactly once.
+
+        Returns the ``module_input`` for ``decide``.
+        """
         if self._preprocessors is not None:
             if self._preprocessors:
-                self._through(self._preprocessors, {}, tracks, explore)
-            return [track.episode.observations.data[-1] for track in tracks]
+                self._run_connectors(self._preprocessors, {}, builders, explore)
+            return [builder.episode.observations.data[-1] for builder in builders]
         before = dict(self._shared)
-        batch = self._through(self._inward, {}, tracks, explore, **self._raw_columns(steps, tracks))
-        return batch, {key: value for key, value in self._shared.items() if before.get(key) is not value}
+        batch = self._run_connectors(self._to_module, {}, builders, explore, **self._raw_columns(steps, builders))
+        newly_shared = {key: value for key, value in self._shared.items() if before.get(key) is not value}
+        return batch, newly_shared
 
-    def decide(self, observed: Any, tracks: Sequence[Track], explore: bool, t: int) -> list[dict[AgentId, Decision]]:
+    def decide(
+        self, module_input: Any, builders: Sequence[EpisodeBuilder], explore: bool, t: int
+    ) -> list[dict[AgentId, ChosenAction]]:
+        """For each builder, the actions of the agents whose turn it is. ``t`` is for exploration schedules."""
         if self._preprocessors is not None:
-            return self._decide_in_numpy(observed, explore, t)
-        batch, notes = observed
-        self._shared.update(notes)  # Other episodes may have been observed since.
+            return self._decide_in_numpy(module_input, explore, t)
+        batch, newly_shared = module_input
+        self._shared.update(newly_shared)  # Another group of episodes may have overwritten these since ``observe``.
         output = self.module.forward_exploration(batch, t=t) if explore else self.module.forward_inference(batch)
-        columns = self._through(self._outward, output, tracks, explore)
+        columns = self._run_connectors(self._to_env, output, builders, explore)
         actions = columns.pop(Columns.ACTIONS)
         for_env = columns.pop(Columns.ACTIONS_FOR_ENV, actions)
-        if not self._multi_agent:
-            return [
-                {SOLO: Decision(action, scaled, {name: values[row] for name, values in columns.items()})}
-                for row, (action, scaled) in enumerate(zip(unbatch(actions), unbatch(for_env)))
-            ]
-        return [
-            {
-                agent_id: Decision(
-                    action,
-                    for_env[row][agent_id],
-                    {name: values[row][agent_id] for name, values in columns.items() if agent_id in values[row]},
-                )
-                for agent_id, action in by_agent.items()
-            }
-            for row, by_agent in enumerate(actions)
-        ]
+        decided = []
+        if self._multi_agent:
+            for row, by_agent in enumerate(actions):
+                decisions = {}
+                for agent_id, action in by_agent.items():
+                    extras = {name: own[row][agent_id] for name, own in columns.items() if agent_id in own[row]}
+                    decisions[agent_id] = ChosenAction(action, for_env[row][agent_id], extras)
+                decided.append(decisions)
+        else:
+            for row, (action, scaled) in enumerate(zip(unbatch(actions), unbatch(for_env))):
+                extras = {name: own[row] for name, own in columns.items()}
+                decided.append({SOLO: ChosenAction(action, scaled, extras)})
+        return decided
 
-    def overrule(self, decision: Decision, track: Track, agent_id: AgentId, action: Any) -> Decision:
+    def with_action(
+        self, decision: ChosenAction, builder: EpisodeBuilder, agent_id: AgentId, action: Any
+    ) -> ChosenAction:
         """``decision`` with another action, given as the driver has it, and that action's log-probability.
 
         The distribution is the one that the decision came from, whatever the weights are by now.
@@ -103,21 +109,17 @@ class Policy:
         if self._scaler is not None and self._scaler.normalize_actions:
             struct = self._scaler._action_space_struct
             struct = struct[agent_id] if self._multi_agent else struct
-            stored = tree.unflatten_as(struct, list(map(_squash, tree.flatten(action), tree.flatten(struct))))
-        stored = tree.unflatten_as(
-            decision.action,
-            [
-                np.asarray(new, dtype=np.asarray(old).dtype).reshape(np.shape(old))[()]
-                for new, old in zip(tree.flatten(stored), tree.flatten(decision.action))
-            ],
-        )
+            scaled = map(to_policy_scale, tree.flatten(action), tree.flatten(struct))
+            stored = tree.unflatten_as(struct, list(scaled))
+        leaves = map(_same_type_and_shape, tree.flatten(stored), tree.flatten(decision.action))
+        stored = tree.unflatten_as(decision.action, list(leaves))
         if Columns.ACTION_LOGP in extras:
-            module = self.module[track.episode.module_for(agent_id)] if self._multi_agent else self.module
+            module = self.module[builder.episode.module_for(agent_id)] if self._multi_agent else self.module
             extras = {**extras, Columns.ACTION_LOGP: _log_probability(module, extras, stored)}
-        return Decision(stored, action, extras)
+        return ChosenAction(stored, action, extras)
 
-    def _only_preprocessors(self) -> list[Any] | None:
-        """The connectors that must run, if the default ones need not: for one agent, on vectors or images."""
+    def _preprocessors_of_numpy_path(self) -> list[Any] | None:
+        """The connectors that still run if NumPy can replace the default ones, which is for one agent and a Box."""
         runner, module = self._runner, self.module
         if self._multi_agent or not isinstance(module, TorchRLModule) or module.is_stateful():
             return None
@@ -131,18 +133,18 @@ class Policy:
             return None
         return found if isinstance(runner._env_to_module.observation_space, Box) else None
 
-    def _decide_in_numpy(self, observed: list[Any], explore: bool, t: int) -> list[dict[AgentId, Decision]]:
+    def _decide_in_numpy(self, observed: list[Any], explore: bool, t: int) -> list[dict[AgentId, ChosenAction]]:
         module, rows = self.module, np.array(observed)
         observations = torch.from_numpy(rows.astype(np.float32) if rows.dtype == np.float64 else rows)
         batch = {Columns.OBS: observations.to(self._runner._device)}
-        if module.training:  # The public methods add only a walk over all submodules, to do this.
+        if module.training:  # All that the public forward methods add is this, at the cost of visiting each layer.
             module.eval()
         output = module._forward_exploration(batch, t=t) if explore else module._forward_inference(batch)
         draw = self._draw if explore and Columns.ACTIONS not in output else None
         if not explore:
             choose_best(output, module)
         elif draw is None:
-            self._outward[0]._get_actions(output, module, explore)
+            self._to_env[0]._get_actions(output, module, explore)  # RLlib's GetActions, for a distribution we lack.
         columns = {name: _to_numpy(values) for name, values in output.items()}
         if draw is None:
             leaves = self._split(columns.pop(Columns.ACTIONS))
@@ -152,30 +154,33 @@ class Policy:
             leaves = draw.sample(inputs, self._random)
             columns.setdefault(Columns.ACTION_LOGP, draw.logp(inputs, leaves))
         for_env = self._scaling(leaves)
-        extras = [(name, own if isinstance(own, np.ndarray) else unbatch(own)) for name, own in columns.items()]
-        return [
-            {SOLO: Decision(self._join([leaf[i] for leaf in leaves]), for_env[i], {n: own[i] for n, own in extras})}
-            for i in range(len(observed))
-        ]
+        rows_by_column = {name: own if isinstance(own, np.ndarray) else unbatch(own) for name, own in columns.items()}
+        decided: list[dict[AgentId, ChosenAction]] = []
+        for row in range(len(observed)):
+            action = self._join([leaf[row] for leaf in leaves])
+            extras = {name: own[row] for name, own in rows_by_column.items()}
+            decided.append({SOLO: ChosenAction(action, for_env[row], extras)})
+        return decided
 
-    def _admit_any_agent(self) -> None:
+    def _accept_undeclared_agents(self) -> None:
         """Undeclared agents share their spaces, but these connectors look them up by id."""
         if self._scaler is not None:
             self._scaler._action_space_struct = _SameForAll(self._scaler._action_space_struct)
-        for connector in self._inward:
+        for connector in self._to_module:
             if isinstance(connector, FlattenObservations) and connector._multi_agent:
                 connector._input_obs_base_struct = _SameForAll(connector._input_obs_base_struct)
                 space = connector._input_observation_space = copy.copy(connector.input_observation_space)
                 space.spaces = _SameForAll(space.spaces)
 
-    def _through(self, connectors: list[Any], batch: Any, tracks: Sequence[Track], explore: bool, **raw: Any) -> Any:
-        episodes = [track.episode for track in tracks]
+    def _run_connectors(
+        self, connectors: list[Any], batch: Any, builders: Sequence[EpisodeBuilder], explore: bool, **raw: Any
+    ) -> Any:
+        episodes = [builder.episode for builder in builders]
         for connector in connectors:
             if isinstance(connector, AgentToModuleMapping):
                 _leave_out_finished_agents(batch, episodes)
             elif not explore and isinstance(connector, GetActions):
-                for module_id, output in batch.items() if self._multi_agent else [(None, batch)]:
-                    choose_best(output, self.module[module_id] if self._multi_agent else self.module)
+                self._choose_best(batch)
             try:
                 batch = connector(
                     rl_module=self.module,
@@ -187,10 +192,11 @@ class Policy:
                     **raw,
                 )
             except KeyError as error:
-                missing = (error.__context__ or error).args[:1]  # Some connectors reword it.
-                if self._undeclared_agents and any(missing == (a,) for e in episodes for a in e.agent_ids):
+                original = error.__context__ or error  # Some connectors raise a second one, in words.
+                missing = original.args[0] if original.args else None
+                if self._undeclared_agents and any(missing == a for episode in episodes for a in episode.agent_ids):
                     raise UnsupportedError(
-                        f"{type(connector).__name__} needs to know agent {missing[0]!r} in advance. List the agents "
+                        f"{type(connector).__name__} needs to know agent {missing!r} in advance. List the agents "
                         "in the env's `possible_agents`, or give it a dict of spaces by agent id."
                     ) from error
                 raise
@@ -198,18 +204,28 @@ class Policy:
                 raise TypeError(f"{type(connector).__name__} must return the batch, but it returned {batch!r}.")
         return batch
 
-    def _raw_columns(self, steps: Sequence[Step], tracks: Sequence[Track]) -> dict[str, list[Any]]:
-        """The env's latest inputs and outputs, which the stock runner offers to connectors as keywords."""
+    def _choose_best(self, batch: dict[str, Any]) -> None:
         if self._multi_agent:
-            raw = {c: [{a: getattr(t, f) for a, t in own.turns.items()} for own in tracks] for c, f in _RAW.items()}
-            actions: list[Any] = [{a: decision.action for a, decision in own.previous.items()} for own in tracks]
+            for module_id, output in batch.items():
+                choose_best(output, self.module[module_id])
         else:
-            raw = {column: [getattr(own.turns[SOLO], field) for own in tracks] for column, field in _RAW.items()}
-            actions = [own.previous[SOLO].action if own.previous else None for own in tracks]
-        return raw if all(step.first for step in steps) else {**raw, Columns.ACTIONS: actions}
+            choose_best(batch, self.module)
+
+    def _raw_columns(self, steps: Sequence[Step], builders: Sequence[EpisodeBuilder]) -> dict[str, list[Any]]:
+        """The env's latest inputs and outputs, which the stock runner offers to connectors as keywords."""
+        raw: dict[str, list[Any]] = {}
+        for column, field in _FIELDS_OF_TURN.items():
+            if self._multi_agent:
+                raw[column] = [{a: getattr(turn, field) for a, turn in own.turns.items()} for own in builders]
+            else:
+                raw[column] = [getattr(own.turns[SOLO], field) for own in builders]
+        if not all(step.first for step in steps):
+            actions = [{a: chosen.action for a, chosen in own.previous_decisions.items()} for own in builders]
+            raw[Columns.ACTIONS] = actions if self._multi_agent else [own.get(SOLO) for own in actions]
+        return raw
 
 
-_RAW = {
+_FIELDS_OF_TURN = {
     Columns.OBS: "observation",
     Columns.REWARDS: "reward",
     Columns.INFOS: "info",
@@ -226,7 +242,9 @@ class _SameForAll(dict[Any, Any]):
 def _leave_out_finished_agents(batch: dict[str, Any], episodes: Sequence[Any]) -> None:
     """Ray 2.55 and earlier would ask the module for their actions, and look for them after a cut."""
     finished = {(e.id_, agent_id) for e in episodes for agent_id, own in e.agent_episodes.items() if own.is_done}
-    for items in batch.values() if finished else ():
+    if not finished:
+        return
+    for items in batch.values():
         for key in [key for key in items if isinstance(key, tuple) and key[:2] in finished]:
             del items[key]
 
@@ -239,9 +257,8 @@ def choose_best(output: dict[str, Any], module: Any) -> None:
     if Columns.ACTIONS in output or Columns.ACTION_DIST_INPUTS not in output:
         return
     inputs = output[Columns.ACTION_DIST_INPUTS]
-    best = output[Columns.ACTIONS] = (
-        module.get_inference_action_dist_cls().from_logits(inputs).to_deterministic().sample()
-    )
+    best = module.get_inference_action_dist_cls().from_logits(inputs).to_deterministic().sample()
+    output[Columns.ACTIONS] = best
     if Columns.ACTION_LOGP not in output:
         output[Columns.ACTION_LOGP] = module.get_exploration_action_dist_cls().from_logits(inputs).logp(best)
 
@@ -252,7 +269,12 @@ def _to_numpy(values: Any) -> Any:
     return convert_to_numpy(values)
 
 
-def _squash(action: Any, space: Any) -> Any:
+def _same_type_and_shape(value: Any, example: Any) -> Any:
+    array = np.asarray(value, dtype=np.asarray(example).dtype).reshape(np.shape(example))
+    return array[()]  # A scalar, if it has no dimensions.
+
+
+def to_policy_scale(action: Any, space: Any) -> Any:
     """The inverse of RLlib's ``unsquash_action``. Its ``normalize_action`` is not, for every Box."""
     if not (isinstance(space, Box) and space.is_bounded()):
         return action
@@ -264,15 +286,16 @@ def _squash(action: Any, space: Any) -> Any:
     return (action - (space.low + half)) / np.where(half > 0, half, 1)
 
 
+def _batch_of_one(value: Any) -> Any:
+    return convert_to_torch_tensor(tree.map_structure(lambda leaf: np.array([leaf]), value))
+
+
 def _log_probability(module: Any, extras: dict[str, Any], action: Any) -> Any:
     if Columns.ACTION_DIST_INPUTS not in extras:
         raise UnsupportedError(
             f"{type(module).__name__} gives its own action's log-probability, but no way to compute that of a "
             f"logged, applied or random action. Have it return Columns.ACTION_DIST_INPUTS too."
         )
-    inputs, action = (
-        convert_to_torch_tensor(tree.map_structure(lambda part: np.array([part]), value))
-        for value in (extras[Columns.ACTION_DIST_INPUTS], action)
-    )
-    logp = module.get_exploration_action_dist_cls().from_logits(inputs).logp(action).detach().cpu().numpy()
+    inputs = _batch_of_one(extras[Columns.ACTION_DIST_INPUTS])
+    logp = module.get_exploration_action_dist_cls().from_logits(inputs).logp(_batch_of_one(action))
     return np.full(np.shape(extras[Columns.ACTION_LOGP]), logp.item(), dtype=np.float32)[()]

@@ -25,8 +25,8 @@ from ...errors import UnsupportedError
 from ...policies import structure
 from ...policies.distributions import refuse_nan
 from ...policies.scaling import Scaling
-from ..export.connectors import preprocessors, scaling_mode
-from ..export.forward import draw_of
+from ..export.connectors import observation_connectors, scaling_mode
+from ..export.forward import numpy_distribution
 from .builders import ChosenAction, EpisodeBuilder
 
 
@@ -52,8 +52,8 @@ class ConnectorPolicy:
         self._preprocessors = self._preprocessors_of_numpy_path()  # None if the whole pipelines must run.
         if self._preprocessors is not None:
             space = runner.env.action_space
-            draw = draw_of(self.module.get_exploration_action_dist_cls(), space)
-            self._draw = draw if draw and draw.has_rllibs_logp else None
+            distribution = numpy_distribution(self.module.get_exploration_action_dist_cls(), space)
+            self._distribution = distribution if distribution and distribution.has_rllibs_logp else None
             self._scaling = Scaling(scaling_mode(runner._module_to_env), space)
             self._split, self._join = structure.splitter(space), structure.joiner(space)
 
@@ -128,7 +128,7 @@ class ConnectorPolicy:
             return None
         try:
             module.get_exploration_action_dist_cls()
-            found = preprocessors(runner._env_to_module, runner._module_to_env)
+            found = observation_connectors(runner._env_to_module, runner._module_to_env)
         except (UnsupportedError, ValueError):  # The latter, from a module that has no distribution.
             return None
         return found if isinstance(runner._env_to_module.observation_space, Box) else None
@@ -140,19 +140,19 @@ class ConnectorPolicy:
         if module.training:  # All that the public forward methods add is this, at the cost of visiting each layer.
             module.eval()
         output = module._forward_exploration(batch, t=t) if explore else module._forward_inference(batch)
-        draw = self._draw if explore and Columns.ACTIONS not in output else None
+        distribution = self._distribution if explore and Columns.ACTIONS not in output else None
         if not explore:
             choose_best(output, module)
-        elif draw is None:
+        elif distribution is None:
             self._to_env[0]._get_actions(output, module, explore)  # RLlib's GetActions, for a distribution we lack.
         columns = {name: _to_numpy(values) for name, values in output.items()}
-        if draw is None:
+        if distribution is None:
             leaves = self._split(columns.pop(Columns.ACTIONS))
         else:
             inputs = columns[Columns.ACTION_DIST_INPUTS]
             refuse_nan(inputs)
-            leaves = draw.sample(inputs, self._random)
-            columns.setdefault(Columns.ACTION_LOGP, draw.logp(inputs, leaves))
+            leaves = distribution.sample(inputs, self._random)
+            columns.setdefault(Columns.ACTION_LOGP, distribution.logp(inputs, leaves))
         for_env = self._scaling(leaves)
         rows_by_column = {name: own if isinstance(own, np.ndarray) else unbatch(own) for name, own in columns.items()}
         decided: list[dict[AgentId, ChosenAction]] = []

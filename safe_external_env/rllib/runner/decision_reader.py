@@ -15,7 +15,7 @@ from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 from ...core.records import Step
 from ...core.turns import SOLO
 from ...policies import Snapshot, structure
-from ...policies.preprocessing import Observer
+from ...policies.preprocessing import Preprocessor
 from ...values.spaces import to_zero, zero_based
 from ..export import connectors
 from ..export.forward import is_plain_dqn
@@ -34,13 +34,13 @@ class DecisionReader:
         self._module = module
         self._env_space = snapshot.observation_space
         self._module_space = runner._env_to_module.observation_space
-        self._preprocessed = bool(snapshot.observers[None].stages)
+        self._preprocessed = bool(snapshot.preprocessors[None].stages)
         self._has_start = zero_based(self._env_space) is not self._env_space
         self._join_observation = structure.joiner(module.observation_space)
         self._join_action = structure.joiner(snapshot.action_space)
 
         dqn = is_plain_dqn(module)
-        if not snapshot.draw:
+        if not snapshot.distribution:
             first_column = len(structure.leaves(snapshot.action_space))
         elif dqn:
             first_column = 1  # RLlib does not store the Q-values.
@@ -50,12 +50,12 @@ class DecisionReader:
         self._columns = {names[index]: index for index in range(first_column, self._first_state)}
         self._state_layout = _numbered(module.get_initial_state()) if snapshot.recurrent else None
         needs_logp = not dqn and Columns.ACTION_LOGP not in names
-        self._draw = snapshot.draw if needs_logp else None
+        self._distribution = snapshot.distribution if needs_logp else None
 
         self._filter = next((c for c in preprocessors if type(c) is MeanStdFilter), None)
         if self._filter is not None:
             earlier_stages = connectors.stages(preprocessors[: preprocessors.index(self._filter)], None)
-            self._before_filter = Observer(snapshot.observation_space, earlier_stages)
+            self._before_filter = Preprocessor(snapshot.observation_space, earlier_stages)
 
     def read(self, steps: Sequence[Step]) -> SnapshotRows:
         """Call it once for each step, since the runner's filter learns from the observations here."""
@@ -64,8 +64,8 @@ class DecisionReader:
         if self._state_layout is not None:
             states = [own.outputs[self._first_state :] for own in decisions]
             extras[Columns.STATE_OUT] = [_nest(self._state_layout, leaves) for leaves in states]
-        if self._draw:
-            logp = self._draw.logp if self._draw.has_rllibs_logp else self._logp_by_rllib
+        if self._distribution:
+            logp = self._distribution.logp if self._distribution.has_rllibs_logp else self._logp_by_rllib
             inputs = np.array([own.outputs[0] for own in decisions])
             action_leaves = [np.array(leaf) for leaf in zip(*(own.action for own in decisions))]
             extras[Columns.ACTION_LOGP] = list(logp(inputs, action_leaves))

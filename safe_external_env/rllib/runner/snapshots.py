@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import UnsupportedError
-from ...policies import Decider, Snapshot
+from ...policies import Snapshot, SnapshotDecider
 from ...port import Port
 from ..export.exporter import Exporter, missing_packages
 from ..export.forward import is_plain_dqn
-from ..export.sources import Source
+from ..export.sources import PolicySource
 from .callbacks import EpisodeCallback
 from .decision_reader import DecisionReader
 
@@ -50,7 +50,7 @@ class SnapshotPublisher:
         self._explore = False
         self._sampling = False
         # A stream of its own, so that a seed gives the same draws however the threads interleave.
-        self.decider = Decider(np.random.default_rng(np.random.SeedSequence(runner._seed).spawn(1)[0]))
+        self.decider = SnapshotDecider(np.random.default_rng(np.random.SeedSequence(runner._seed).spawn(1)[0]))
         self.reader: DecisionReader | None = None
         self.reason: str | None = None
         self._export()
@@ -97,9 +97,9 @@ class SnapshotPublisher:
         self.reason = self._obstacle()
         if self.reason is None:
             try:
-                source = Source(runner.module, runner._env_to_module, runner._module_to_env)
+                source = PolicySource(runner.module, runner._env_to_module, runner._module_to_env)
                 self._exporter = Exporter(source, training=True)
-                self.reader = DecisionReader(runner, self._exporter.snapshot(), self._exporter.preprocessors)
+                self.reader = DecisionReader(runner, self._exporter.snapshot(), self._exporter.observation_connectors)
             except UnsupportedError as error:
                 self._give_up(error)
 

@@ -1,1 +1,1 @@
-"""Everything that knows a version of Ray: its base classes, and the three samplers."""
+"""Everything that imports Ray, or knows how one version of it differs from another."""

@@ -1,7 +1,12 @@
-"""Sampler 2: a ``BaseEnv`` for RLlib's old API stack, from Ray 2.2 on."""
+"""The env as a ``BaseEnv``, for RLlib's old API stack, from Ray 2.2 on.
+
+RLlib keeps every step of an open episode that it does not train on, and every agent of any open episode, so an endless
+one would fill the memory. Such an episode is cut into segments, and RLlib is shown each as an episode of its own.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any, Callable
 
@@ -14,68 +19,64 @@ from ..port import STOPS, Port
 from ..values.schema import Schema
 from ..values.spaces import from_zero, to_zero, zero_based
 from . import versions
-from .stalls import SamplerWatch, WalkAwayWatch
+from .stalls import AbandonedEpisodeWatch, DeadSamplerWatch
 from .undelivered import ACTION_APPLIED, never_delivered
 
-# RLlib keeps every step of an open episode that it does not train on, and every agent of any open episode. So it
-# is shown a long episode as a series of stretches.
-UNTRAINED_STRETCH = 1_000
+# A segment ends at any of these.
+MAX_UNTRAINED_STEPS = 1_000
 MAX_FINISHED_AGENTS = 1_000
-_LONGEST_DROUGHT = 32  # RLlib fails an assertion on a fragment in which no agent has completed an action.
-_LANE = 2**32  # Between the env ids of one episode's stretches.
+_MAX_STEPS_OF_NEWCOMERS = 32  # RLlib fails an assertion on a fragment in which no agent has completed an action.
+
+_ENV_ID_STRIDE = 2**32  # Between the env ids of one episode's segments, so that they never meet another episode's.
 _NAME = "RLlib's old API stack"
 
 ByEnv = dict[int, dict[AgentId, Any]]
 
 
-class _Stretch:
-    """An episode as RLlib knows it."""
-
-    __slots__ = ("drought", "endings", "env_id", "length", "live")
+class _Segment:
+    """What RLlib takes for one episode."""
 
     def __init__(self, env_id: int) -> None:
         self.env_id = env_id
-        self.length = 0  # Counted only if untrained.
-        self.drought = 0  # Steps in a row at which only newcomers acted.
+        self.untrained_steps = 0
+        self.steps_of_newcomers = 0  # Steps in a row at which only agents on their first turn acted.
         self.live: set[AgentId] = set()
         # RLlib never empties the buffer of an agent that is done, and would train on its rows again in every later
-        # fragment. So each last turn is kept for the end of the stretch.
+        # fragment. So each last turn is kept for the end of the segment.
         self.endings: dict[AgentId, Turn] = {}
 
     @property
     def full(self) -> bool:
-        finished = len(self.endings)
-        dry = finished > 0 and self.drought >= _LONGEST_DROUGHT
-        return dry or finished >= MAX_FINISHED_AGENTS or self.length > UNTRAINED_STRETCH
+        if self.untrained_steps > MAX_UNTRAINED_STEPS or len(self.endings) >= MAX_FINISHED_AGENTS:
+            return True
+        return bool(self.endings) and self.steps_of_newcomers >= _MAX_STEPS_OF_NEWCOMERS
 
 
-class _Series:
-    """One episode's stretches. An earlier one ends when each of its agents has taken a turn, and so moved on."""
-
-    __slots__ = ("earlier", "present", "previous")
+class _SegmentedEpisode:
+    """An agent moves to the present segment at its next turn. An earlier segment ends when all of its agents have."""
 
     def __init__(self, step: Step) -> None:
         # RLlib never drops an env id, and fills a fragment for each one by itself. Small, reused ones keep its
         # memory flat and its fragments filling.
-        self.present = _Stretch(step.episode.index)
-        self.earlier: list[_Stretch] = []
-        self.previous = step
+        self.present = _Segment(step.episode.index)
+        self.earlier: list[_Segment] = []
+        self.previous_step = step
 
-    def add(self, step: Step, turns: dict[AgentId, Turn], poll: _Poll) -> None:
+    def add(self, step: Step, turns: dict[AgentId, Turn], poll: _PollResult) -> None:
         present = self.present
         if not step.episode.training_enabled:
             turns = {agent_id: _with_info(turn, "training_enabled", False) for agent_id, turn in turns.items()}
-            present.length += 1
+            present.untrained_steps += 1
         if present.full and not step.last:
             self.earlier.append(present)
-            env_id, in_use = step.episode.index, {stretch.env_id for stretch in self.earlier}
+            env_id, in_use = step.episode.index, {segment.env_id for segment in self.earlier}
             while env_id in in_use:
-                env_id += _LANE
-            present = self.present = _Stretch(env_id)
+                env_id += _ENV_ID_STRIDE
+            present = self.present = _Segment(env_id)
         if self.earlier:
-            turns = self._move_on(dict(turns), poll)
+            turns = self._move_to_present(dict(turns), poll)
         acting = {}
-        present.drought += 1
+        present.steps_of_newcomers += 1
         for agent_id, turn in turns.items():
             if turn.done:
                 present.live.discard(agent_id)
@@ -84,20 +85,21 @@ class _Series:
                 present.live.add(agent_id)
                 acting[agent_id] = turn
                 if not turn.first:
-                    present.drought = 0
+                    present.steps_of_newcomers = 0
         poll.add(present.env_id, present.endings if step.last else acting, step.last)
 
-    def _move_on(self, turns: dict[AgentId, Turn], poll: _Poll) -> dict[AgentId, Turn]:
-        for stretch in self.earlier:
-            for agent_id in [agent_id for agent_id in turns if agent_id in stretch.live]:
+    def _move_to_present(self, turns: dict[AgentId, Turn], poll: _PollResult) -> dict[AgentId, Turn]:
+        """Make each turn of an agent in an earlier segment its last there, and its first in the present one."""
+        for segment in self.earlier:
+            for agent_id in [agent_id for agent_id in turns if agent_id in segment.live]:
                 turn = turns.pop(agent_id)
-                stretch.live.remove(agent_id)
-                stretch.endings[agent_id] = turn._replace(done=True)
+                segment.live.remove(agent_id)
+                segment.endings[agent_id] = turn._replace(done=True)
                 if not turn.done:
                     turns[agent_id] = turn._replace(reward=0.0, first=True)
-            if not stretch.live:
-                poll.add(stretch.env_id, stretch.endings, last=True)
-        self.earlier = [stretch for stretch in self.earlier if stretch.live]
+            if not segment.live:
+                poll.add(segment.env_id, segment.endings, last=True)
+        self.earlier = [segment for segment in self.earlier if segment.live]
         return turns
 
 
@@ -110,10 +112,10 @@ class ExternalBaseEnv(BaseEnv):
         port.attach(Capabilities(_NAME, lacks))
         self.external_env = port.env
         self._port = port
-        self._series: dict[Record, _Series] = {}
+        self._episodes: dict[Record, _SegmentedEpisode] = {}
         self._unanswered: dict[int, Step] = {}
-        self._walk_aways = WalkAwayWatch(port)
-        self._watch: SamplerWatch | None = None
+        self._abandoned = AbandonedEpisodeWatch(port)
+        self._sampler_watch: DeadSamplerWatch | None = None
         self._multi_agent = port.schema.multi_agent
         self._has_start = zero_based(self.action_space) is not self.action_space
 
@@ -126,18 +128,20 @@ class ExternalBaseEnv(BaseEnv):
         return self.external_env.action_space
 
     def poll(self) -> tuple[ByEnv, ...]:
-        if self._watch is None:
-            self._watch = SamplerWatch(self._port)
+        if self._sampler_watch is None:
+            self._sampler_watch = DeadSamplerWatch(self._port, sys._getframe(1))
             self._port.begin()
         try:
             steps = self._port.take()
         except STOPS:
-            self._watch.excuse()
+            self._sampler_watch.cancel()  # This error ends the sampler, and says why.
             raise
-        poll = _Poll(self._port.last_schema)
+        poll = _PollResult(self._port.last_schema)
         for step in steps:
             self._add(step, poll)
-        return poll.result() if poll.observations else self.poll()
+        if not poll.observations:  # RLlib cannot take an empty poll.
+            return self.poll()
+        return poll.as_tuple()
 
     def send_actions(self, action_dict: Mapping[int, Mapping[AgentId, Any]]) -> None:
         steps, actions = [], []
@@ -162,28 +166,28 @@ class ExternalBaseEnv(BaseEnv):
     def stop(self) -> None:
         self._port.close()
 
-    def _add(self, step: Step, poll: _Poll) -> None:
+    def _add(self, step: Step, poll: _PollResult) -> None:
         episode, turns, port = step.episode, step.turns, self._port
-        series = self._series.get(episode)
-        if series is None:
+        segmented = self._episodes.get(episode)
+        if segmented is None:
             if step.last:
                 return  # An interrupt took its only other step.
-            series = self._series[episode] = _Series(step)
-        self._walk_aways.note(step)
+            segmented = self._episodes[episode] = _SegmentedEpisode(step)
+        self._abandoned.note(step)
         if step.last:
-            del self._series[episode]
-            if never_delivered(series.previous):
-                late = turns.keys() & series.previous.turns.keys()
+            del self._episodes[episode]
+            if never_delivered(segmented.previous_step):
+                late = turns.keys() & segmented.previous_step.turns.keys()
                 turns = {**turns, **{key: _with_info(turns[key], ACTION_APPLIED, False) for key in late}}
-        series.previous = step
+        segmented.previous_step = step
         if step.applied is not None and not port.notices.said("applied"):
             port.notices.once("applied", versions.applied_is_not_trained_on(_NAME, self._multi_agent))
-        if episode.training_enabled and not self._multi_agent:  # One stretch, and no books to keep.
+        if episode.training_enabled and not self._multi_agent:  # RLlib lets go of its steps, so it needs no segments.
             poll.add(episode.index, turns, step.last)
         else:
-            series.add(step, turns, poll)
+            segmented.add(step, turns, poll)
         if not step.last:
-            env_id = series.present.env_id
+            env_id = segmented.present.env_id
             self._unanswered[env_id] = step
             if step.actions is not None:
                 poll.logged[env_id] = self._shifted(step.actions, to_zero) if self._has_start else dict(step.actions)
@@ -197,16 +201,8 @@ def _with_info(turn: Turn, key: str, value: object) -> Turn:
     return turn._replace(info={**turn.info, key: value})
 
 
-class _Poll:
-    __slots__ = (
-        "_schema",
-        "infos",
-        "logged",
-        "observations",
-        "rewards",
-        "terminated",
-        "truncated",
-    )
+class _PollResult:
+    """The dicts that ``poll()`` returns, each by env id and then by agent id."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
@@ -218,14 +214,6 @@ class _Poll:
         self.logged: ByEnv = {}
 
     def add(self, env_id: int, turns: Mapping[AgentId, Turn], last: bool) -> None:
-        if len(turns) == 1 and not last and not self._schema.overshot:  # Nearly every step; the same, faster.
-            [(agent_id, turn)] = turns.items()
-            self.observations[env_id] = {agent_id: turn.observation}
-            self.rewards[env_id] = {agent_id: turn.reward}
-            self.infos[env_id] = {agent_id: turn.info}
-            self.terminated[env_id] = {EVERYONE: False}
-            self.truncated[env_id] = {EVERYONE: False}
-            return
         # RLlib copies the episode's flag to each agent, so it may say terminated only if all are.
         terminated = last and all(turn.terminated for turn in turns.values())
         observations = self.observations[env_id] = {}
@@ -241,7 +229,7 @@ class _Poll:
             terminateds[agent_id] = turn.terminated
             truncateds[agent_id] = turn.done and not turn.terminated
 
-    def result(self) -> tuple[ByEnv, ...]:
+    def as_tuple(self) -> tuple[ByEnv, ...]:
         if versions.HAS_TRUNCATION:
             return self.observations, self.rewards, self.terminated, self.truncated, self.infos, self.logged
         # Ray 2.2 has one flag for both, and gym's convention is all that can tell them apart.

@@ -35,10 +35,9 @@ RUNNER_CHECKS_BOUNDS = (2, 38) <= RAY < (2, 48)  # It raises on a first observat
 HAS_RUNNER = RAY >= OLDEST_FOR_RUNNER
 SPACES = importlib.import_module("gym.spaces" if RAY and RAY < (2, 3) else "gymnasium.spaces")
 
-# Modules of the old API stack that call ``reset()`` while they build a worker, with no intent to step:
-# the first to tell gym's API from Gymnasium's (Ray 2.3 to 2.9 or so), the second to pass the seed.
+# A module of the old API stack that calls ``reset()`` only to tell gym's API from Gymnasium's (Ray 2.3 to 2.9 or so).
+# Code in checkpoints of release 0.1.0 reads this name here.
 API_PROBE = "ray.rllib.env.utils"
-SEED_PROBE = "ray.rllib.evaluation.rollout_worker"
 
 OLD_STACK = "config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)"
 

@@ -1,26 +1,25 @@
-"""Sampler 1: the env as a ``gymnasium.Env``, for RLlib's stock runner and any other Gymnasium trainer."""
+"""The env as a ``gymnasium.Env``, for RLlib's stock runner and any other Gymnasium trainer."""
 
 from __future__ import annotations
 
 import sys
 from decimal import Decimal
-from types import FrameType
 from typing import Any
 
 import gymnasium
 
-from ..compat.subclassing import caller_module, own_attribute, own_method_refusal
+from ..compat.subclassing import own_attribute, own_method_refusal
 from ..core.capabilities import Capabilities, Feature
 from ..core.records import Step
 from ..core.turns import SOLO
 from ..parts import Parts
 from ..port import Port
-from ..rllib import versions
+from ..rllib import callers, versions
 from ..rllib.undelivered import ACTION_APPLIED, never_delivered
 from ..values.spaces import from_zero, zero_based
 
 _NAME = "A Gymnasium trainer"
-_INT64 = 2**63
+_INT64_LIMIT = 2**63
 
 
 class GymnasiumFace(gymnasium.Env[Any, Any]):
@@ -36,7 +35,7 @@ class GymnasiumFace(gymnasium.Env[Any, Any]):
 
     @spec.setter
     def spec(self, spec: Any) -> None:
-        if caller_module().startswith("gymnasium."):  # ``gymnasium.make``: refuse while the config is built.
+        if callers.is_gymnasium(sys._getframe(1)):  # ``gymnasium.make``: refuse while the algorithm is built.
             _check_can_serve(self._safe_external_env.port)
         vars(self)["spec"] = spec
 
@@ -46,22 +45,25 @@ class GymnasiumFace(gymnasium.Env[Any, Any]):
         An episode that has had an action is aborted. ``seed`` seeds ``np_random``, for the driver to use.
         """
         super().reset(seed=seed)
-        probe = caller_module() in (versions.API_PROBE, versions.SEED_PROBE)
+        probe = callers.is_probing_reset(sys._getframe(1))
         if probe or own_attribute(type(self), "reset"):  # Or a subclass's own reset, calling up to seed.
             return None, {}
         port = self._safe_external_env.port
         if port.sampler is None:
-            port.sampler = _Stepper(port)
+            port.sampler = _FaceSampler(port)
         return port.sampler.reset()  # type: ignore[no-any-return]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Give the driver ``action``, and wait for its next observation."""
-        face = self._safe_external_env.port.sampler
-        if face is None or face.waiting is None:
+        port = self._safe_external_env.port
+        sampler = port.sampler
+        if sampler is None or sampler.waiting is None:
             raise gymnasium.error.ResetNeeded("No episode is waiting for an action. Call reset() first.")
-        if face.has_start and _counts_from_zero(self, sys._getframe(1)):
-            action = from_zero(action, self.action_space)
-        return face.step(action)  # type: ignore[no-any-return]
+        if sampler.has_start:
+            with port.serving():
+                if callers.action_counts_from_zero(self, sys._getframe(1)):
+                    action = from_zero(action, self.action_space)
+        return sampler.step(action)  # type: ignore[no-any-return]
 
 
 def _capabilities(port: Port) -> Capabilities:
@@ -82,29 +84,13 @@ def _check_can_serve(port: Port) -> None:
         raise versions.needs_another_sampler(f"{_NAME} needs the env's two spaces. Pass them")
 
 
-def _counts_from_zero(env: GymnasiumFace, frame: FrameType) -> bool:
-    """Whether the action is from a policy of RLlib's, which gives 0 to n-1 whatever the start of the space.
+class _FaceSampler:
+    """Follows the one episode that is stepping.
 
-    Every other trainer gives members of the space, and the value cannot tell the two apart. Nor can RLlib be shown
-    another space than the driver's, since both read the one attribute.
+    Attributes:
+        waiting: The step whose observation the trainer has, and whose action it owes.
+        has_start: The action space has a ``Discrete`` or ``MultiDiscrete`` that does not count from 0.
     """
-    while frame.f_back is not None:
-        owner = frame.f_locals.get("self")
-        if isinstance(owner, gymnasium.Wrapper):
-            if owner.action_space != env.action_space:
-                return False  # The wrapper translates.
-        elif not frame.f_globals.get("__name__", "").startswith(("gymnasium.", "multiprocessing.")):
-            break
-        frame = frame.f_back
-    if not frame.f_globals.get("__name__", "").startswith("ray.rllib."):
-        return str(getattr(env.spec, "id", "")).startswith("rllib-")  # A vector env's process that was not forked.
-    while frame.f_back is not None and "random_actions" not in frame.f_code.co_varnames:
-        frame = frame.f_back
-    return not frame.f_locals.get("random_actions")  # Those it draws from the space.
-
-
-class _Stepper:
-    """Follows the one episode that is stepping."""
 
     def __init__(self, port: Port) -> None:
         self._port = port
@@ -119,6 +105,7 @@ class _Stepper:
         step, self.waiting = self.waiting, None
         if step is not None and not step.first:
             port.abort([step.episode], None, "because the trainer called reset() in mid-episode")
+        # Wait for the first step of an episode that is still open.
         while step is None or not step.first or step.episode.report is not None:
             [step] = port.take(limit=1)
             if not step.first and not step.last:  # The trainer's last step() was interrupted.
@@ -151,13 +138,17 @@ class _Stepper:
         return self._port.schema.within_bounds(SOLO, observation) if versions.RUNNER_CHECKS_BOUNDS else observation
 
 
-def _for_vector_envs(info: dict[Any, Any], within: tuple[int, ...] = ()) -> dict[str, Any]:
-    """Gymnasium's vector envs walk into every dict, take string keys only, and put each ``int`` into an int64."""
-    within, fit = (*within, id(info)), {}
+def _for_vector_envs(info: dict[Any, Any], enclosing: tuple[int, ...] = ()) -> dict[str, Any]:
+    """Gymnasium's vector envs walk into every dict, take string keys only, and put each ``int`` into an int64.
+
+    ``enclosing`` has the ids of the dicts around this one, so that a dict that contains itself is cut off.
+    """
+    enclosing = (*enclosing, id(info))
+    converted = {}
     for key, value in info.items():
         if isinstance(value, dict):
-            value = "..." if id(value) in within else _for_vector_envs(value, within)
-        elif type(value) is int and not -_INT64 <= value < _INT64:
+            value = "..." if id(value) in enclosing else _for_vector_envs(value, enclosing)
+        elif type(value) is int and not -_INT64_LIMIT <= value < _INT64_LIMIT:
             value = Decimal(value)
-        fit[str(key)] = value
-    return fit
+        converted[str(key)] = value
+    return converted

@@ -138,7 +138,7 @@ def test_the_callers_info_is_not_written_to(sampler):
 def test_an_endless_untrained_episode_does_not_grow_in_the_sampler(sampler, multi, monkeypatch):
     from ray.rllib.algorithms.callbacks import DefaultCallbacks
 
-    monkeypatch.setattr(base_env, "UNTRAINED_STRETCH", 10)
+    monkeypatch.setattr(base_env, "MAX_UNTRAINED_STEPS", 10)
     lengths = []
 
     class Watch(DefaultCallbacks):

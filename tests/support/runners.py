@@ -2,12 +2,13 @@
 
 import contextlib
 
+import gymnasium
 import numpy as np
 
 from safe_external_env import ExternalEnvRunner, ExternalMultiAgentEnvRunner, SafeExternalMultiAgentEnv
 
 from .envs import obs
-from .samplers import configure
+from .samplers import built, configure
 
 
 def config_for(env, **settings):
@@ -28,6 +29,23 @@ def running(env, config=None, *, worker_index=None, attributes=None, **settings)
             yield runner
         finally:
             runner.stop()
+
+
+@contextlib.contextmanager
+def built_on(env, config):
+    """An algorithm whose local runner serves this very env. A name would not do, since Ray pickles its creators."""
+    _LENT.append(env)
+    config.env = _Lent
+    with env, built(config) as algorithm:
+        yield algorithm
+
+
+_LENT = []
+
+
+class _Lent(gymnasium.Env):
+    def __new__(cls, context):
+        return _LENT.pop()
 
 
 def for_agents(env, value, agents=("a",)):

@@ -1,4 +1,4 @@
-"""Sampler 3: the library's own env runners, for RLlib's new API stack."""
+"""The library's own env runners, for RLlib's new API stack."""
 
 from __future__ import annotations
 

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
 from ...core.records import Record
 from .backlog import Backlog
 from .builders import EpisodeBuilder
 from .metrics import EpisodeScore
-
-
-def comes_from_evaluate(config: Any, worker_index: int | None, steps: int | None, episodes: int | None) -> bool:
-    """With no evaluation runners, RLlib asks the local runner for ``evaluation_duration``. Training gives no count."""
-    asked = episodes if config.evaluation_duration_unit == "episodes" else steps
-    return worker_index == 0 and not config.in_evaluation and asked == config.evaluation_duration
 
 
 class Evaluation:

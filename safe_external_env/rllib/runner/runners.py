@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import sys
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -22,11 +23,10 @@ from ray.rllib.utils import metrics as keys
 
 from ...errors import DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
-from .. import versions
+from .. import callers, versions
 from . import settings
 from .builders import to_numpy
 from .collectors import Collector, RealtimeCollector
-from .evaluation import comes_from_evaluate
 from .flattening import flatten_if_needed
 from .metrics import KEY, AgentNames, EpisodeScore, MetricsReporter
 from .offline_output import OfflineWriter
@@ -154,7 +154,8 @@ class _ExternalRunner:
         try:
             if self._collector:
                 self._collector.processor.backlog.begin_batch()
-            self._evaluates = comes_from_evaluate(self.config, self.worker_index, num_timesteps, num_episodes)
+            trains_locally = self.worker_index == 0 and not self.config.in_evaluation
+            self._evaluates = trains_locally and callers.is_within_evaluate(sys._getframe(1))
             if num_timesteps is None and num_episodes is None and self.worker_index:
                 return self._sample_for_trainer(options)
             return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **options)  # type: ignore[misc]

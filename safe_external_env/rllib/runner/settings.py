@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Collection, Iterable, Iterator
-from types import CodeType
+from collections.abc import Collection
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -12,6 +10,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 
 from ...errors import UnsupportedError
+from .. import callers
 
 #: The stock runner's methods that ours replace. A setting that only the others read works by inheritance.
 REPLACED = ("_sample", "make_env", "get_metrics", "stop")
@@ -67,27 +66,7 @@ def check(config: Any, runner: type, stock: type, multi_agent: bool, ignored: Co
 
 def unreviewed(stock: type) -> set[str]:
     """The settings that the installed Ray reads in code that our runners do not run, and that are new to us."""
-    names = _names_used(stock, REPLACED)
-    names |= _names_used(OfflineSingleAgentEnvRunner, vars(OfflineSingleAgentEnvRunner), follow=False)
-    names |= _names_used(EnvRunnerGroup, ["__init__"], follow=False)
+    names = callers.names_read_by(stock, REPLACED, follow_calls=True)
+    names |= callers.names_read_by(OfflineSingleAgentEnvRunner, vars(OfflineSingleAgentEnvRunner))
+    names |= callers.names_read_by(EnvRunnerGroup, ["__init__"])
     return names.intersection(vars(AlgorithmConfig())) - REVIEWED
-
-
-def _names_used(cls: type, methods: Iterable[str], follow: bool = True) -> set[str]:
-    """The attribute names in these methods and, with ``follow``, in the class's others that they call."""
-    names: set[str] = set()
-    pending = list(methods)
-    while pending:
-        method = inspect.getattr_static(cls, pending.pop(), None)
-        if inspect.isfunction(method):
-            new = set(_attributes(inspect.unwrap(method).__code__)) - names
-            names |= new
-            pending += new - {"sample"} if follow else ()  # That is a space's; the runner's is inherited.
-    return names
-
-
-def _attributes(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _attributes(constant)

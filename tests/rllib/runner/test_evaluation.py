@@ -10,7 +10,7 @@ from safe_external_env.rllib.versions import HAS_RUNNER
 
 from ...support.clock import Call
 from ...support.envs import MultiRig, Rig, eventually, obs
-from ...support.runners import agents, column, config_for, for_agents, play_episode, report, running
+from ...support.runners import agents, built_on, column, config_for, for_agents, play_episode, report, running
 from ...support.samplers import built, configure, rows
 
 if not HAS_RUNNER:
@@ -66,31 +66,51 @@ def test_a_module_may_give_other_columns_when_it_explores(rig):
 @both_rigs
 @pytest.mark.parametrize("unit", ["episodes", "timesteps"])
 @pytest.mark.parametrize("own_runner", [False, True])
+@pytest.mark.usefixtures("ray_cluster")
 def test_evaluation_counts_episodes_that_are_not_for_training(rig, unit, own_runner):
     env = rig(episodes_of(2, training_enabled=False))
     config = config_for(env, in_evaluation=own_runner, evaluation_duration=4, evaluation_duration_unit=unit)
-    with running(env, config, worker_index=0) as runner:
-        steps = len(rows(Call(runner.sample, **{f"num_{unit}": 4}).result()))
-        metrics = report(runner)
-    assert (steps, metrics["num_episodes"]) == ((8, 4) if unit == "episodes" else (4, 2))
+    if own_runner:
+        with running(env, config, worker_index=0) as runner:
+            assert len(rows(Call(runner.sample, **{f"num_{unit}": 4}).result())) == (8 if unit == "episodes" else 4)
+            metrics = report(runner)
+    else:
+        with built_on(env, config) as algorithm:
+            metrics = algorithm.evaluate()["env_runners"]
+    assert (metrics["num_env_steps_sampled"], metrics["num_episodes"]) == ((8, 4) if unit == "episodes" else (4, 2))
     assert metrics["episode_return_mean"] == 2
 
 
+@pytest.mark.parametrize("unit", ["episodes", "timesteps"])
+def test_a_sample_as_long_as_an_evaluation_is_not_taken_for_one(unit):
+    def script(env):
+        while True:
+            play_episode(env, 1, reward=1)
+            play_episode(env, 1, reward=-1, training_enabled=False)
+
+    with running(Rig(script), worker_index=0, evaluation_duration=10, evaluation_duration_unit=unit) as runner:
+        assert [row.reward for row in rows(runner.sample(**{f"num_{unit}": 10}))] == [1] * 10
+
+
 @both_rigs
+@pytest.mark.usefixtures("ray_cluster")
 def test_evaluation_on_the_training_runner_counts_only_what_the_new_weights_play_and_training_goes_on(rig):
     env = rig(realtime=True)
-    with running(env, worker_index=0, evaluation_duration=1) as runner:
+    config = config_for(env, evaluation_duration=1)
+    with built_on(env, config) as algorithm:
+        runner = algorithm.env_runner
+        runner.sample(num_timesteps=0)
         play_episode(env, 2, reward=1)
         across = env.start_episode()
         env.get_action(across, for_agents(env, obs(0)))
         runner.env.port.wake()
         eventually(lambda: not env.episode_stats().unread_steps)
-        evaluation = Call(runner.sample, num_episodes=1)
+        evaluation = Call(algorithm.evaluate)
         eventually(lambda: runner._collector.processor.backlog.dropped == 2)
         env.get_action(across, for_agents(env, obs(1)))
         play_episode(env, 3, reward=10)
-        assert [chunk.get_return() for chunk in evaluation.result()] == [30]
-        assert report(runner)["episode_return_mean"] == 30
+        result = evaluation.result()["env_runners"]
+        assert (result["num_episodes"], result["num_env_steps_sampled"], result["episode_return_mean"]) == (1, 3, 30)
 
         play_episode(env, 2, training_enabled=False)
         for t in (2, 3):

@@ -19,6 +19,7 @@ from ..port import STOPS, Port
 from ..values.schema import Schema
 from ..values.spaces import from_zero, to_zero, zero_based
 from . import versions
+from .pauses import TIMEOUT_ADVICE, PauseLog
 from .stalls import AbandonedEpisodeWatch, DeadSamplerWatch
 from .undelivered import ACTION_APPLIED, never_delivered
 
@@ -114,6 +115,7 @@ class ExternalBaseEnv(BaseEnv):
         self._port = port
         self._episodes: dict[Record, _SegmentedEpisode] = {}
         self._unanswered: dict[int, Step] = {}
+        self._pause_log = PauseLog(port, TIMEOUT_ADVICE)
         self._abandoned = AbandonedEpisodeWatch(port)
         self._sampler_watch: DeadSamplerWatch | None = None
         self._multi_agent = port.schema.multi_agent
@@ -132,7 +134,7 @@ class ExternalBaseEnv(BaseEnv):
             self._sampler_watch = DeadSamplerWatch(self._port, sys._getframe(1))
             self._port.begin()
         try:
-            steps = self._port.take()
+            steps = self._pause_log.take()
         except STOPS:
             self._sampler_watch.cancel()  # This error ends the sampler, and says why.
             raise

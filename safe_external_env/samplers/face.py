@@ -15,6 +15,7 @@ from ..core.turns import SOLO
 from ..parts import Parts
 from ..port import Port
 from ..rllib import callers, versions
+from ..rllib.pauses import TIMEOUT_ADVICE, PauseLog
 from ..rllib.undelivered import ACTION_APPLIED, never_delivered
 from ..values.spaces import from_zero, zero_based
 
@@ -94,6 +95,7 @@ class _FaceSampler:
 
     def __init__(self, port: Port) -> None:
         self._port = port
+        self._pause_log = PauseLog(port, TIMEOUT_ADVICE)
         self.waiting: Step | None = None
         _check_can_serve(port)
         port.attach(_capabilities(port))
@@ -107,7 +109,7 @@ class _FaceSampler:
             port.abort([step.episode], None, "because the trainer called reset() in mid-episode")
         # Wait for the first step of an episode that is still open.
         while step is None or not step.first or step.episode.report is not None:
-            [step] = port.take(limit=1)
+            [step] = self._pause_log.take(limit=1)
             if not step.first and not step.last:  # The trainer's last step() was interrupted.
                 port.abort([step.episode], None, "because the trainer called reset() in mid-episode")
         self.waiting = step

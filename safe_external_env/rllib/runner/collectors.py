@@ -11,6 +11,7 @@ from ...core.capabilities import Capabilities
 from ...core.clock import Signal
 from ...core.records import Record, Step
 from ...port import STOPS, Port
+from ..pauses import PauseLog
 from . import freezing
 from .processor import ObservedSteps, SampleRequest, StepProcessor
 
@@ -28,6 +29,7 @@ class Collector:
         self.processor = processor
         self._port = port
         self._lock = threading.RLock()
+        self._pause_log = PauseLog(port)
         self._left_for_next_batch: list[ObservedSteps] = []
         self._wake_when_episodes_close = True
         port.attach(Capabilities("The runner", closed=self._episode_closed))
@@ -67,9 +69,6 @@ class Collector:
     def let_actions_through(self) -> None:
         """Call it between two pieces of a long job, so that a real-time driver does not wait for all of it."""
 
-    def release(self) -> None:
-        """Undo what was done to the process."""
-
     def _pop_batch(self, request: SampleRequest) -> list[Any]:
         whole_episodes = request.episodes is not None
         # Counted first, since a real-time driver goes on adding.
@@ -94,9 +93,12 @@ class Collector:
             self._limit_snapshot(request, unanswered)
             port.begin()
             while not self._filled(request):
-                unanswered = serve(request, unanswered, request.deadline)
-                if request.deadline is not None and port.clock.now() >= request.deadline:
-                    break
+                until = self._pause_log.wait_until(request.deadline)
+                unanswered = serve(request, unanswered, until)
+                if port.clock.now() >= until:
+                    self._pause_log.explain_wait()
+                    if until == request.deadline:
+                        break
         finally:
             processor.snapshots.stop_deciding()
         # These actions belong to the next batch, so the next weights must choose them.
@@ -196,9 +198,6 @@ class RealtimeCollector(Collector):
         with self.between_steps():
             pass
 
-    def release(self) -> None:
-        freezing.unfreeze(self)
-
     # The thread that calls ``sample()``
 
     def _fill(self, request: SampleRequest) -> None:
@@ -213,6 +212,7 @@ class RealtimeCollector(Collector):
             self._set_steps_per_write(request)
         self._port.wake()
         clock = self._port.clock
+        until = self._pause_log.wait_until(request.deadline)
         while True:
             with self.between_steps():
                 failure, self._failure = self._failure, None
@@ -225,10 +225,13 @@ class RealtimeCollector(Collector):
                     return
                 if self._env_stopped is not None:
                     raise self._env_stopped.with_traceback(None)
-            clock.wait(self._wake_sample, request.deadline)
+            clock.wait(self._wake_sample, until)
+            if clock.now() >= until:
+                self._pause_log.explain_wait()
+                until = self._pause_log.wait_until(request.deadline)
 
     def _start(self, request: SampleRequest) -> None:
-        freezing.freeze(self)
+        freezing.freeze_until_stopped(self._port)
         self._port.begin()
         self._request = request
         self._port.spawn(self._serve, "runner")

@@ -7,23 +7,30 @@ from __future__ import annotations
 
 import gc
 
+from ...port import Port
+
 # Python 3.12 starts with a few hundred objects frozen. A program that has imported Ray has far more.
 _FROZEN_BY_PYTHON = 10_000
 
-_holders: set[object] = set()
+_running: set[Port] = set()  # The envs for which objects are frozen.
 
 
-def freeze(holder: object) -> None:
-    """Freeze all that exists now, until each holder has called ``unfreeze``. A program's own freeze is left alone."""
-    if _holders or gc.get_freeze_count() < _FROZEN_BY_PYTHON:
-        _holders.add(holder)
-        if len(_holders) == 1:  # Otherwise another env is moving, and must not wait for a collection.
-            gc.collect()
-        gc.freeze()
+def freeze_until_stopped(port: Port) -> None:
+    """Freeze all that exists now, until the last such env has stopped. A program's own freeze is left alone.
+
+    Frozen objects are never collected, so the user's cycles among them would otherwise stay for ever.
+    """
+    if not _running and gc.get_freeze_count() >= _FROZEN_BY_PYTHON:
+        return
+    if not _running:  # Otherwise another env is moving, and must not wait for a collection.
+        gc.collect()
+    _running.add(port)
+    gc.freeze()
+    port.on_stop(lambda: _unfreeze(port))
 
 
-def unfreeze(holder: object) -> None:
-    if holder in _holders:
-        _holders.remove(holder)
-        if not _holders:
+def _unfreeze(port: Port) -> None:
+    if port in _running:
+        _running.remove(port)
+        if not _running:
             gc.unfreeze()

@@ -206,8 +206,6 @@ class _ExternalRunner:
     def _close_env(self) -> None:
         if getattr(self, "env", None) is not None:
             self.env.close()
-        if self._collector:
-            self._collector.release()
 
     # A trainer in another process
 

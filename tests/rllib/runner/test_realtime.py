@@ -134,14 +134,27 @@ def test_evaluation_counts_only_episodes_that_the_new_weights_played_throughout(
         assert runner.get_metrics()["episode_return_mean"].peek() == 3
 
 
-def test_a_stopped_driver_is_reported_after_its_steps_and_stop_undoes_the_freeze():
+def test_a_stopped_driver_is_reported_after_its_steps():
     env = Rig(lambda env: drive(env, env.start_episode(), range(4)), realtime=True)
     with sampling("runner", env) as runner:
         assert len(rows(runner.sample())) == 3
-        assert gc.get_freeze_count() > 0
         for _ in range(2):
             pytest.raises(DriverStoppedError, runner.sample)
-    assert gc.get_freeze_count() == 0
+
+
+def test_objects_stay_frozen_until_the_last_env_closes_though_no_runner_is_stopped():
+    with started() as (first, _), started() as (second, _):
+        first.close()
+        assert gc.get_freeze_count() > 0
+        second.close()
+        assert gc.get_freeze_count() == 0
+
+
+def test_stopping_the_runner_undoes_the_freeze():
+    with started() as (_, runner):
+        assert gc.get_freeze_count() > 0
+        runner.stop()
+        assert gc.get_freeze_count() == 0
 
 
 def test_a_driver_that_outruns_sample_does_not_make_it_miss_its_batch():

@@ -1,0 +1,54 @@
+"""Says in the log why a sampler waits while the env or its rigs are paused, since ``train()`` would seem to hang."""
+
+from __future__ import annotations
+
+import logging
+
+from ..core.records import Step
+from ..port import Port
+
+PATIENCE = 5.0  # Seconds of waiting for steps, before a pause is worth a line.
+REPEAT_AFTER = 60.0
+
+#: For RLlib's own samplers, which cannot return a batch early.
+TIMEOUT_ADVICE = " RLlib discards a batch that takes a remote runner longer than sample_timeout_s, unless it is None."
+
+logger = logging.getLogger("safe_external_env")
+
+
+class PauseLog:
+    """For one sampler's thread. A sampler waits only until ``wait_until()``, and then calls ``explain_wait()``."""
+
+    def __init__(self, port: Port, advice: str = "") -> None:
+        self._port = port
+        self._advice = advice
+        self._logged: str | None = None
+        self._logged_at = 0.0
+
+    def take(self, limit: int | None = None) -> list[Step]:
+        """As ``Port.take`` with no deadline."""
+        while True:
+            steps = self._port.take(self.wait_until(), limit)
+            if steps:
+                return steps
+            self.explain_wait()
+
+    def wait_until(self, deadline: float | None = None) -> float:
+        """The time by which a wait that begins now needs explaining, or ``deadline`` if that is sooner."""
+        until = self._port.clock.now() + PATIENCE
+        return until if deadline is None else min(until, deadline)
+
+    def explain_wait(self) -> None:
+        """Log what is paused, if anything is. The same line is repeated only after ``REPEAT_AFTER`` seconds."""
+        cause, now = self._cause(), self._port.clock.now()
+        if cause is None:
+            self._logged = None
+        elif cause != self._logged or now >= self._logged_at + REPEAT_AFTER:
+            self._logged, self._logged_at = cause, now
+            logger.warning("Training is waiting for steps, and %s. resume() ends a pause.%s", cause, self._advice)
+
+    def _cause(self) -> str | None:
+        if self._port.is_paused():
+            return "the env is paused"
+        names = ", ".join(map(repr, self._port.paused_rigs()))  # With repr, a name cannot hold an escape code.
+        return f"these rigs are paused: {names}" if names else None

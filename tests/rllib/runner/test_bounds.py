@@ -21,6 +21,7 @@ if not HAS_RUNNER:
 
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
+pytestmark = pytest.mark.usefixtures("either_path")
 both_rigs = pytest.mark.parametrize("rig", [Rig, MultiRig])
 WIDE = spaces.Box(0, 1000, (25_000,))  # 100 kB.
 ONE_MEGABYTE = {"max_backlog_bytes": 1_000_000}

@@ -21,6 +21,7 @@ import torch
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
 
+pytestmark = pytest.mark.usefixtures("either_path")
 both_rigs = pytest.mark.parametrize("rig", [Rig, MultiRig])
 MOTOR = spaces.Box(0, 10, (2,))
 LSTM = {"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 3, "fcnet_hiddens": [8]}

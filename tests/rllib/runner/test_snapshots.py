@@ -4,11 +4,8 @@ import asyncio
 import contextlib
 import logging
 import os
-import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,16 +38,12 @@ from ...support.policies import MIXED, TORQUE, VECTOR, assert_same
 from ...support.runners import column, config_for, play_episode, report, running
 from ...support.samplers import built, configure
 
+pytestmark = pytest.mark.usefixtures("with_snapshots")
 slow = pytest.mark.slow
 LSTM = {"fcnet_hiddens": [16], "use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 4}
 FILTER = {"_env_to_module_connector": lambda env, spaces, device: MeanStdFilter()}
 SHIFTED = spaces.Dict({"pump": TORQUE, "gear": spaces.Discrete(3, start=-1)})
 CONNECTORS = {"use_snapshots": False}
-
-
-@pytest.fixture(autouse=True)
-def snapshots_on(monkeypatch):
-    monkeypatch.delenv(snapshots.SWITCH, raising=False)
 
 
 @contextlib.contextmanager
@@ -438,12 +431,3 @@ def test_memory_stays_flat_over_a_thousand_swaps():
                 assert paths(runner)[0] >= 400
                 sizes.append(psutil.Process().memory_info().rss / 1e6)
     assert sizes[-1] - sizes[0] < 5, sizes
-
-
-@slow
-@pytest.mark.timeout(600)
-def test_the_runners_other_promises_hold_on_snapshots_too():
-    files = ["rllib/runner/test_control.py", "rllib/runner/test_bounds.py", "test_conformance.py", "test_faults.py"]
-    others = "not (MultiRig or face or base_env or test_play)"
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", others, *files]
-    subprocess.run(command, env={**os.environ, snapshots.SWITCH: "1"}, cwd=Path(__file__).parents[2], check=True)

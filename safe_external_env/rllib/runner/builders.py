@@ -28,7 +28,7 @@ _AGENT_BYTES = 3_000
 _POINTER_BYTES = 8
 
 
-class ChosenAction(NamedTuple):
+class AgentDecision(NamedTuple):
     """One agent's action, with what RLlib stores beside it."""
 
     action: Any  # On the policy's scale, as it is stored.
@@ -45,8 +45,8 @@ class SnapshotRows(NamedTuple):
     observations: list[Any] | None  # As the module saw them. None if that is how the driver gave them.
     observation_space: Any
 
-    def decision(self, row: int) -> ChosenAction:
-        return ChosenAction(self.actions[row], None, {name: values[row] for name, values in self.extras.items()})
+    def decision(self, row: int) -> AgentDecision:
+        return AgentDecision(self.actions[row], None, {name: values[row] for name, values in self.extras.items()})
 
 
 class EpisodeBuilder(abc.ABC):
@@ -69,8 +69,8 @@ class EpisodeBuilder(abc.ABC):
         self.index = record.index  # The ``env_index`` of callbacks.
         self.steps_written = 0
         self.turns: dict[AgentId, Turn] = {}
-        self.decisions: dict[AgentId, ChosenAction] = {}
-        self.previous_decisions: dict[AgentId, ChosenAction] = {}
+        self.decisions: dict[AgentId, AgentDecision] = {}
+        self.previous_decisions: dict[AgentId, AgentDecision] = {}
         self.in_batch = record.training_enabled
         self.scored = True
         self.chosen_by_policy = 0

@@ -27,7 +27,7 @@ from ...policies.distributions import refuse_nan
 from ...policies.scaling import Scaling
 from ..export.connectors import observation_connectors, scaling_mode
 from ..export.forward import numpy_distribution
-from .builders import ChosenAction, EpisodeBuilder
+from .builders import AgentDecision, EpisodeBuilder
 
 
 class ConnectorPolicy:
@@ -73,7 +73,7 @@ class ConnectorPolicy:
 
     def decide(
         self, module_input: Any, builders: Sequence[EpisodeBuilder], explore: bool, t: int
-    ) -> list[dict[AgentId, ChosenAction]]:
+    ) -> list[dict[AgentId, AgentDecision]]:
         """For each builder, the actions of the agents whose turn it is. ``t`` is for exploration schedules."""
         if self._preprocessors is not None:
             return self._decide_in_numpy(module_input, explore, t)
@@ -89,17 +89,17 @@ class ConnectorPolicy:
                 decisions = {}
                 for agent_id, action in by_agent.items():
                     extras = {name: own[row][agent_id] for name, own in columns.items() if agent_id in own[row]}
-                    decisions[agent_id] = ChosenAction(action, for_env[row][agent_id], extras)
+                    decisions[agent_id] = AgentDecision(action, for_env[row][agent_id], extras)
                 decided.append(decisions)
         else:
             for row, (action, scaled) in enumerate(zip(unbatch(actions), unbatch(for_env))):
                 extras = {name: own[row] for name, own in columns.items()}
-                decided.append({SOLO: ChosenAction(action, scaled, extras)})
+                decided.append({SOLO: AgentDecision(action, scaled, extras)})
         return decided
 
     def with_action(
-        self, decision: ChosenAction, builder: EpisodeBuilder, agent_id: AgentId, action: Any
-    ) -> ChosenAction:
+        self, decision: AgentDecision, builder: EpisodeBuilder, agent_id: AgentId, action: Any
+    ) -> AgentDecision:
         """``decision`` with another action, given as the driver has it, and that action's log-probability.
 
         The distribution is the one that the decision came from, whatever the weights are by now.
@@ -116,7 +116,7 @@ class ConnectorPolicy:
         if Columns.ACTION_LOGP in extras:
             module = self.module[builder.episode.module_for(agent_id)] if self._multi_agent else self.module
             extras = {**extras, Columns.ACTION_LOGP: _log_probability(module, extras, stored)}
-        return ChosenAction(stored, action, extras)
+        return AgentDecision(stored, action, extras)
 
     def _preprocessors_of_numpy_path(self) -> list[Any] | None:
         """The connectors that still run if NumPy can replace the default ones, which is for one agent and a Box."""
@@ -133,7 +133,7 @@ class ConnectorPolicy:
             return None
         return found if isinstance(runner._env_to_module.observation_space, Box) else None
 
-    def _decide_in_numpy(self, observed: list[Any], explore: bool, t: int) -> list[dict[AgentId, ChosenAction]]:
+    def _decide_in_numpy(self, observed: list[Any], explore: bool, t: int) -> list[dict[AgentId, AgentDecision]]:
         module, rows = self.module, np.array(observed)
         observations = torch.from_numpy(rows.astype(np.float32) if rows.dtype == np.float64 else rows)
         batch = {Columns.OBS: observations.to(self._runner._device)}
@@ -155,11 +155,11 @@ class ConnectorPolicy:
             columns.setdefault(Columns.ACTION_LOGP, distribution.logp(inputs, leaves))
         for_env = self._scaling(leaves)
         rows_by_column = {name: own if isinstance(own, np.ndarray) else unbatch(own) for name, own in columns.items()}
-        decided: list[dict[AgentId, ChosenAction]] = []
+        decided: list[dict[AgentId, AgentDecision]] = []
         for row in range(len(observed)):
             action = self._join([leaf[row] for leaf in leaves])
             extras = {name: own[row] for name, own in rows_by_column.items()}
-            decided.append({SOLO: ChosenAction(action, for_env[row], extras)})
+            decided.append({SOLO: AgentDecision(action, for_env[row], extras)})
         return decided
 
     def _accept_undeclared_agents(self) -> None:

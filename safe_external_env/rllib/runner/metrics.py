@@ -85,6 +85,7 @@ class MetricsReporter:
             "late_actions": stats.late_actions,
             "steps_lost": stats.lost_steps,
             "steps_dropped": dropped_steps,
+            "steps_unrecorded": stats.unrecorded_steps,
             "actions_from_snapshot": actions_by_path.get("snapshot", 0),
             "actions_from_connectors": actions_by_path.get("connectors", 0),
         }

@@ -173,7 +173,7 @@ class StepProcessor:
     def answer(self, groups: Sequence[ObservedSteps]) -> None:
         with self._port.serving():
             for group in groups:
-                self._port.answer(group.steps, self._decide(group))
+                self._port.answer(group.steps, self._decide(group), int(self._runner._weights_seq_no))
             try:  # After the answers, so that no driver waits for a cut.
                 for group in groups:
                     for builder in group.builders:

@@ -20,10 +20,12 @@ class MaskedError(ValueError):
 
 
 def numbers_of(value: Any) -> Any:
-    """``value`` in a form that ``np.asarray`` takes rightly. What is not numbers is left as it is."""
+    """``value`` in a form that ``np.asarray`` takes rightly. Raises for text; all else is left as it is."""
     cls = type(value)
     if cls in _PLAIN or (cls is int and -_INT64 <= value < _INT64):
         return value
+    if isinstance(value, (str, bytes)):
+        raise TypeError("text is not numbers")  # NumPy would pad each item of a list to the longest text: gigabytes.
     if isinstance(value, _LISTS):
         return value if _PLAIN.issuperset(map(type, value)) else [numbers_of(item) for item in value]
     if cls is not np.ndarray:

@@ -1,6 +1,7 @@
 import pickle
 import re
 import threading
+import tracemalloc
 import weakref
 from collections import OrderedDict, deque
 from decimal import Decimal
@@ -12,6 +13,7 @@ from gymnasium import spaces
 
 from safe_external_env import InvalidStepError, SafeExternalEnv
 from safe_external_env.rllib.versions import SPACES
+from safe_external_env.values.converters import converter
 from safe_external_env.values.spaces import translate
 
 from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, obs, waiting_steps
@@ -369,3 +371,13 @@ def test_a_finished_agent_takes_no_more_turns_or_rewards(caplog):
         assert caplog.text == ""
         env.log_returns("e", {0: 1})
         assert "not trained on" in caplog.text
+
+
+def test_a_long_text_among_numbers_is_refused_in_little_memory():
+    convert = converter(spaces.Box(0, 1, (201,)), "observation", print)
+    tracemalloc.start()
+    try:
+        pytest.raises(InvalidStepError, convert, [0] * 200 + ["x" * 100_000]).match("expected numbers")
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()

@@ -26,7 +26,7 @@ class RecordedSteps:
         rewards: The sum of what was logged after each action.
         infos: A list of dicts: what was logged after each action, merged.
         times: Seconds from the start of the episode to each step's observation.
-        latencies: Seconds that the driver waited for each action; NaN where that is not known.
+        latencies: Seconds that the driver waited for each action; 0 for one that it chose.
         chosen_by: ``"policy"``, ``"driver"`` or ``"fallback"`` for each step.
         weights_versions: An integer for each step, or None where no versioned weights chose the action.
         step_numbers: Each step's place in the episode, from 0. Agents that acted together have the same number.

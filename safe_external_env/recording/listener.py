@@ -1,0 +1,152 @@
+"""Copies what the driver sees and does, and hands it to the writer. It never waits for the disk."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..core.listeners import ChosenBy, Listener
+from ..core.records import ByAgent, Record, weigh
+from ..core.turns import AgentId
+from ..port import Port
+from . import json_values
+from .events import Boundary, LiveEpisode, StepPart
+from .layout import Codec, Layout
+from .quota import Quota
+from .writer import BackgroundWriter
+
+_PART_SIZE = 500  # About the memory that a StepPart takes, without its observation, action or info.
+_ANY_VALUE = Codec()
+
+
+class StepListener(Listener):
+    """The core calls it under its lock, but for ``env_closed``.
+
+    An observation belongs to the step that the next action completes, and all else to the step of the last action.
+    """
+
+    def __init__(self, port: Port, folder: Path, quota: Quota) -> None:
+        self._port = port
+        self._folder = folder
+        self._quota = quota
+        self._episodes: dict[Record, LiveEpisode] = {}
+        self._writers: list[BackgroundWriter] = []
+        self._adopt_spaces()
+
+    def opened(self, record: Record, now: float) -> None:
+        if self._port.schema is not self._schema:
+            self._adopt_spaces()
+        self._begin(record, now)
+
+    def observed(self, record: Record, observations: ByAgent, now: float) -> None:
+        if self._port.last_schema is not self._schema:
+            self._adopt_spaces()
+        episode = self._episodes.get(record) or self._begin(record, now)
+        for agent_id, observation in observations.items():
+            part = StepPart(episode, episode.steps, agent_id, now, {}, _PART_SIZE)
+            self._put(part, "observation", observation, self._layout.channel(agent_id).observation)
+
+    def acted(
+        self,
+        record: Record,
+        actions: ByAgent,
+        chosen_by: ChosenBy,
+        latency: float,
+        weights_version: int | None,
+        now: float,
+    ) -> None:
+        episode = self._episodes.get(record)
+        if episode is None or not actions:
+            return
+        number = episode.steps
+        episode.steps += 1
+        if chosen_by == "fallback":
+            episode.late_actions += 1
+        for agent_id, action in actions.items():
+            fields: dict[str, Any] = {"chosen_by": chosen_by, "latency": latency}
+            if weights_version is not None:
+                fields["weights_version"] = int(weights_version)
+            part = StepPart(episode, number, agent_id, now, fields, _PART_SIZE)
+            self._put(part, "action", action, self._layout.channel(agent_id).action)
+        if episode.losses.ranges:  # A lost observation counts only now that it has become a step.
+            self._writer.count_losses(episode)
+
+    def replaced(self, record: Record, actions: ByAgent, fallback: bool) -> None:
+        episode = self._episodes.get(record)
+        if episode is None:
+            return
+        if fallback:
+            episode.late_actions += 1
+        now = self._port.clock.now()
+        for agent_id, action in actions.items():
+            fields = {"chosen_by": "fallback"} if fallback else {}
+            part = StepPart(episode, episode.steps - 1, agent_id, now, fields, _PART_SIZE)
+            self._put(part, "applied", action, self._layout.channel(agent_id).action)
+
+    def credited(
+        self, record: Record, rewards: Mapping[AgentId, float], infos: ByAgent, endings: Mapping[AgentId, bool]
+    ) -> None:
+        episode = self._episodes.get(record)
+        if episode is None:
+            return
+        number, now = episode.steps - 1, self._port.clock.now()
+        for agent_id, reward in rewards.items():
+            self._writer.put_part(StepPart(episode, number, agent_id, now, {"reward": reward}, _PART_SIZE))
+        for agent_id, info in infos.items():
+            if info:
+                self._put(StepPart(episode, number, agent_id, now, {}, _PART_SIZE), "info", info, _ANY_VALUE)
+        for agent_id, terminated in endings.items():
+            self._writer.put_part(StepPart(episode, number, agent_id, now, {"terminated": terminated}, _PART_SIZE))
+
+    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
+        self.observed(record, observations, now)
+        episode = self._episodes.pop(record)
+        assert record.report is not None
+        ending = {
+            "outcome": record.report.outcome.value,
+            "reason": record.reason,
+            "terminated": bool(terminated),
+            "duration": episode.age(now),
+            "steps": episode.steps,
+            "return": record.report.total_reward,
+            "late_actions": episode.late_actions,
+        }
+        self._writer.put_boundary(Boundary(episode, now, ending))
+
+    def env_closed(self) -> None:
+        for writer in self._writers:
+            writer.stop()
+            writer.wait()
+
+    def _adopt_spaces(self) -> None:
+        """A writer's files have one pair of spaces, and a subclass may replace the env's after ``__init__``."""
+        for writer in self._writers:
+            writer.stop()
+        schema = self._schema = self._port.schema
+        self._layout = Layout.of(schema.observation.space, schema.action.space, schema.multi_agent)
+        self._writer = BackgroundWriter(self._port, self._folder, self._quota, self._layout)
+        self._writers = [*(writer for writer in self._writers if writer.busy), self._writer]
+        self._episodes.clear()
+
+    def _begin(self, record: Record, now: float) -> LiveEpisode:
+        facts = {
+            "id": json_values.store(record.episode_id),
+            "training_enabled": record.training_enabled,
+            "explore": record.explore,
+        }
+        if record.rig is not None:
+            facts["rig"] = record.rig
+        episode = self._episodes[record] = LiveEpisode(facts, now)
+        self._writer.put_boundary(Boundary(episode, now))
+        return episode
+
+    def _put(self, part: StepPart, field: str, value: Any, codec: Codec) -> None:
+        """Add a copy of ``value`` to ``part``, and queue that. The policy may edit the original."""
+        try:
+            part.fields[field] = codec.store(value)
+        except Exception as error:  # From the user's own objects, which must not break the driver's call.
+            self._writer.lose(part, f"its {field} could not be copied ({type(error).__name__})")
+            return
+        part.size += codec.size or weigh(value)
+        self._writer.put_part(part)

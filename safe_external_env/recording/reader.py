@@ -1,0 +1,121 @@
+"""A folder of files, read as episodes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..values import space_codec
+from .assembly import assemble
+from .cursor import Cursor
+from .episodes import RecordedEpisode
+from .extra import require
+from .index import Index, IndexEntry, Series, to_timestamp
+
+if TYPE_CHECKING:
+    from .files import InputFile
+
+
+def load_recording(folder_or_file: str | os.PathLike[str]) -> Recording:
+    """Open what ``record=`` wrote: a folder's ``.mcap`` files, or one of them. It reads only their headers.
+
+    Raises:
+        FileNotFoundError: There is no such folder or file.
+        ValueError: One of the files is not a recording, or is of a later version. The message names it.
+    """
+    return Recording(folder_or_file)
+
+
+def open_index(path: Path) -> Index:
+    require("mcap", "Reading a recording")
+    if not path.exists():
+        raise FileNotFoundError(f"There is no recording at {str(path)!r}. Pass the folder that record= was given.")
+    return Index(_files(path))
+
+
+def read_episode(entry: IndexEntry) -> RecordedEpisode:
+    return assemble(entry, Cursor(entry.series).messages(entry))
+
+
+def _files(path: Path) -> Iterator[InputFile]:
+    from .files import open_file
+
+    paths = [path]
+    if path.is_dir():
+        # macOS puts a hidden ._x.mcap beside each file that it copies to another system's disk.
+        paths = [p for p in sorted(path.iterdir()) if p.suffix.lower() == ".mcap" and not p.name.startswith(".")]
+    for each in paths:
+        with contextlib.suppress(FileNotFoundError):  # Its recorder has a bound, and has just deleted it.
+            file = None if each.is_dir() else open_file(each)
+            if file is not None:
+                yield file
+
+
+class Recording:
+    """What ``load_recording`` returns. Iterate it, as often as you like, for its episodes, oldest first.
+
+    Each is read from the disk when its turn comes, so a recording may be far larger than memory.
+    """
+
+    def __init__(self, folder_or_file: str | os.PathLike[str]) -> None:
+        if not isinstance(folder_or_file, (str, os.PathLike)):
+            raise TypeError(f"Expected the folder or file of a recording, but got {folder_or_file!r}. Pass its path.")
+        self._path = Path(folder_or_file).expanduser().absolute()
+        self._index = open_index(self._path)
+
+    def __iter__(self) -> Iterator[RecordedEpisode]:
+        cursors: dict[Series, Cursor] = {}
+        for entry in self._index.entries():
+            if entry.series not in cursors:
+                cursors[entry.series] = Cursor(entry.series)
+            yield assemble(entry, cursors[entry.series].messages(entry))
+
+    def at(self, moment: datetime, *, rig: str | None = None) -> RecordedEpisode:
+        """The episode that was open at ``moment``; of several, the one that began last.
+
+        Args:
+            moment: Without a time zone, it is in this machine's.
+            rig: Look only at the episodes of this rig.
+
+        Raises:
+            LookupError: None was open then.
+        """
+        if not isinstance(moment, datetime):
+            raise TypeError(f"Expected a datetime, but got {moment!r}. Pass one, such as datetime(2026, 3, 1, 3, 12).")
+        first = to_timestamp(moment)
+        # A datetime has no nanoseconds, so it stands for a whole microsecond.
+        entries = self._index.entries_between(first, first + 999)
+        entries = [entry for entry in entries if rig is None or entry.rig == rig]
+        if not entries:
+            whose = "" if rig is None else f" of the rig {rig!r}"
+            raise LookupError(f"No episode{whose} was open at {moment.isoformat(' ')}. {self._index.describe_extent()}")
+        return read_episode(entries[-1])
+
+    @property
+    def observation_space(self) -> Any:
+        """None if the recording is empty. Raises ``ValueError`` if envs with different spaces wrote to it."""
+        return self._space("observation_space")
+
+    @property
+    def action_space(self) -> Any:
+        """As ``observation_space``."""
+        return self._space("action_space")
+
+    def __repr__(self) -> str:
+        return f"<Recording {str(self._path)!r}: {sum(len(series.files) for series in self._index.series)} files>"
+
+    def _space(self, name: str) -> Any:
+        if not self._index.series:
+            return None
+        first, *others = self._index.series
+        for other in others:
+            if not space_codec.same(first.layout.description[name], other.layout.description[name]):
+                raise ValueError(
+                    f"{first.files[0].path.name!r} and {other.files[0].path.name!r} in {str(self._path)!r} differ in "
+                    f"their {name}. Use each episode's own, or record each env to a folder of its own."
+                )
+        return getattr(first.layout, name)

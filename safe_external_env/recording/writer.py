@@ -1,0 +1,228 @@
+"""The thread that writes one env's events to disk, and the count of those that it could not."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+import uuid
+from collections import deque
+from pathlib import Path
+
+from ..core.clock import Clock, Signal, wait_for_event
+from ..core.threads import start_thread
+from ..port import Port
+from .batch import Batch
+from .events import Boundary, LiveEpisode, StepPart
+from .layout import Layout
+from .output import OutputFile
+from .quota import Quota
+
+MAX_BACKLOG = 128 * 2**20  # Bytes that may wait for a slow disk. Beyond them, new steps are lost.
+WRITE_EVERY = 0.25  # Seconds. It bounds what SIGKILL can take.
+CLOSE_WAIT = 2.0  # Seconds that closing the env waits for the disk.
+
+_LARGEST_BATCH = 4 * 2**20
+_GATHER = 0.02  # Seconds between looks at the queue. Waking for each event would cost more than writing it.
+_WARN_EVERY = 60.0
+
+
+class _Pauses:
+    """Hands the GIL to the driver every fraction of a millisecond. Python itself would take 5 ms to."""
+
+    WORK, REST = 0.0002, 0.00002
+    # A driver that never rests keeps the GIL for 5 ms after each pause, and the writer would never catch up.
+    GIVE_UP_AFTER = 0.1
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        now = time.perf_counter()
+        self._next, self._last = now + self.WORK, now + self.GIVE_UP_AFTER
+
+    def pause_if_due(self) -> None:
+        if self._next < time.perf_counter() < self._last:
+            time.sleep(self.REST)
+            self._next = time.perf_counter() + self.WORK
+
+
+class BackgroundWriter:
+    """The listener calls ``put_part`` and ``put_boundary``, one call at a time, and neither ever waits."""
+
+    def __init__(self, port: Port, folder: Path, quota: Quota, layout: Layout) -> None:
+        self._port = port
+        self._folder = folder
+        self._quota = quota
+        self._layout = layout
+        self._clock = Clock()  # Real time, also where the env's clock is a test's.
+        self._queue: deque[StepPart | Boundary] = deque()
+        self._bytes_put = self._bytes_taken = 0  # Each has one thread that adds to it, so they need no lock.
+        self._wake = Signal()
+        self._idle = False
+        self._process: int | None = None  # The one in which the thread was started.
+        self._stopping = False
+        self._finished = threading.Event()
+        self._closing_lock = threading.RLock()
+        self._overdue: int | None = None  # Steps that ``wait`` counted as unrecorded, though they may yet be written.
+        self._warned_at = -math.inf
+
+        # Only for the thread.
+        self._batch = Batch(layout, self.lose)
+        self._pauses = _Pauses()
+        self._id = uuid.uuid4().hex[:12]
+        self._files_begun = 0
+        self._file: OutputFile | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Whether the thread is running. In a forked child it is not."""
+        return self._process == os.getpid() and not self._finished.is_set()
+
+    def put_part(self, part: StepPart) -> None:
+        if self._bytes_put - self._bytes_taken > MAX_BACKLOG:
+            self.lose(part, "the disk does not keep up")
+        else:
+            self._put(part)
+
+    def put_boundary(self, boundary: Boundary) -> None:
+        # The close of an episode that the files will know of is always kept. There are only so many of those.
+        if boundary.episode.queued or self._bytes_put - self._bytes_taken <= MAX_BACKLOG:
+            self._put(boundary)
+
+    def lose(self, part: StepPart, cause: str) -> None:
+        """Give up the whole step, since one without its reward would be trained on as if that were 0."""
+        part.episode.losses.add(part.number)
+        self.count_losses(part.episode)
+        self._warn(cause)
+
+    def count_losses(self, episode: LiveEpisode) -> None:
+        steps = episode.losses.take_uncounted(episode.steps)
+        if steps:
+            self._port.count_unrecorded(steps)
+
+    def stop(self) -> None:
+        """Have the thread write what is left, and end."""
+        self._stopping = True
+        self._wake.put()
+
+    def wait(self) -> None:
+        """After ``stop``. Steps that are not written in time count as unrecorded, until they are."""
+        if not self.busy or self._overdue is not None or wait_for_event(self._finished, CLOSE_WAIT):
+            return
+        with self._closing_lock:
+            if self._finished.is_set() or self._overdue is not None:
+                return
+            waiting = [event for event in self._queue.copy() if isinstance(event, StepPart)] + self._batch.parts()
+            steps = {(part.episode, part.number) for part in waiting if 0 <= part.number < part.episode.steps}
+            self._overdue = sum(1 for episode, number in steps if number not in episode.losses)
+            self._port.count_unrecorded(self._overdue)
+        self._port.notices.rationed("recording", self._warning(f"the disk took over {CLOSE_WAIT:g} s at the close"))
+
+    def _put(self, event: StepPart | Boundary) -> None:
+        event.episode.queued = True
+        self._bytes_put += event.size
+        self._queue.append(event)
+        if self._process is None:
+            self._process = os.getpid()
+            try:
+                start_thread(self._run, "recorder")
+            except RuntimeError:  # No thread is to be had. The next event tries again.
+                self._process = None
+        elif self._idle:
+            self._wake.put()
+
+    def _warn(self, cause: str) -> None:
+        now = self._clock.now()
+        if now - self._warned_at < _WARN_EVERY:
+            return
+        self._warned_at = now
+        # On a thread of its own: the caller may hold the core's lock, and the writer may be stuck on the disk.
+        with contextlib.suppress(RuntimeError):
+            start_thread(lambda: self._port.notices.rationed("recording", self._warning(cause)), "recorder-warning")
+
+    def _warning(self, cause: str) -> str:
+        return (
+            f"Steps are missing from the recording in {str(self._folder)!r}: {cause}. The driver goes on, and "
+            "episode_stats().unrecorded_steps counts them."
+        )
+
+    # The thread
+
+    def _run(self) -> None:
+        try:
+            while self._queue or not self._stopping:
+                if self._queue:
+                    self._gather()
+                    self._write()
+                else:
+                    self._sleep_until_needed()
+            if self._file is not None:
+                self._file.finish()
+        finally:
+            with self._closing_lock:
+                if self._overdue:
+                    self._port.count_unrecorded(-self._overdue)
+                self._finished.set()
+
+    def _sleep_until_needed(self) -> None:
+        self._idle = True  # Before the look at the queue, or an event could come between the two and wake nobody.
+        if not self._queue:
+            self._clock.wait(self._wake, None)
+        self._idle = False
+        self._pauses.restart()
+
+    def _gather(self) -> None:
+        """Move events from the queue to the batch, until that is due to be written."""
+        queue, batch = self._queue, self._batch
+        due, largest = self._clock.now() + WRITE_EVERY, min(_LARGEST_BATCH, self._quota.file_size)
+        while True:
+            while queue and batch.size < largest:
+                event = queue[0]  # It is removed last, so that ``wait`` finds it in one or the other.
+                batch.add(event)
+                queue.popleft()
+                self._bytes_taken += event.size
+                self._pauses.pause_if_due()
+                if self._clock.now() >= due:
+                    return
+            if queue or self._stopping or self._clock.now() >= due:
+                return
+            time.sleep(_GATHER)
+            self._pauses.restart()
+
+    def _write(self) -> None:
+        batch = self._batch
+        batch.encode_rest(self._pauses.pause_if_due)
+        try:
+            self._write_to_some_file()
+        except Exception as error:
+            for part in batch.parts():
+                self.lose(part, f"a write failed ({error})")
+            batch.clear(written=False)
+        else:
+            batch.clear(written=True)
+        if self._file is not None and self._file.full:
+            self._file.finish()
+            self._file = None
+
+    def _write_to_some_file(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # Someone may have moved the file away, and a new one will do.
+                return self._write_to(self._file, new=False)
+        assert self._batch.first_timestamp is not None
+        self._files_begun += 1
+        self._file = OutputFile(
+            self._folder, self._quota, self._layout, self._id, self._files_begun, self._batch.first_timestamp
+        )
+        return self._write_to(self._file, new=True)
+
+    def _write_to(self, file: OutputFile, new: bool) -> None:
+        batch = self._batch
+        try:
+            file.write(batch.starts(new), batch.steps, batch.ends(), self._pauses.pause_if_due)
+        except Exception:
+            file.abandon()
+            self._file = None
+            raise

@@ -1,4 +1,4 @@
-"""Whose end would make Ray kill this worker."""
+"""Finds the processes whose end would make Ray kill this worker. All of it reads private parts of Ray."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import ray
 from ray._private import state
 from ray.core.generated.gcs_pb2 import ActorTableData
 
+from . import ray_private
 from .lifelines import Address
 
 
@@ -19,7 +20,7 @@ class Ownership(NamedTuple):
 
 def ownership() -> Ownership:
     """Asks Ray's head, which has no timeout for this: call it on a thread that can be left behind."""
-    worker = ray._private.worker.global_worker
+    worker = ray_private.worker()
     actor = None if worker.actor_id.is_nil() else state.actors(worker.actor_id.hex())
     own_address = _address(actor["Address"]) if actor else None
     owners: list[Address] = []
@@ -32,8 +33,8 @@ def ownership() -> Ownership:
         actor = next((other for other in actors if _address(other["Address"]) == owners[-1]), None)
     if actor:
         return Ownership(own_address, owners, ends_with_script=False)
-    # The trail ends at a task. Ray does not tell who started that, and it may have been a detached actor.
-    job = worker.current_job_id.hex()
+    # The chain of owners ends at a task. Ray does not tell who started that, and it may have been a detached actor.
+    job = ray_private.job_id()
     detached = any(other["IsDetached"] and other["JobID"] == job for other in actors or _live_actors())
     return Ownership(own_address, owners, ends_with_script=not detached)
 

@@ -1,8 +1,8 @@
-"""Holds processes back from acting on a SIGTERM to their group, while others make their devices safe.
+"""Suspends Ray's processes at a SIGTERM to their group, until the envs on this machine have closed.
 
-Those others each keep a shared lock on one folder, and learn of the signal from a file in it. The watcher is a small
-process in the same group, because it must answer within a millisecond, and a Python that trains cannot. It runs this
-file, so only the standard library is used here.
+Each env keeps a shared lock on one folder, and learns of the signal from a file in it. The watcher is a small process
+in the same group, because it must answer within a millisecond, and a Python that trains cannot. It runs this file, so
+only the standard library is used here.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from collections.abc import Iterator, Sequence
 from select import select
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
-LONGEST = 5.0
-_NOTICE = "safe_external_env-sigterm"
+LONGEST_DELAY = 5.0
+_SIGTERM_FILE = "safe_external_env-sigterm"
 
 
 class Watcher:
@@ -27,22 +27,23 @@ class Watcher:
     def __init__(self, folder: str, processes: Sequence[Popen[bytes]]) -> None:
         """Raises ``OSError`` if it cannot start."""
         os.stat(__file__)  # There is none in a zip archive.
-        _remove_notice(folder)  # Ray may use a folder again.
+        _remove_sigterm_file(folder)  # Ray may use a folder again.
         command = [sys.executable, "-S", __file__, folder, *(str(process.pid) for process in processes)]
-        self._held = processes
+        self._ray_processes = processes
         self._process = Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL)
 
     def dismiss(self) -> None:
-        """Waits for the end of a reprieve that is under way."""
+        """If it has Ray suspended, this waits for the end of that."""
         with contextlib.suppress(TimeoutExpired):
-            self._process.communicate(b"\n", LONGEST + 1)  # A forked child may hold the pipe open.
-        if self._process.returncode != 0:  # It was killed, perhaps while it held them.
-            for process in self._held:
+            self._process.communicate(b"\n", LONGEST_DELAY + 1)  # A forked child may hold the pipe open.
+        if self._process.returncode != 0:  # It was killed, perhaps while they were suspended.
+            for process in self._ray_processes:
                 process.send_signal(signal.SIGCONT)
 
 
 @contextlib.contextmanager
-def wanted(folder: str) -> Iterator[None]:
+def delaying_sigterm(folder: str) -> Iterator[None]:
+    """While any process is in this block, Ray is kept from acting on a SIGTERM."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -52,16 +53,16 @@ def wanted(folder: str) -> Iterator[None]:
         os.close(descriptor)
 
 
-def has_begun(folder: str) -> bool:
-    return os.path.exists(os.path.join(folder, _NOTICE))
+def sigterm_came(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, _SIGTERM_FILE))
 
 
-def _remove_notice(folder: str) -> None:
+def _remove_sigterm_file(folder: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        os.remove(os.path.join(folder, _NOTICE))
+        os.remove(os.path.join(folder, _SIGTERM_FILE))
 
 
-def _is_wanted(descriptor: int) -> bool:
+def _any_env_is_open(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -79,24 +80,24 @@ def _watch(folder: str, pids: Sequence[int]) -> None:
 
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # The program may outlive these.
         signal.signal(number, signal.SIG_IGN)
-    # Python would not run a handler for a signal that comes just before the wait.
-    heard, bell = os.pipe()
-    os.set_blocking(bell, False)
-    signal.set_wakeup_fd(bell)
+    # Wait on a pipe that Python writes to at a signal. A handler could miss one that comes just before the wait.
+    wakeup_read, wakeup_write = os.pipe()
+    os.set_blocking(wakeup_write, False)
+    signal.set_wakeup_fd(wakeup_write)
     signal.signal(signal.SIGTERM, lambda *_: None)
-    select([heard, sys.stdin], [], [])
+    select([wakeup_read, sys.stdin], [], [])
     # With no env, the processes may be long gone, and their ids those of others.
-    if select([heard], [], [], 0)[0] and _is_wanted(descriptor):
+    if select([wakeup_read], [], [], 0)[0] and _any_env_is_open(descriptor):
         try:
             send(signal.SIGSTOP)
-            deadline = time.monotonic() + LONGEST
-            os.close(os.open(os.path.join(folder, _NOTICE), os.O_CREAT))
-            while _is_wanted(descriptor) and time.monotonic() < deadline:
+            deadline = time.monotonic() + LONGEST_DELAY
+            os.close(os.open(os.path.join(folder, _SIGTERM_FILE), os.O_CREAT))
+            while _any_env_is_open(descriptor) and time.monotonic() < deadline:
                 send(signal.SIGSTOP)  # Again and again: `timeout` and systemd send SIGCONT too.
                 time.sleep(0.0005)
         finally:
             send(signal.SIGCONT)
-            _remove_notice(folder)
+            _remove_sigterm_file(folder)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pytest
 
 from safe_external_env.rllib.exit import sigterm_watcher
 
-from ..support.envs import eventually
+from ...support.envs import eventually
 
 
 def catches_sigterm(process):
@@ -19,17 +19,17 @@ def catches_sigterm(process):
 
 
 @pytest.fixture
-def killer():
+def ray_process():
     with subprocess.Popen(["sleep", "100"]) as process:
         yield process
         process.kill()
 
 
 @pytest.fixture
-def watcher(tmp_path, killer):
+def watcher(tmp_path, ray_process):
     if sys.platform != "linux":
         pytest.skip("it reads /proc")
-    watcher = sigterm_watcher.Watcher(str(tmp_path), [killer])
+    watcher = sigterm_watcher.Watcher(str(tmp_path), [ray_process])
     eventually(lambda: catches_sigterm(watcher._process))
     yield watcher
     if watcher._process.returncode is None:
@@ -40,50 +40,50 @@ def stopped(process):
     return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
 
 
-def test_the_killer_is_held_until_the_last_env_lets_go(tmp_path, killer, watcher):
+def test_ray_is_suspended_until_the_last_env_lets_go(tmp_path, ray_process, watcher):
     folder = str(tmp_path)
-    with sigterm_watcher.wanted(folder):
-        with sigterm_watcher.wanted(folder):
-            assert not sigterm_watcher.has_begun(folder)
+    with sigterm_watcher.delaying_sigterm(folder):
+        with sigterm_watcher.delaying_sigterm(folder):
+            assert not sigterm_watcher.sigterm_came(folder)
             watcher._process.terminate()
-            eventually(lambda: sigterm_watcher.has_begun(folder) and stopped(killer))
+            eventually(lambda: sigterm_watcher.sigterm_came(folder) and stopped(ray_process))
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGINT):
             watcher._process.send_signal(number)
-        killer.send_signal(signal.SIGCONT)  # As `timeout` does.
-        eventually(lambda: stopped(killer))
+        ray_process.send_signal(signal.SIGCONT)  # As `timeout` does.
+        eventually(lambda: stopped(ray_process))
     assert watcher._process.wait(30) == 0
-    assert not stopped(killer)
-    assert not sigterm_watcher.has_begun(folder)
+    assert not stopped(ray_process)
+    assert not sigterm_watcher.sigterm_came(folder)
 
 
-def test_a_stuck_env_does_not_hold_it_for_ever(tmp_path, killer, watcher):
-    with sigterm_watcher.wanted(str(tmp_path)):
+def test_a_stuck_env_does_not_hold_it_for_ever(tmp_path, ray_process, watcher):
+    with sigterm_watcher.delaying_sigterm(str(tmp_path)):
         watcher._process.terminate()
-        eventually(lambda: stopped(killer))
+        eventually(lambda: stopped(ray_process))
         assert watcher._process.wait(30) == 0
-        assert not stopped(killer)
+        assert not stopped(ray_process)
 
 
-def test_a_watcher_that_is_killed_leaves_nothing_behind(tmp_path, killer, watcher):
-    with sigterm_watcher.wanted(str(tmp_path)):
+def test_a_watcher_that_is_killed_leaves_nothing_behind(tmp_path, ray_process, watcher):
+    with sigterm_watcher.delaying_sigterm(str(tmp_path)):
         watcher._process.terminate()
-        eventually(lambda: sigterm_watcher.has_begun(str(tmp_path)) and stopped(killer))
+        eventually(lambda: sigterm_watcher.sigterm_came(str(tmp_path)) and stopped(ray_process))
         watcher._process.kill()
         watcher.dismiss()
-    assert not stopped(killer)
-    sigterm_watcher.Watcher(str(tmp_path), [killer]).dismiss()
-    assert not sigterm_watcher.has_begun(str(tmp_path))
+    assert not stopped(ray_process)
+    sigterm_watcher.Watcher(str(tmp_path), [ray_process]).dismiss()
+    assert not sigterm_watcher.sigterm_came(str(tmp_path))
 
 
 @pytest.mark.parametrize("case", ["SIGTERM with no env", "Ctrl-C and a dismissal"])
-def test_nothing_else_is_a_cause_to_signal_it(tmp_path, killer, watcher, case):
-    killer.send_signal(signal.SIGSTOP)  # Any reprieve would end in SIGCONT.
-    eventually(lambda: stopped(killer))
+def test_nothing_else_is_a_cause_to_signal_it(tmp_path, ray_process, watcher, case):
+    ray_process.send_signal(signal.SIGSTOP)  # Any delay would end in SIGCONT.
+    eventually(lambda: stopped(ray_process))
     if case == "SIGTERM with no env":
         watcher._process.terminate()
     else:
-        with sigterm_watcher.wanted(str(tmp_path)):
+        with sigterm_watcher.delaying_sigterm(str(tmp_path)):
             watcher._process.send_signal(signal.SIGINT)
             watcher.dismiss()
     assert watcher._process.wait(30) == 0
-    assert stopped(killer)
+    assert stopped(ray_process)

@@ -8,7 +8,7 @@ import ray
 
 from safe_external_env.rllib.versions import RAY
 
-from .program import SAFE_STOP, Program
+from ...process.program import SAFE_STOP, Program
 
 slow = pytest.mark.slow
 idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 handles no signal")

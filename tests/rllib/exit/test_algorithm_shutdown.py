@@ -4,9 +4,9 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
-from ..support import samplers
-from ..support.envs import eventually
-from .program import SAFE_STOP, Program
+from ...process.program import SAFE_STOP, Program
+from ...support import samplers
+from ...support.envs import eventually
 
 pytest.importorskip("torch")
 

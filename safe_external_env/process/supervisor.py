@@ -210,12 +210,23 @@ class Supervisor:
         if must_not_wait:
             start_thread(partial(self._close, run_own_close), "close")
             return None
-        if self.lifecycle.wait_for_hooks() and not self.lifecycle.hooks.running_here:
-            self.lifecycle.workers.join(HOOK_WAIT)
+        hooks_returned = self.lifecycle.wait_for_hooks()
+        if self.lifecycle.hooks.running_here:
+            # A hook has closed the env, and must not wait for a recording's disk. The process must, so no daemon.
+            with contextlib.suppress(RuntimeError):
+                start_thread(self._tell_listeners_after_hooks, "close", daemon=False)
+        else:
+            self.lifecycle.tell_listeners_closed()
+            if hooks_returned:
+                self.lifecycle.workers.join(HOOK_WAIT)
         try:
             return run_own_close() if run_own_close else None
         finally:
             self._release_device()
+
+    def _tell_listeners_after_hooks(self) -> None:
+        self.lifecycle.wait_for_hooks()
+        self.lifecycle.tell_listeners_closed()
 
     def _call_own_close(self, close: Close, call: Callable[[], Any]) -> Any:
         def wait_and_call() -> Any:

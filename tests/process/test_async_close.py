@@ -157,10 +157,13 @@ def test_its_error_reaches_the_caller():
     pytest.raises(OSError, Broken().close)
 
 
-def test_a_close_on_the_loop_of_an_async_hook_does_not_hold_the_hook_up():
+@pytest.mark.parametrize("hook", ["async def", "lambda"])
+def test_a_close_on_the_loop_of_an_async_hook_does_not_hold_the_hook_up(hook):
+    async def stop(env, report):
+        env.events.append("hook")
+
     class AsyncHook(Device):
-        async def on_episode_closed(self, report):
-            self.events.append("hook")
+        on_episode_closed = stop if hook == "async def" else lambda self, report: stop(self, report)
 
         def close(self):
             self.events.append("closed")

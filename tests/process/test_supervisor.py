@@ -7,10 +7,11 @@ import pytest
 import safe_external_env as library
 from safe_external_env import DriverStoppedError, EnvClosedError, SafeExternalEnv
 from safe_external_env.core import hooks
+from safe_external_env.core.listeners import Listener
 from safe_external_env.process import supervisor
 
 from ..support.clock import Call, Latch
-from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, lifecycle, obs
+from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs, port
 from ..support.leaks import find_leaks
 
 
@@ -26,8 +27,8 @@ def test_when_run_stops_episodes_close_steps_arrive_and_then_the_sampler_raises(
         env.start()
         env.join(20)
         assert [(report.outcome, report.error) for report in env.reports] == [("aborted", error)]
-        assert [lifecycle(env).step_queue.take()[0].turns["agent0"].reward for _ in range(2)] == [0, 4]
-        for call in (lifecycle(env).step_queue.take, lifecycle(env).step_queue.take, env.start_episode):
+        assert [port(env).take()[0].turns["agent0"].reward for _ in range(2)] == [0, 4]
+        for call in (port(env).take, port(env).take, env.start_episode):
             with pytest.raises(DriverStoppedError, match="Serving thread has stopped") as stopped:
                 call()
             assert stopped.value.__cause__ is error
@@ -37,9 +38,8 @@ def test_when_run_stops_episodes_close_steps_arrive_and_then_the_sampler_raises(
 def test_close_wakes_every_blocked_caller(clock):
     env = Rig(max_concurrent=2, on_limit="wait", clock=clock)
     calls = [clock.call(env.get_action, env.start_episode(), obs(0))]
-    lifecycle(env).step_queue.take()
     calls += [clock.call(env.get_actions, {env.start_episode(): obs(0)})]
-    lifecycle(env).step_queue.take()
+    assert len(port(env).take()) == 2
     calls += [clock.call(env.start_episode)]
     env.close()
     env.close()
@@ -50,7 +50,7 @@ def test_close_wakes_every_blocked_caller(clock):
 
 def test_close_wakes_the_sampler(clock):
     env = Rig(clock=clock)
-    sampler = clock.call(lifecycle(env).step_queue.take)
+    sampler = clock.call(port(env).take)
     env.close()
     pytest.raises(EnvClosedError, sampler.result)
 
@@ -66,7 +66,7 @@ def test_close_unwinds_run_quietly_and_leaves_no_thread(caplog):
 
     env = Rig(script)
     env.start()
-    lifecycle(env).step_queue.take()
+    port(env).take()
     env.close()
     assert unwound == [1]
     assert set(threading.enumerate()) <= before
@@ -191,3 +191,31 @@ def test_ctrl_c_in_close_does_not_skip_the_subclasses_own(monkeypatch):
     monkeypatch.setattr(env._safe_external_env.supervisor, "_wait_for_run", interrupted)
     pytest.raises(KeyboardInterrupt, env.close)
     assert env.closing.is_set()
+
+
+@pytest.mark.parametrize("closer", ["the owner", "a hook"])
+def test_listeners_hear_of_the_close_after_the_hooks_and_no_hook_waits_for_them(clock, closer):
+    events, disk, motor = [], Latch(clock), Latch(clock)
+
+    class Recorder(Listener):
+        def env_closed(self):
+            events.append("flushing")
+            disk.wait()
+
+    def hook(report):
+        if report.episode_id == "slow":
+            motor.wait()
+        elif closer == "a hook":
+            env.close()
+        events.append(report.episode_id)
+
+    env = Rig(clock=clock, hook=hook)
+    port(env).listen(Recorder())
+    env.start_episode("slow"), env.start_episode("quick")
+    closing = clock.call(env.close) if closer == "the owner" else clock.call(env.end_episode, "quick", None)
+    assert events == ["quick"]
+    motor.open()
+    assert events == ["quick", "slow", "flushing"]
+    assert closing.blocked is (closer == "the owner")
+    disk.open()
+    closing.result()

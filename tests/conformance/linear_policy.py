@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from safe_external_env.policies import Snapshot, file_format, plain, structure
+from safe_external_env.policies import Snapshot, file_format, structure
+from safe_external_env.values.space_codec import space_to_json
 from safe_external_env.values.spaces import kind
 
 _DRAWS = {"Box": "gaussian", "Discrete": "categorical", "MultiDiscrete": "multi_categorical"}
@@ -20,8 +21,8 @@ def linear_snapshot(observation_space, action_space, version=0):
     weights = np.random.default_rng(version).normal(0, 1e-4 / inputs, (inputs, sum(map(_logits, chosen))))
     flatten = {"type": "flatten", "parts": [(index, None) for index in range(len(observed))]}
     description = {
-        "observation_space": plain.from_space(observation_space),
-        "action_space": plain.from_space(action_space),
+        "observation_space": space_to_json(observation_space),
+        "action_space": space_to_json(action_space),
         "agents": [{"id": None, "stages": [flatten]}],
         "state": [],
         "draw": [_DRAWS[kind(leaf)] for leaf in chosen],

@@ -34,14 +34,15 @@ class Raw:
 
 
 @contextlib.contextmanager
-def stranger(address, **options):
+def connected(address, **options):
+    """It has not said hello."""
     with connect(address, proxy=None, open_timeout=PATIENCE, close_timeout=1, max_size=None, **options) as socket:
         yield Raw(socket)
 
 
 @contextlib.contextmanager
 def greeted(address, options=None, **hello):
-    with stranger(address, **(options or {})) as raw:
+    with connected(address, **(options or {})) as raw:
         raw.welcome = raw.ask("hello", **{"version": 1, "link_timeout": 60, **hello})
         assert raw.welcome["type"] == "welcome", raw.welcome
         yield raw

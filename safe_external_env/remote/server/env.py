@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import socket
 import threading
 from collections.abc import Collection
@@ -10,26 +11,33 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any
 
+from ... import arguments
+from ...core.notices import logger
 from ...env import SafeExternalEnv
 from ...multi_agent_env import SafeExternalMultiAgentEnv
-from .listener import Door
+from ...parts import driver_port_of, port_of
+from .access import Access
+from .listener import SocketListener
+from .rigs import Rigs
 from .sessions import Sessions
-
-_LOOK_FOR_STOP = 0.05
 
 
 class PolicyServer(SafeExternalEnv):
     """An env that serves ``connect``, ``PolicyClient`` and clients in other languages.
 
     It listens from the moment that a sampler first needs a step, so a copy that RLlib builds only for its spaces
-    takes no port. ``max_concurrent`` holds over all clients.
+    takes no port. ``max_concurrent`` holds over all clients. A subclass's overrides of the driver's methods see each
+    client's calls, on several threads at once.
 
     Args:
         host: The address to listen at. Any but loopback needs a ``token``.
         port: 0 takes any that is free; ``address`` then tells which.
         token: The secret that clients must show.
+        operator_token: The secret for the commands ``status``, ``pause`` and ``resume``. A server that has a ``token``
+            refuses them without it.
         ssl: A server's context with its certificate loaded, for TLS.
         origins: The web pages that may connect, such as ``["https://game.example"]``.
+        dismiss_clients: When it closes, tell the connected clients not to wait for it to come back.
         env_arguments: As for ``SafeExternalEnv``.
     """
 
@@ -42,19 +50,24 @@ class PolicyServer(SafeExternalEnv):
         host: str = "127.0.0.1",
         port: int = 9900,
         token: str | None = None,
+        operator_token: str | None = None,
         ssl: SSLContext | None = None,
         origins: Collection[str] = (),
+        dismiss_clients: bool = False,
         **env_arguments: Any,
     ) -> None:
-        self.__door = Door(host, port, token, ssl, origins)
+        # The names are mangled, so that a subclass may use any of its own.
+        access = Access(token, operator_token, origins)
+        self.__listener = SocketListener(host, port, ssl, access, arguments.switch(dismiss_clients, "dismiss_clients"))
         self.__starting = threading.RLock()
-        self.__listener: socket.socket | None = None
+        self.__socket: socket.socket | None = None
         super().__init__(action_space, observation_space, max_concurrent, **env_arguments)
+        self.__rigs = Rigs(port_of(self).clock)
 
     @property
     def address(self) -> str:
         """What a client connects to, such as ``ws://127.0.0.1:9900``."""
-        return self.__door.address
+        return self.__listener.address
 
     def start(self) -> None:
         """Take the port, and start serving.
@@ -63,29 +76,45 @@ class PolicyServer(SafeExternalEnv):
             OSError: The port is taken.
         """
         with self.__starting:
-            if self.__listener is not None:
+            if self.__socket is not None:
                 return
-            listener = self.__listener = self.__door.bind()
+            listening = self.__socket = self.__listener.bind()
             try:
                 super().start()
             except Exception:
-                self.__listener = None
-                listener.close()
+                self.__socket = None
+                listening.close()
                 raise
 
+    def pause(self, *, abort: bool = False, rig: str | None = None) -> None:
+        """Have each start wait for ``resume``, up to its ``timeout``. Open episodes may finish.
+
+        Args:
+            abort: Abort the open episodes now. Each client runs its hooks when it hears of that.
+            rig: Pause only the rig of this name, as ``status`` shows it. It stays paused if it connects again.
+        """
+        driver_port_of(self).pause(arguments.rig_name(rig, "rig"), arguments.switch(abort, "abort"))
+        if rig is not None and self.__socket is not None and rig not in self.__rigs.by_name:
+            logger.warning("%s It is paused if it connects.", self.__rigs.no_such_rig(rig))
+
+    def resume(self, rig: str | None = None) -> None:
+        """End the pause of one rig, even while all others stay paused; or, with no ``rig``, every pause."""
+        port_of(self).resume(arguments.rig_name(rig, "rig"))
+
     async def run(self) -> None:
-        parts, listener = self._safe_external_env, self.__listener
-        assert listener is not None, "A sampler starts the server. By hand, call start() and not run()."
-        with listener:
-            warn = partial(parts.lifecycle.notices.rationed, "stranger")
-            serving = asyncio.ensure_future(self.__door.serve(listener, Sessions(parts).admit, warn))
+        listening = self.__socket
+        assert listening is not None, "A sampler starts the server. By hand, call start() and not run()."
+        with listening, contextlib.closing(Sessions(self, self.__rigs)) as sessions:
+            warn = partial(port_of(self).notices.rationed, "refused connection")
+            serving = asyncio.ensure_future(self.__listener.serve(listening, sessions.admit, warn))
+            stopped = asyncio.ensure_future(sessions.env_stopped.wait())
             try:
-                # Polled, since a thread that waited for it would keep the interpreter from exiting.
-                while not serving.done() and not parts.lifecycle.closed:
-                    await asyncio.wait([serving], timeout=_LOOK_FOR_STOP)
+                await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
+                await sessions.send_last_replies()
             finally:
+                stopped.cancel()
                 serving.cancel()
-                await asyncio.wait([serving])
+                await asyncio.wait([serving, stopped])
             if not serving.cancelled():
                 serving.result()
 

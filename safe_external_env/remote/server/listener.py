@@ -1,240 +1,187 @@
-"""Who gets in: the listening socket, the bounds on connections, Origin, and the hello with its token."""
+"""The listening socket: it takes the port, accepts connections within bounds, and closes them at the end."""
 
 from __future__ import annotations
 
 import asyncio
 import errno
-import hashlib
-import hmac
-import ipaddress
 import os
 import socket
-from collections.abc import Collection
-from http import HTTPStatus
+import weakref
+from functools import partial
 from ssl import SSLContext
-from typing import Any, Callable, Protocol
+from typing import Callable
 
-from websockets.server import ServerProtocol
-
-from .. import wire
-from ..connection import HELLO_WAIT, LINK_TIMEOUTS, PROTOCOL_LOGGER, Channel, checked_token
-from ..wire import Message, WireError
+from ..connection import HELLO_WAIT
+from ..wire import Message
+from .access import Access
+from .connection import ServerConnection, Session
 
 MAX_CLIENTS = 4096
-MAX_STRANGERS = 512  # Connections that have not said a good hello. The oldest makes room.
-MAX_HELLO_BYTES = 32 * 2**10  # With the HTTP request, whose cookies may be long.
-DEFAULT_LINK_TIMEOUT = 2.0
+MAX_OPERATORS = 64  # Counted apart, so that a full server can still be paused.
+MAX_AWAITING_HELLO = 512  # Beyond it, the oldest is closed.
 
 _ACCEPT_AT_ONCE = 64
-_NEW_IMPORT = "This server reads no pickles. Change the client's import to: from safe_external_env import PolicyClient"
+_PAUSE_AFTER_FAILED_ACCEPT = 0.01
+
+_OWN_SERVER_HAS_THE_PORT = (
+    "Another PolicyServer of this process has that port. Close it; if nothing refers to it any more, as when a "
+    "notebook's cell runs twice, call safe_external_env.close_all()."
+)
+_PORT_FOR_EACH_ENV = (
+    "RLlib builds an env, which needs a port of its own, for each env runner, evaluation runner and Tune trial. For "
+    "env runners, add config.worker_index to the port. With evaluation_interval, pass another port through "
+    "evaluation_config={'env_config': ...}, or drop it and have a client start episodes with training_enabled=False "
+    "and explore=False. With Tune, pass each trial a port through env_config, or set max_concurrent_trials=1."
+)
+
+_sockets_by_port: weakref.WeakValueDictionary[int, socket.socket] = weakref.WeakValueDictionary()  # Of this process.
 
 
-class Guest(Protocol):
-    """What serves a client once it is in."""
-
-    def receive(self, message: Message, weight: int) -> None: ...
-
-    def lost(self, reason: str) -> None: ...
-
-
-class Door:
+class SocketListener:
     """Checks its arguments when it is made, and takes the port only in ``bind``."""
 
     def __init__(
-        self, host: str, port: int, token: str | None, ssl: SSLContext | None, origins: Collection[str]
+        self, host: str, port: int, ssl: SSLContext | None, access: Access, dismiss_clients: bool = False
     ) -> None:
         if not isinstance(host, str):
             raise TypeError(f"host must be a name or an address, such as '127.0.0.1', but it is {host!r}.")
         if isinstance(port, bool) or not hasattr(port, "__index__") or not 0 <= port <= 65535:
             raise ValueError(f"port must be from 1 to 65535, or 0 for any free one, but it is {port!r}.")
-        if checked_token(token) is None and not _is_loopback(host):
-            raise ValueError(
-                f"host={host!r} lets other machines in, so it needs a token. Make one with "
-                "secrets.token_urlsafe(), and pass it as token= to the server and to each client."
-            )
+        access.check_host(host)
         if ssl is not None and not isinstance(ssl, SSLContext):
             raise TypeError(f"ssl must be an ssl.SSLContext with the certificate loaded, or None, but it is {ssl!r}.")
-        if isinstance(origins, str) or not all(isinstance(origin, str) for origin in origins):
-            raise TypeError(f"origins must be a list such as ['https://game.example'], but it is {origins!r}.")
-        self.host, self.port, self.ssl = host, int(port), ssl
-        self.origins = frozenset(origins)
-        self.clients: set[Visitor] = set()
-        self._digest = None if token is None else _digest(token)
-        self._strangers: dict[asyncio.Task[None], None] = {}
+        self.port = int(port)
+        self._host = host
+        self._ssl = ssl
+        self._access = access
+        self._dismiss_clients = dismiss_clients
+        self._clients: set[ServerConnection] = set()
+        self._operators: set[ServerConnection] = set()
+        self._awaiting_hello: dict[asyncio.Task[None], None] = {}  # Oldest first.
+        self._closing = False
 
     @property
     def address(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host or "0.0.0.0"
-        return f"{'wss' if self.ssl else 'ws'}://{host}:{self.port}"
+        host = f"[{self._host}]" if ":" in self._host else self._host or "0.0.0.0"
+        return f"{'wss' if self._ssl else 'ws'}://{host}:{self.port}"
 
     def bind(self) -> socket.socket:
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
         try:
-            listener = socket.create_server((self.host, self.port), family=family, backlog=MAX_CLIENTS)
+            listening = socket.create_server((self._host, self.port), family=family, backlog=MAX_CLIENTS)
         except OSError as error:
-            remedy = (
-                "Stop what holds it, or pass another port. Each env runner needs its own, as in "
-                "PolicyServer(..., port=9900 + config.worker_index)."
-                if error.errno == errno.EADDRINUSE
-                else "Pass a host that is an address of this machine, and a port above 1023."
-            )
+            raise OSError(error.errno, f"Cannot listen at {self.address}: {self._explain(error)}") from None
+        listening.setblocking(False)
+        self.port = listening.getsockname()[1]
+        _sockets_by_port[self.port] = listening
+        return listening
+
+    def _explain(self, error: OSError) -> str:
+        if error.errno != errno.EADDRINUSE:
+            # A negative number is the resolver's, which os.strerror does not know.
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise OSError(error.errno, f"Cannot listen at {self.address}: {cause}. {remedy}") from None
-        listener.setblocking(False)
-        self.port = listener.getsockname()[1]
-        return listener
+            return f"{cause}. Pass a host that is an address of this machine, and a port above 1023."
+        holder = _sockets_by_port.get(self.port)
+        if holder is not None and holder.fileno() != -1:
+            return f"Address already in use. {_OWN_SERVER_HAS_THE_PORT} {_PORT_FOR_EACH_ENV}"
+        return f"Address already in use. Stop what holds it, or pass another port. {_PORT_FOR_EACH_ENV}"
 
     async def serve(
-        self, listener: socket.socket, admit: Callable[[Visitor, Message], Guest], warn: Callable[[str], None]
+        self,
+        listening: socket.socket,
+        admit: Callable[[ServerConnection, Message], Session],
+        warn: Callable[[str], None],
     ) -> None:
-        """Let clients in until cancelled, and then close their connections."""
-        loop = asyncio.get_running_loop()
+        """Accept connections until cancelled, and then close them all."""
+        dismiss = False
         try:
             while True:
                 for _ in range(_ACCEPT_AT_ONCE):
-                    try:
-                        connection, _ = await loop.sock_accept(listener)
-                    except OSError as error:
-                        if error.errno in (errno.EMFILE, errno.ENFILE):
-                            warn("The server is out of file descriptors. Raise the limit with `ulimit -n`.")
-                            self._make_room()
-                        await asyncio.sleep(0.01)
-                        continue
-                    if len(self._strangers) >= MAX_STRANGERS:
-                        self._make_room()
-                    greeting = loop.create_task(self._greet(connection, Visitor(self, admit, warn)))
-                    self._strangers[greeting] = None
-                    greeting.add_done_callback(lambda done: self._strangers.pop(done, None))
-                await asyncio.sleep(0)
+                    await self._accept(listening, partial(self._admit_if_room, admit), warn)
+                await asyncio.sleep(0)  # While connections are queued, sock_accept never lets the loop turn.
+        except asyncio.CancelledError:
+            dismiss = self._dismiss_clients
+            raise
         finally:
-            clients, greetings = list(self.clients), list(self._strangers)
-            for greeting in greetings:
-                greeting.cancel()
-            for client in clients:
-                client.close("the server closed")
-                client.transport.abort()
-            await asyncio.gather(*greetings, *(client.gone for client in clients), return_exceptions=True)
+            listening.close()  # First, so that a server that takes over can have the port, and gets the clients.
+            await self._close_connections(dismiss)
 
-    def accepts(self, token: object) -> bool:
-        # Digests are compared, so that the time does not tell the token's length either.
-        return self._digest is None or (type(token) is str and hmac.compare_digest(_digest(token), self._digest))
+    async def _accept(
+        self,
+        listening: socket.socket,
+        admit: Callable[[ServerConnection, Message], Session | None],
+        warn: Callable[[str], None],
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            accepted, _ = await loop.sock_accept(listening)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                warn("The server is out of file descriptors. Raise the limit with `ulimit -n`.")
+                self._close_oldest_without_hello()
+            await asyncio.sleep(_PAUSE_AFTER_FAILED_ACCEPT)
+            return
+        if len(self._awaiting_hello) >= MAX_AWAITING_HELLO:
+            self._close_oldest_without_hello()
+        task = loop.create_task(self._await_hello(accepted, ServerConnection(self._access, admit, warn), warn))
+        self._awaiting_hello[task] = None
+        task.add_done_callback(lambda done: self._awaiting_hello.pop(done, None))
 
-    def _make_room(self) -> None:
-        if self._strangers:
-            oldest = next(iter(self._strangers))
-            del self._strangers[oldest]
-            oldest.cancel()
-
-    async def _greet(self, connection: socket.socket, visitor: Visitor) -> None:
-        """Lasts for as long as the connection is a stranger's, its TLS handshake included."""
+    async def _await_hello(
+        self, accepted: socket.socket, connection: ServerConnection, warn: Callable[[str], None]
+    ) -> None:
+        """Covers the TLS handshake too. To cancel it closes the connection, unless that has been admitted."""
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task is not None
         timer = loop.call_later(HELLO_WAIT, task.cancel)
         try:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await loop.connect_accepted_socket(lambda: visitor, connection, ssl=self.ssl)
-            await asyncio.wait([visitor.admitted, visitor.gone], return_when=asyncio.FIRST_COMPLETED)
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await loop.connect_accepted_socket(lambda: connection, accepted, ssl=self._ssl)
+            await asyncio.wait([connection.admitted, connection.gone], return_when=asyncio.FIRST_COMPLETED)
         except OSError as error:
-            visitor.warn(f"A connection failed before its hello: {error!r}. With ssl=, clients need a wss:// address.")
+            warn(f"A connection failed before its hello: {error!r}. With ssl=, clients need a wss:// address.")
         finally:
             timer.cancel()
-            if not visitor.admitted.done() and hasattr(visitor, "transport"):
-                visitor.refuse(f"No hello came in time. Send it within {HELLO_WAIT:g} s of connecting.", True)
-                visitor.transport.abort()
+            if not connection.admitted.done() and hasattr(connection, "transport"):
+                if not self._closing:
+                    connection.refuse(f"No hello came in time. Send it within {HELLO_WAIT:g} s of connecting.", True)
+                connection.transport.abort()
 
+    def _close_oldest_without_hello(self) -> None:
+        if self._awaiting_hello:
+            oldest = next(iter(self._awaiting_hello))
+            del self._awaiting_hello[oldest]
+            oldest.cancel()
 
-class Visitor(Channel):
-    """The server's end of one connection."""
+    def _admit_if_room(
+        self, admit: Callable[[ServerConnection, Message], Session], connection: ServerConnection, hello: Message
+    ) -> Session | None:
+        if self._closing:
+            connection.close("the server closed")
+            return None
+        if connection.is_operator:
+            admitted, bound = self._operators, MAX_OPERATORS
+            refusal = f"The server has {bound} operators, and takes no more. Stop a `status --watch`."
+        else:
+            admitted, bound = self._clients, MAX_CLIENTS
+            refusal = f"The server has {bound:,} clients, and takes no more. Add an env runner."
+        if len(admitted) >= bound:
+            connection.refuse(refusal, temporary=True)
+            return None
+        session = admit(connection, hello)
+        admitted.add(connection)
+        connection.gone.add_done_callback(lambda _: admitted.discard(connection))
+        return session
 
-    protocol: ServerProtocol
-
-    def __init__(self, door: Door, admit: Callable[[Visitor, Message], Guest], warn: Callable[[str], None]) -> None:
-        super().__init__(ServerProtocol(max_size=wire.MAX_MESSAGE_BYTES, logger=PROTOCOL_LOGGER))
-        self.encoder.binary = False
-        self.admitted: asyncio.Future[None] = self.loop.create_future()
-        self.warn = warn
-        self._door, self._admit = door, admit
-        self._guest: Guest | None = None
-        self._opening = b""
-        self._bytes = 0
-
-    @property
-    def peer(self) -> str:
-        host, port, *_ = self.transport.get_extra_info("peername") or ("?", "?")
-        return f"{host}:{port}"
-
-    def data_received(self, data: bytes) -> None:
-        if self._guest is None and not self.ended:
-            self._opening += data[: 5 - len(self._opening)]
-            if self._opening == b"POST ":
-                self._reject(HTTPStatus.METHOD_NOT_ALLOWED, _NEW_IMPORT)
-                return
-            room = MAX_HELLO_BYTES - self._bytes
-            self._bytes += len(data)
-            if len(data) > room:
-                super().data_received(data[:room])
-                data = data[room:]
-                if self._guest is None and not self.ended:
-                    self.refuse(f"The first message must be a hello of under {MAX_HELLO_BYTES // 2**10} KiB.")
-        super().data_received(data)
-
-    def handshake(self, event: Any) -> None:
-        for origin in event.headers.get_all("Origin"):
-            if origin not in self._door.origins:
-                text = f"The Origin {origin[:100]!a} is not allowed. List it in PolicyServer(..., origins=[...])."
-                self._reject(HTTPStatus.FORBIDDEN, text)
-                return
-        self.protocol.send_response(self.protocol.accept(event))
-
-    def receive(self, message: Message, weight: int, binary: bool) -> None:
-        if self._guest is not None:
-            self._guest.receive(message, weight)
-            return
-        self.encoder.binary = binary
-        if message["type"] != "hello":
-            raise WireError(f'The first message must be {{"type": "hello", "version": {wire.VERSION}}}.')
-        if not self._door.accepts(message.pop("token", None)):
-            raise WireError("The token is wrong or missing. Pass the one that the server was given as token=.")
-        version, timeout = message.get("version"), message.get("link_timeout", DEFAULT_LINK_TIMEOUT)
-        if type(version) is not int or version != wire.VERSION:
-            raise WireError(f"This server speaks version {wire.VERSION} of the protocol. Upgrade the older end.")
-        if type(timeout) not in (int, float) or not LINK_TIMEOUTS[0] <= timeout <= LINK_TIMEOUTS[1]:
-            raise WireError("link_timeout must be from {:g} to {:g} seconds.".format(*LINK_TIMEOUTS))
-        if len(self._door.clients) >= MAX_CLIENTS:
-            self.refuse(f"The server has {MAX_CLIENTS:,} clients, and takes no more. Add an env runner.", True)
-            return
-        self.lists = message.get("lists") is True
-        self._guest = self._admit(self, message)
-        self._door.clients.add(self)
-        self.admitted.set_result(None)
-        self.watch(timeout)
-
-    def refuse(self, text: str, temporary: bool = False) -> None:
-        if not self.ended:
-            self.warn(f"The client at {self.peer} was refused: {text}")
-        super().refuse(text, temporary)
-
-    def lost(self, reason: str) -> None:
-        self._door.clients.discard(self)
-        guest, self._guest = self._guest, None
-        if guest is not None:
-            guest.lost(reason)
-
-    def _reject(self, status: HTTPStatus, text: str) -> None:
-        self.warn(f"The client at {self.peer} was refused: {text}")
-        response = self.protocol.reject(status, text + "\n")
-        if text is _NEW_IMPORT:  # The error that RLlib's client raises shows only this.
-            response.reason_phrase = text
-        self.transport.write(response.serialize())
-        self.end(text)
-
-
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="backslashreplace")).digest()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    async def _close_connections(self, dismiss: bool) -> None:
+        self._closing = True
+        connections, tasks = [*self._clients, *self._operators], list(self._awaiting_hello)
+        for task in tasks:
+            task.cancel()
+        for connection in connections:
+            if dismiss:  # Its socket stays open for up to a second, so that the client is sure to read this.
+                connection.dismiss()
+            else:
+                connection.close("the server closed")
+                connection.transport.abort()
+        await asyncio.gather(*tasks, *(connection.gone for connection in connections), return_exceptions=True)

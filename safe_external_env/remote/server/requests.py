@@ -1,140 +1,170 @@
-"""What each request of a client does to the server's env. All of it runs through the asyncio bridge, and may wait."""
+"""What each request of a client does to the server's env."""
 
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
-from ...compat import channel
-from ...core.capabilities import Feature
-from ...core.get_action import Ask
-from ...core.records import ByAgent, Record
-from ...core.reports import Outcome
-from ...core.turns import SOLO
-from ...errors import InvalidStepError
-from ...parts import Parts
+from ...core import aio
+from ...core.notices import printable
+from ...core.records import Record
+from ...core.thread_calls import ThreadCalls
+from ...env import SafeExternalEnv
+from ...errors import SafeExternalEnvError
+from ...multi_agent_env import SafeExternalMultiAgentEnv
+from ...parts import driver_port_of, port_of
 from ...values.converters import refusal
 from .. import wire
 from ..wire import Message
-from .feed import Feed
+from .snapshots import SnapshotSender
 
-STEPS = frozenset({"get_action", "log_action", "end", "abort"})
-_MAX_PADDED_TEXT = 2**22
+MAX_REASON = 300  # Characters that are kept of why a client aborted an episode.
+
+_LONGEST_LATENCY = 1e6
+_OVERRIDABLE = ("start_episode", "get_action", "log_action", "log_applied", "log_returns", "end_episode")
+_MAY_LEAVE_OUT_AGENTS = ("reward", "info", "done", "applied")  # So an agent's null is the same as no entry.
 
 
 class Requests:
-    """Goes through the env's own methods, so that a subclass's overrides and every check apply."""
+    """Used on the server's loop. Calls go through the env's own methods, so that a subclass's overrides apply."""
 
-    def __init__(self, parts: Parts, feed: Feed) -> None:
-        self._parts, self._feed = parts, feed
-        self._env, self._lifecycle = parts.env, parts.lifecycle
-        schema = parts.port.schema
+    def __init__(self, env: SafeExternalEnv, snapshots: SnapshotSender) -> None:
+        self._env: Any = env
+        self._port = port_of(env)
+        self._driver_port = driver_port_of(env)
+        self._snapshots = snapshots
+        self._overridden = {name for name in _OVERRIDABLE if _is_overridden(env, name)}
+        self._threads = ThreadCalls()
+        schema = self._port.schema
         self._multi_agent = schema.multi_agent
         agents = [*(schema.observation.table or ()), *(schema.action.table or ())]
-        self._as_text = {str(agent): agent for agent in agents if str(agent) not in agents}  # JSON's keys are text.
+        self._agents_by_json_key = {str(agent): agent for agent in agents if str(agent) not in agents}
 
-    def start(self, episode_id: str, message: Message, started_at: str) -> Record:
-        records: list[Record] = []
-        options = {key: message[key] for key in ("timeout", "explore") if message.get(key) is not None}
-        trained = message.get("training_enabled", True)
-        channel.call(self._env, "start_episode", episode_id, trained, _records=records, _line=started_at, **options)
-        return records[-1]
+    def close(self) -> None:
+        self._threads.close()
 
-    def credit(self, episode_id: str, message: Message) -> None:
-        """Take what came of the previous action."""
-        if message.get("applied") is not None:
-            applied = self._field(message, "applied")
-            if message.get("late") is True:
-                self._fall_back(episode_id, self._parts.port.schema.actions(applied))
-            else:
-                self._env.log_applied(episode_id, applied)
+    async def start(self, episode_id: str, message: Message, *, started_at: str, rig: str, hold_slot: bool) -> Record:
+        record: Record = await self._call(
+            "start_episode",
+            self._driver_port.start,
+            episode_id,
+            message.get("training_enabled", True),
+            timeout=message.get("timeout"),
+            explore=message.get("explore"),
+            started_at=started_at,
+            rig=rig,
+            hold_slot=hold_slot,
+        )
+        return record
+
+    async def credit(self, episode_id: str, message: Message) -> None:
+        """Take what came of the episode's previous action."""
+        applied = self._field(message, "applied")
+        if applied is not None and message.get("late") is True:
+            self._driver_port.log_fallback(episode_id, applied)
+        elif applied is not None:
+            await self._call("log_applied", self._env.log_applied, episode_id, applied)
         reward, info = self._field(message, "reward"), self._field(message, "info")
-        if not self._multi_agent:
-            if reward is not None:
-                self._env.log_returns(episode_id, reward, info)
-            elif info is not None:
-                self._lifecycle.credit(episode_id, {}, self._parts.port.schema.infos(info))
-            return
-        flags: dict[str, dict[Any, bool]] = {}
-        for agent_id, ending in (self._field(message, "done") or {}).items():
-            if type(ending) is not str or ending not in ("terminated", "truncated"):
-                raise refusal("done", "'terminated' or 'truncated'", ending, "Pass one of those.")
-            flags.setdefault(f"multiagent_{ending}_dict", {})[agent_id] = True
-        if reward or info or flags:
-            self._env.log_returns(episode_id, reward or {}, info, **flags)
+        if self._multi_agent:
+            flags = _done_flags(self._field(message, "done") or {})
+            if reward or info or flags:
+                await self._call("log_returns", self._env.log_returns, episode_id, reward or {}, info, **flags)
+        elif reward is not None:
+            await self._call("log_returns", self._env.log_returns, episode_id, reward, info)
+        elif info is not None:
+            self._driver_port.log_info(episode_id, info)
 
-    def get_action(self, episode_id: str, message: Message) -> Any:
-        return self._env.get_action(episode_id, self._field(message, "observation"))
+    async def get_action(self, episode_id: str, message: Message) -> Any:
+        return await self._call("get_action", self._env.get_action, episode_id, self._field(message, "observation"))
 
-    def log_action(self, episode_id: str, message: Message) -> None:
+    async def log_action(self, episode_id: str, message: Message) -> None:
         observation, action = self._field(message, "observation"), self._field(message, "action")
-        if message.get("decision") is None:
-            self._env.log_action(episode_id, observation, action)
+        if "decision" not in message:
+            await self._call("log_action", self._env.log_action, episode_id, observation, action)
             return
-        port = self._parts.port
-        schema = port.schema
-        decisions = {SOLO: self._feed.unpack(message["decision"])}
-        actions = {SOLO: schema.policy_action.converter(SOLO)(action)}
-        # Through an update the reply is held back, which holds the client near the weights that will train on it.
-        in_step = not (port.realtime or self._feed.sampling)
-        if in_step:
-            asyncio.get_running_loop().call_soon(port.wake)
-        observations = {episode_id: schema.observations(observation)}
-        Ask(self._lifecycle, observations).given(actions, "policy", decisions, in_step).wait()
+        decision = self._snapshots.read_decision(message["decision"])
+        # While the learner updates, the reply is held back. The client then soon stops deciding, and so does not
+        # pile up steps of weights that are about to be replaced.
+        updating = not (self._port.realtime or self._snapshots.sampling)
+        if updating:  # A sampler that has just begun again would otherwise wait for a whole batch of decided steps.
+            asyncio.get_running_loop().call_soon(self._port.wake)
+        log = partial(self._driver_port.log_decided, wait_until_read=updating, latency=latency_of(message))
+        await self._call("log_action", log, episode_id, observation, action, decision)
 
-    def end(self, episode_id: str, message: Message) -> None:
-        truncated = message.get("truncated", False)
-        option = {} if truncated is False else {"truncated": truncated}
-        channel.call(self._env, "end_episode", episode_id, self._field(message, "observation"), **option)
+    async def end(self, episode_id: str, message: Message) -> None:
+        observation, truncated = self._field(message, "observation"), message.get("truncated", False)
+        await self._call("end_episode", self._driver_port.end, episode_id, observation, truncated)
 
-    def abort(self, episode_id: str, message: Message) -> None:
-        observations = self._parts.port.schema.last_observations(self._field(message, "observation"))
-        with self._lifecycle.lock:
-            record = self._lifecycle.renew(episode_id)
-            self._lifecycle.close_episode(record, Outcome.ABORTED, reason_of(message), None, observations)
-        self._lifecycle.hooks.run(record)
+    async def abort(self, episode_id: str, message: Message) -> None:
+        observation = self._field(message, "observation")
+        await aio.call(self._driver_port.abort, episode_id, observation, abort_reason(message), abort_error(message))
 
-    def keep_alive(self, episode_id: str, message: Message) -> None:
-        self._lifecycle.keep_alive(episode_id)
+    def keep_alive(self, episode_id: str) -> None:
+        self._driver_port.keep_alive(episode_id)
 
-    def _fall_back(self, episode_id: str, actions: ByAgent) -> None:
-        with self._lifecycle.lock:
-            record = self._lifecycle.renew(episode_id)
-            self._lifecycle.capabilities.require(Feature.FALLBACKS)
-            if record.given is None or actions.keys() != record.given.keys():
-                raise InvalidStepError("A fallback replaces the last action, of every agent that had one. Send it so.")
-            self._lifecycle.mark_late(record, actions)
+    async def _call(self, method: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call ``function``, which ends up in the env's ``method``.
+
+        An override gets a thread. On the loop, one that waited for a lock or a database would stop every client.
+        """
+        if method in self._overridden:
+            return await self._threads.call(function, *args, **kwargs)
+        return await aio.call(function, *args, **kwargs)
 
     def _field(self, message: Message, name: str) -> Any:
         value = message.get(name)
-        if value is None:
-            return None
-        if name not in ("info", "done") and type(value) in (list, dict):
-            _refuse_long_text(value, name)
-        if not self._multi_agent:
+        if value is None or not self._multi_agent:
             return value
         if type(value) is not dict or not all(type(key) is int or wire.is_name(key) for key in value):
             remedy = f"An agent's id is an integer, or 1 to {wire.MAX_NAME} printable characters."
             raise refusal(name, "a dict by agent id", value, remedy)
-        return {self._as_text.get(key, key): part for key, part in value.items()} if self._as_text else value
+        by_agent = {self._agents_by_json_key.get(key, key): part for key, part in value.items()}
+        if name in _MAY_LEAVE_OUT_AGENTS:
+            return wire.without_nulls(by_agent) or None
+        return by_agent
 
 
-def reason_of(abort: Message) -> str:
-    reason = abort.get("reason")
-    return f"by its client: {reason[: wire.MAX_NAME]!a}" if type(reason) is str else "by its client"
+def latency_of(step: Message) -> float | None:
+    """Only figures depend on it, so one that makes no sense is left out, and costs no episode."""
+    latency = step.get("latency")
+    if isinstance(latency, (int, float)) and 0 <= latency < _LONGEST_LATENCY:
+        return float(latency)
+    return None
 
 
-def _refuse_long_text(value: Any, name: str) -> None:
-    """NumPy would pad each item of a list to its longest text, and so make gigabytes of one message."""
-    count, longest, level = 0, 0, [value]
-    while level:
-        values = [own for part in level for own in (part.values() if type(part) is dict else part)]
-        level = []
-        for own in values:
-            count += getattr(own, "size", 1)
-            if type(own) in (list, dict):
-                level.append(own)
-            elif type(own) in (str, bytes):
-                longest = max(longest, len(own), 32)  # A number would become text too.
-    if count > 1 and count * longest > _MAX_PADDED_TEXT:
-        raise InvalidStepError(f"Bad {name}: it holds text among {count:,} values. Send numbers.")
+def abort_reason(abort: Message) -> str:
+    """The end of the sentence "It was aborted ..."."""
+    reason = _text(abort, "reason") or _text(abort, "error")
+    if _text(abort, "outcome") in ("reaped", "evicted"):
+        reason = f"{abort['outcome']} {reason}".strip()
+    return f"by its client: {reason}" if reason else "by its client"
+
+
+def abort_error(abort: Message) -> SafeExternalEnvError | None:
+    """For the report that the server's hook gets, which has no other place for a reason."""
+    if _text(abort, "error"):
+        return SafeExternalEnvError(f"Aborted by its client: {_text(abort, 'error')}")
+    if _text(abort, "reason"):
+        return SafeExternalEnvError(f"Aborted {abort_reason(abort)}")
+    return None
+
+
+def _text(message: Message, name: str) -> str:
+    text = message.get(name)
+    return printable(text[:MAX_REASON]) if type(text) is str else ""
+
+
+def _done_flags(done: dict[Any, Any]) -> dict[str, dict[Any, bool]]:
+    """The keywords of a multi-agent ``log_returns``."""
+    flags: dict[str, dict[Any, bool]] = {}
+    for agent_id, ending in done.items():
+        if type(ending) is not str or ending not in ("terminated", "truncated"):
+            raise refusal("done", "'terminated' or 'truncated'", ending, "Pass one of those.")
+        flags.setdefault(f"multiagent_{ending}_dict", {})[agent_id] = True
+    return flags
+
+
+def _is_overridden(env: SafeExternalEnv, name: str) -> bool:
+    function = getattr(getattr(env, name), "__func__", None)
+    return function not in (getattr(SafeExternalEnv, name), getattr(SafeExternalMultiAgentEnv, name))

@@ -1,283 +1,171 @@
-"""The server's clients: each one's episodes, its requests in order, and what its link lost."""
+"""Gives each connection its session, and remembers a client between its connections."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import itertools
-import math
-import re
-from collections import OrderedDict, deque
-from typing import Any
+from collections import OrderedDict
+from functools import partial
+from typing import NamedTuple
 
-from ...core import aio
+from ... import arguments
 from ...core.capabilities import Feature
-from ...core.records import Record
-from ...errors import (
-    ActionTimeoutError,
-    EnvClosedError,
-    EpisodeClosedError,
-    InvalidStepError,
-    LinkError,
-    SafeExternalEnvError,
-    TooManyEpisodesError,
-)
-from ...parts import Parts
+from ...core.listeners import Listener
+from ...core.notices import logger, printable
+from ...core.records import ByAgent, Record
+from ...env import SafeExternalEnv
+from ...parts import driver_port_of, port_of
 from ...values.space_codec import describe
 from .. import wire
 from ..wire import Message, WireError
-from .feed import Feed
-from .listener import DEFAULT_LINK_TIMEOUT, Visitor
-from .requests import STEPS, Requests, reason_of
+from .client_session import ClientSession, SharedState
+from .connection import ServerConnection, Session
+from .operators import OperatorSession
+from .requests import Requests
+from .rigs import Rigs
+from .snapshots import SnapshotSender
 
-MAX_EPISODES = 10_000
-MAX_UNANSWERED = 20_000
-MAX_UNANSWERED_BYTES = 128 * 2**20
 MAX_REMEMBERED_CLIENTS = 10_000
 
-_REQUESTS = STEPS | {"start", "keep_alive"}
-# An episode's id as the env's messages quote it, perhaps cut short.
-_QUOTED_ID = re.compile(r"""(['"])client-(\d+)/((?:\\.|(?!\1).)*)\1?(?:, started at the client at \S+,)?""")
+_LAST_REPLIES_WAIT = 0.05  # Short, since a client's hook runs only once its connection has closed.
+_ASKED_BY_CLIENTS = (Feature.UNTRAINED_EPISODES, Feature.BEST_ACTIONS, Feature.LOGGED_ACTIONS, Feature.FALLBACKS)
 
 
-class Sessions:
-    """What the sessions of one server share. Used on its loop."""
+class _ClientHello(NamedTuple):
+    """
+    Attributes:
+        client: A secret id, the same on each of its connections.
+        steps: How many it has made. Of those, ``settled`` got a reply or were counted as lost before.
+    """
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
-        self.feed = Feed(parts.port)
-        self.requests = Requests(parts, self.feed)
-        self.owners: dict[Record, tuple[Session, Lane]] = {}
+    client: str | None
+    steps: int
+    settled: int
+    name: str | None
+    mode: str | None
+    confirms_safe: bool
+
+
+class _AwayClient(NamedTuple):
+    steps_accounted_for: int
+    rig_name: str
+
+
+class Sessions(Listener):
+    """Used on the server's loop, but for ``closed``.
+
+    Attributes:
+        env_stopped: Set once the env has stopped.
+    """
+
+    def __init__(self, env: SafeExternalEnv, rigs: Rigs) -> None:
+        self.env_stopped = asyncio.Event()
+        self._port = port_of(env)
+        self._rigs = rigs
+        snapshots = SnapshotSender(self._port)
+        self._shared = SharedState(self._port, driver_port_of(env), Requests(env, snapshots), snapshots)
         self._loop = asyncio.get_running_loop()
-        self._numbers = itertools.count(1)
-        self._by_client: dict[str, Session] = {}
-        self._arrived: OrderedDict[str, int] = OrderedDict()  # The steps accounted for, of clients that are away.
-        parts.lifecycle.listeners.append(self._on_close)
+        self._began = self._port.clock.now()
+        self._connection_numbers = itertools.count(1)
+        self._sessions: set[ClientSession] = set()
+        self._by_client: dict[str, ClientSession] = {}
+        self._away: OrderedDict[str, _AwayClient] = OrderedDict()
+        self._port.listen(self)
+        self._port.on_stop(self._stop)
 
-    def admit(self, visitor: Visitor, hello: Message) -> Session:
-        client, steps, settled = hello.get("client"), hello.get("steps", 0), hello.get("settled", 0)
-        counts = type(steps) is int and type(settled) is int and 0 <= settled <= steps < 2**53
-        if not counts or not (client is None or wire.is_name(client)):
-            raise WireError("client must be text, and steps and settled whole numbers with settled <= steps.")
-        session = Session(self, visitor, next(self._numbers), client, steps)
-        if client is not None:
-            if client in self._by_client:  # Its slots would be held until its silence is noticed.
-                self._by_client[client].visitor.close("the client connected again")
-            self._by_client[client] = session
-            self.parts.port.count_lost(max(steps - self._arrived.pop(client, settled), 0))
-        visitor.send(self._welcome(hello))
+    def admit(self, connection: ServerConnection, hello: Message) -> Session:
+        if connection.is_operator:
+            connection.welcome({"operator": True})
+            return OperatorSession(connection, self._port, self._rigs, self._describe_for_operator)
+        return self._admit_client(connection, _read_client_hello(hello))
+
+    async def send_last_replies(self) -> None:
+        """Once the env has stopped. The end that made ``play(episodes=...)`` stop it is still owed its reply."""
+        tasks = [task for session in self._sessions for task in session.tasks]
+        if tasks:
+            await asyncio.wait(tasks, timeout=_LAST_REPLIES_WAIT)
+
+    def close(self) -> None:
+        self._shared.requests.close()
+
+    # From any thread, under the env's lock
+
+    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and so has every connection.
+            self._loop.call_soon_threadsafe(self._shared.episode_closed, record)
+
+    def _stop(self) -> None:
+        self._shared.stopped = True
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self.env_stopped.set)
+
+    # Clients
+
+    def _admit_client(self, connection: ServerConnection, hello: _ClientHello) -> ClientSession:
+        number = next(self._connection_numbers)
+        away = _AwayClient(hello.settled, f"unnamed-{number}")
+        if hello.client is not None:
+            if hello.client in self._by_client:  # Its slots would be held until its silence is noticed.
+                self._by_client[hello.client].connection.close("the client connected again")
+            away = self._away.pop(hello.client, away)  # With no name of its own, it is still paused under that one.
+        rig = self._rigs.connected(hello.name or away.rig_name, hello.name is not None, connection.peer)
+        rig.mode = hello.mode or rig.mode
+        session = ClientSession(self._shared, connection, number, rig, hello.confirms_safe, partial(self._left, hello))
+        self._sessions.add(session)
+        if hello.client is not None:
+            self._by_client[hello.client] = session
+            session.count_lost(max(hello.steps - away.steps_accounted_for, 0))
+        connection.welcome(self._describe_for_client(hello))
+        logger.info("The %s has connected%s.", session, ", and is paused" if self._port.is_paused(rig.name) else "")
         return session
 
-    def leave(self, session: Session) -> None:
-        self.feed.forget(session.visitor)
-        if session.client is not None:
-            del self._by_client[session.client]
-            self._arrived[session.client] = session.arrived
-            if len(self._arrived) > MAX_REMEMBERED_CLIENTS:
-                self._arrived.popitem(last=False)
+    def _left(self, hello: _ClientHello, session: ClientSession, reason: str) -> None:
+        self._sessions.discard(session)
+        self._rigs.disconnected(session.rig, session.address, reason)
+        if hello.client is not None:
+            del self._by_client[hello.client]
+            self._away[hello.client] = _AwayClient(hello.steps + session.steps_received, session.rig.name)
+            if len(self._away) > MAX_REMEMBERED_CLIENTS:
+                self._away.popitem(last=False)
+        logger.info("The %s has gone: %s.", session, printable(reason).rstrip("."))
 
-    def _welcome(self, hello: Message) -> Message:
-        lifecycle, schema = self.parts.lifecycle, self.parts.port.schema
-        lacks = {}
-        for feature in (Feature.UNTRAINED_EPISODES, Feature.BEST_ACTIONS, Feature.LOGGED_ACTIONS, Feature.FALLBACKS):
-            try:
-                lifecycle.capabilities.require(feature)
-            except SafeExternalEnvError as error:
-                lacks[feature.name.lower()] = str(error)
-        return {
-            "type": "welcome",
-            "version": wire.VERSION,
-            "link_timeout": hello.get("link_timeout", DEFAULT_LINK_TIMEOUT),
+    def _describe_for_client(self, hello: _ClientHello) -> Message:
+        schema, driver_port = self._port.schema, self._shared.driver_port
+        refusals = {feature.name.lower(): driver_port.refusal(feature) for feature in _ASKED_BY_CLIENTS}
+        fields = {
             "observation_space": describe(schema.observation.space),
             "action_space": describe(schema.action.space),
             "multi_agent": schema.multi_agent,
-            "realtime": self.parts.port.realtime,
-            "idle_timeout": lifecycle.leases.length if lifecycle.leases.length < math.inf else None,
-            "lacks": lacks,
+            "realtime": self._port.realtime,
+            "idle_timeout": driver_port.idle_timeout,
+            "lacks": wire.without_nulls(refusals),
+        }
+        if hello.confirms_safe:
+            fields["confirms_safe"] = True
+        return fields
+
+    def _describe_for_operator(self) -> Message:
+        published = self._shared.snapshots.version
+        return {
+            "weights_version": self._shared.weights_version if published is None else published,
+            "max_concurrent": self._shared.driver_port.max_concurrent,
+            "uptime": self._port.clock.now() - self._began,
         }
 
-    def _on_close(self, record: Record) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop is closed, and so is every connection.
-            self._loop.call_soon_threadsafe(self.closed, record)
 
-    def closed(self, record: Record) -> None:
-        if record in self.owners:
-            session, lane = self.owners.pop(record)
-            session.closed(lane, record)
-
-
-class Lane:
-    """The requests for one episode, which run one after another. It has a task only while it has requests."""
-
-    __slots__ = ("episode_id", "leaving", "name", "queue", "record", "running", "task")
-
-    def __init__(self, name: str, episode_id: str) -> None:
-        self.name = name  # The client's id for it.
-        self.episode_id = episode_id
-        self.record: Record | None = None  # While it is open.
-        self.queue: deque[tuple[Message, int]] = deque()
-        self.running = ""  # The type of the request that has left the queue.
-        self.leaving = False  # Its client has closed it, and needs no telling.
-        self.task: asyncio.Task[None] | None = None
-
-
-class Session:
-    """One connection. Its episodes' ids carry its number, so it can name no other's."""
-
-    def __init__(self, sessions: Sessions, visitor: Visitor, number: int, client: str | None, arrived: int) -> None:
-        self.visitor, self.client, self.arrived = visitor, client, arrived
-        self._sessions, self._number = sessions, number
-        self._port, self._lifecycle = sessions.parts.port, sessions.parts.lifecycle
-        self._peer = visitor.peer
-        self._started_at = f"the client at {self._peer.rpartition(':')[0]}"
-        self._lanes: dict[str, Lane] = {}
-        self._leaving: set[asyncio.Task[None]] = set()
-        self._unanswered = self._weight = 0
-
-    def receive(self, message: Message, weight: int) -> None:
-        kind, name = message["type"], message.get("episode")
-        if kind not in _REQUESTS:
-            if kind == "get_policy":
-                self._sessions.feed.ask(self.visitor, message.get("wait") is True)
-            elif kind != "beat":
-                raise WireError(f"There is no request {kind[:40]!a}. There are {', '.join(sorted(_REQUESTS))}.")
-            return
-        if not wire.is_name(name):
-            raise WireError(f'A request needs an "episode": an id of 1 to {wire.MAX_NAME} printable characters.')
-        assert isinstance(name, str)
-        self._unanswered, self._weight = self._unanswered + 1, self._weight + weight
-        if self._unanswered > MAX_UNANSWERED or self._weight > MAX_UNANSWERED_BYTES:
-            raise WireError(
-                f"More than {MAX_UNANSWERED:,} requests, or {MAX_UNANSWERED_BYTES // 2**20} MiB of them, are "
-                "unanswered. Wait for replies before you send more."
-            )
-        self.arrived += _is_step(message)
-        lane = self._lanes.get(name) or self._lanes.setdefault(name, Lane(name, f"client-{self._number}/{name}"))
-        waits_in_vain = kind == "abort" and lane.running == "get_action" and not lane.queue and not _is_step(message)
-        lane.queue.append((message, weight))
-        if lane.task is None:
-            earlier = list(self._leaving) if kind == "start" and self._lifecycle.slots.limit else []
-            lane.task = asyncio.ensure_future(self._serve(lane, earlier))
-        if kind in ("end", "abort"):
-            self._leaving.add(lane.task)
-        if waits_in_vain and lane.record:  # The slot is not kept for as long as the learner takes.
-            lane.leaving = True
-            self._port.abort([lane.record], None, reason_of(message))
-
-    def closed(self, lane: Lane, record: Record) -> None:
-        lane.record, report = None, record.report
-        assert report is not None
-        if lane.task is None:
-            del self._lanes[lane.name]
-        if not lane.leaving:
-            text = self._own(f"The server closed the episode: it was {report.outcome} {record.reason}.")
-            notice = {"type": "closed", "episode": lane.name, "outcome": report.outcome.value, "message": text}
-            if isinstance(report.error, ActionTimeoutError):
-                notice.update(error=ActionTimeoutError.__name__, message=str(report.error))
-            self.visitor.send(notice)
-
-    def lost(self, reason: str) -> None:
-        lanes = list(self._lanes.values())
-        records = [lane.record for lane in lanes if lane.record]
-        still_open = sum(record.report is None for record in records)
-        for record in records:
-            del self._sessions.owners[record]
-        self._port.count_lost(sum(_is_step(message) for lane in lanes for message, _ in lane.queue))
-        text = f"The link to the client at {self._peer} is lost: {reason}."
-        self._port.abort(records, LinkError(text))
-        for lane in lanes:
-            lane.queue.clear()
-            if lane.task:
-                lane.task.cancel()
-        self._lanes.clear()
-        self._sessions.leave(self)
-        if still_open:
-            self._lifecycle.notices.rationed("link", f"{text} Its open episodes ({still_open}) are aborted.")
-
-    async def _serve(self, lane: Lane, earlier: list[asyncio.Task[None]]) -> None:
-        if earlier:  # The client has ended those, and counts on their slots.
-            await asyncio.wait(earlier)
-        await aio.call(self._drain, lane)
-
-    def _drain(self, lane: Lane) -> None:
-        while lane.queue:
-            message, weight = lane.queue.popleft()
-            lane.running = message["type"]
-            self._answer(lane, message)
-            self._unanswered, self._weight = self._unanswered - 1, self._weight - weight
-        self._leaving.discard(lane.task)
-        lane.running, lane.task = "", None
-        if lane.record is None:
-            self._lanes.pop(lane.name, None)
-        if not self._unanswered:  # No other reply is coming that could share the frame.
-            self.visitor.flush()
-
-    def _answer(self, lane: Lane, message: Message) -> None:
-        kind, requests, episode_id = message["type"], self._sessions.requests, lane.episode_id
-        reply: Message = {"type": "ok", "episode": lane.name}
-        uncredited = _is_step(message)
-        try:
-            if kind == "start":
-                self._start(lane, message)
-            else:
-                if kind in STEPS:
-                    requests.credit(episode_id, message)
-                    uncredited = False
-                lane.leaving = lane.leaving or kind in ("end", "abort")
-                action = getattr(requests, kind)(episode_id, message)
-                if kind == "get_action":
-                    reply.update(type="action", action=action)
-            self.visitor.send(reply)
-        except EnvClosedError:
-            self._port.count_lost(uncredited)
-            self.visitor.close("the server closed")
-        except Exception as error:
-            if uncredited:
-                self._port.count_lost(1)
-                reply["lost"] = True
-            if kind == "abort" and isinstance(error, EpisodeClosedError):
-                self.visitor.send(reply)
-                return
-            refusal = self._for_client(error)
-            self.visitor.send({**reply, "type": "error", "error": type(refusal).__name__, "message": str(refusal)})
-            if kind in STEPS and lane.record:
-                lane.leaving = False
-                self._port.abort([lane.record], refusal)
-
-    def _start(self, lane: Lane, message: Message) -> None:
-        if len(self._lanes) > MAX_EPISODES:
-            raise TooManyEpisodesError(f"A client may have {MAX_EPISODES:,} episodes open. End some, or add a client.")
-        try:
-            record = self._sessions.requests.start(lane.episode_id, message, self._started_at)
-        except TooManyEpisodesError:  # The env's message lists the episodes of other clients.
-            own = sum(other.record is not None for other in self._lanes.values())
-            raise TooManyEpisodesError(
-                f"Too many concurrent episodes: the server has max_concurrent={self._lifecycle.slots.limit} for all "
-                f"its clients, and this one holds {own}. End each episode; or give the server a higher "
-                "max_concurrent, or on_limit='wait'."
-            ) from None
-        lane.record, lane.episode_id = record, record.episode_id
-        self._sessions.owners[record] = (self, lane)
-        if record.report is not None:
-            self.visitor.loop.call_soon(self._sessions.closed, record)
-
-    def _for_client(self, error: Exception) -> SafeExternalEnvError:
-        """An error with no traceback, which would keep the request alive, and no word of another client."""
-        if isinstance(error, SafeExternalEnvError):
-            kind: Any = next(k for k in type(error).__mro__ if k.__module__.startswith("safe_external_env"))
-        elif isinstance(error, (TypeError, ValueError, OverflowError)):
-            kind = InvalidStepError
-        else:
-            self._lifecycle.notices.rationed("request", f"A request of the client at {self._peer} failed.", error)
-            return SafeExternalEnvError(f"The server raised {type(error).__name__}. Its log has the traceback.")
-        return kind(self._own(str(error)))  # type: ignore[no-any-return]
-
-    def _own(self, text: str) -> str:
-        def replace(found: re.Match[str]) -> str:
-            return f"{found[1]}{found[3]}{found[1]}" if found[2] == str(self._number) else "<another client's>"
-
-        return _QUOTED_ID.sub(replace, text[:2000])
-
-
-def _is_step(message: Message) -> bool:
-    return message.get("reward") is not None
+def _read_client_hello(hello: Message) -> _ClientHello:
+    client = hello.get("client")
+    steps, settled = wire.whole_number(hello.get("steps", 0)), wire.whole_number(hello.get("settled", 0))
+    if client is not None and not wire.is_name(client):
+        raise WireError(f"client must be text of 1 to {wire.MAX_NAME} printable characters.")
+    if steps is None or settled is None or not 0 <= settled <= steps < 2**53:
+        raise WireError("steps and settled must be whole numbers, with settled <= steps.")
+    try:
+        name = arguments.rig_name(hello.get("name"))
+    except (TypeError, ValueError):
+        raise WireError(f"name must be text of 1 to {arguments.MAX_RIG_NAME} characters.") from None
+    mode = hello.get("inference_mode")
+    if type(mode) is not str or mode not in ("local", "remote"):
+        mode = None
+    return _ClientHello(client, steps, settled, name, mode, hello.get("confirms_safe") is True)

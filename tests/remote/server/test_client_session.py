@@ -12,11 +12,11 @@ from websockets.exceptions import ConnectionClosed
 
 from safe_external_env import EnvClosedError
 from safe_external_env.core.turns import SOLO
-from safe_external_env.remote.server import sessions
+from safe_external_env.remote.server import client_session
 
-from ..support.envs import ACTIONS, OBSERVATIONS, eventually, obs
-from .ends import MultiServer, Server, answering
-from .raw import greeted
+from ...support.envs import ACTIONS, OBSERVATIONS, eventually, obs
+from ..ends import MultiServer, Server, answering
+from ..raw import greeted
 
 
 @contextlib.contextmanager
@@ -88,7 +88,6 @@ def test_another_clients_episode_is_not_found(name):
         ({"observation": [1, 2]}, "shape"),
         ({"observation": [1, 2, float("nan")]}, "finite"),
         ({"observation": None}, "Bad observation"),
-        ({"observation": [0] * 2000 + ["x" * 500_000]}, "holds text"),
         ({"reward": 10**400}, "one finite number"),
         ({"applied": 10}, "from 0 to 9"),
         ({"type": "log_action", "action": "left"}, "Bad action"),
@@ -138,8 +137,8 @@ def test_a_clients_text_stays_text():
 
 
 def test_episodes_and_unanswered_requests_are_bounded(monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_EPISODES", 2)
-    monkeypatch.setattr(sessions, "MAX_UNANSWERED_BYTES", 2**20)
+    monkeypatch.setattr(client_session, "MAX_EPISODES", 2)
+    monkeypatch.setattr(client_session, "MAX_UNANSWERED_BYTES", 2**20)
     with served() as (server, raw):
         assert [raw.ask("start", name).get("error") for name in "bc"] == [None, "TooManyEpisodesError"]
         server.sampling.clear()

@@ -1,6 +1,8 @@
 """A drop-in ``ExternalEnv`` for Ray RLlib that cannot leak an episode."""
 
+import copyreg
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from .compat import old_paths as _old_paths  # noqa: F401
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from .rllib.export import export_policy
     from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Upstream's names, so that changing the import also redirects ``ExternalEnv.__init__(self, ...)``.
 ExternalEnv = SafeExternalEnv
@@ -90,9 +92,20 @@ _ON_DEMAND = {
 
 
 def _at_top_level(value: Any) -> Any:
-    """Checkpoints pickle a class or function by its module's path. This one will never move."""
-    value.__module__ = __name__
+    """A checkpoint names a class or function by its module. Inner modules may move, and this one never will."""
+    if not isinstance(value, _EnvType):  # Those keep their true module, so that ``inspect`` finds their source.
+        value.__module__ = __name__
     return value
+
+
+def _pickle_env_class(cls: type) -> Any:
+    """Has pickle name our env classes by the top level all the same, and a user's subclass as it always does."""
+    if cls.__module__.startswith(f"{__name__}."):
+        return pkgutil.resolve_name, (f"{__name__}:{cls.__name__}",)
+    return cls.__qualname__
+
+
+copyreg.pickle(_EnvType, _pickle_env_class)
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ..support.samplers import built, mean_return, needs_runner, steps_sampled
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "0581990"
+RELEASES = {"0.1.0": "0581990", "0.2.0": "c426505"}
 
 pytestmark = [needs_runner, pytest.mark.slow, pytest.mark.timeout(400)]
 samplers = pytest.mark.parametrize("sampler", ["face", "runner", "multi-agent runner"])
@@ -36,17 +36,26 @@ def flat(state):
     return np.concatenate([np.ravel(weights) for weights in tree.flatten(state)])
 
 
-@pytest.fixture(scope="module")
-def released(ray_cluster, tmp_path_factory):
+def save_with_release(version, tmp_path_factory):
     """Saved now, by the release's own code, since RLlib does not load what another Ray has saved."""
     if not (ROOT / ".git").exists():
         pytest.skip("the release is taken from the repository's history")
     source = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "archive", RELEASE, "safe_external_env"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", RELEASES[version], "safe_external_env"], cwd=ROOT)
     subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
     folder = save_with(source, tmp_path_factory.mktemp("released"))
-    assert (folder / "version").read_text() == "0.1.0"
+    assert (folder / "version").read_text() == version
     return folder
+
+
+@pytest.fixture(scope="module")
+def released(ray_cluster, tmp_path_factory):
+    return save_with_release("0.1.0", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def released_next(ray_cluster, tmp_path_factory):
+    return save_with_release("0.2.0", tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +64,7 @@ def current(ray_cluster, tmp_path_factory):
 
 
 @samplers
-@pytest.mark.parametrize("saved_by", ["released", "current"])
+@pytest.mark.parametrize("saved_by", ["released", "released_next", "current"])
 def test_a_checkpoint_loads_with_the_same_weights_and_trains_on(request, saved_by, sampler):
     folder = request.getfixturevalue(saved_by) / sampler
     saved = flat(pickle.loads((folder / "weights").read_bytes()))

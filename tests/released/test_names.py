@@ -1,8 +1,9 @@
-"""What release 0.1.0 made public. Parameters may be added, with defaults; nothing may be removed or changed."""
+"""What earlier releases made public. Parameters may be added, with defaults; nothing may be removed or changed."""
 
 import dataclasses
 import inspect
 import operator
+import pickle
 import queue
 import threading
 
@@ -56,7 +57,55 @@ METHODS = {
     "EpisodeStats": {"__init__": "started, open, ended, aborted, reaped, evicted, rejected, waiting, unread_steps"},
     "OpenEpisode": {"__init__": "episode_id, age, idle, steps, thread, started_at"},
 }
+_START = "episode_id=None, training_enabled=True, *, timeout=None, explore=True"
+_EPISODE = {
+    **METHODS["Episode"],
+    "get_action": "observation, *, timeout=None, fallback=None",
+    "log_applied": "action",
+}
+METHODS_OF_0_2_0 = {
+    "SafeExternalEnv": {
+        "episode": _START,
+        "start_episode": _START,
+        "get_action": "episode_id, observation, *, timeout=None, fallback=None",
+        "log_applied": "episode_id, action",
+    },
+    "SafeExternalMultiAgentEnv": {"get_action": "episode_id, observation_dict, *, timeout=None, fallback=None"},
+    "Episode": _EPISODE,
+    "AsyncEpisode": _EPISODE,
+    "EpisodeStats": {"__init__": METHODS["EpisodeStats"]["__init__"] + ", late_actions=0, lost_steps=0"},
+    **{
+        server: {
+            "__init__": "action_space, observation_space, max_concurrent=None, *, host='127.0.0.1', port=9900, "
+            "token=None, ssl=None, origins=(), **env_arguments"
+        }
+        for server in ("PolicyServer", "MultiAgentPolicyServer")
+    },
+    "PolicyClient": {
+        "__init__": "address, inference_mode='local', update_interval=10.0, session=None, *, token=None, ssl=None, "
+        "link_timeout=2.0, on_episode_closed=None",
+        "episode": _START,
+        "start_episode": _START,
+        "get_action": "episode_id, observation, *, timeout=None, fallback=None",
+        "get_actions": "observations",
+        "log_action": "episode_id, observation, action",
+        "log_applied": "episode_id, action",
+        "log_returns": "episode_id, reward, info=None, multiagent_done_dict=None, **flags",
+        "end_episode": "episode_id, observation, *, truncated=False",
+        "update_policy_weights": "",
+        "episode_stats": "",
+        "close": "",
+    },
+}
+FUNCTIONS = {
+    "play": "env, policy, *, episodes=None",
+    "connect": "env, address, *, inference_mode='local', token=None, ssl=None, link_timeout=2.0, episodes=None",
+    "export_policy": "algorithm_or_checkpoint, path, *, module_id=None",
+    "load_policy": "path",
+}
 ERRORS = {
+    "InvalidPolicyError": [ValueError],
+    "LinkError": [ConnectionError],
     "SafeExternalEnvError": [Exception],
     "ActionTimeoutError": [queue.Empty, TimeoutError],
     "DeviceClaimedError": [RuntimeError],
@@ -70,8 +119,8 @@ ERRORS = {
 RUNNERS = ["ExternalEnvRunner", "ExternalMultiAgentEnvRunner"]
 
 
-def still_takes(function, parameters):
-    then = inspect.signature(eval(f"lambda self, {parameters}: None")).parameters
+def still_takes(function, parameters, first="self, "):
+    then = inspect.signature(eval(f"lambda {first}{parameters}: None")).parameters
     now = inspect.signature(function).parameters
     essence = operator.attrgetter("kind", "default")
 
@@ -100,10 +149,28 @@ def test_the_comparison_allows_only_additions(function, compatible):
     assert still_takes(function, "a, b=1, *, c=2") is compatible
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_signatures_and_defaults(name):
+@pytest.mark.parametrize(("name", "methods"), [*METHODS.items(), *METHODS_OF_0_2_0.items()])
+def test_signatures_and_defaults(name, methods):
     cls = getattr(library, name)
-    assert [method for method, then in METHODS[name].items() if not still_takes(getattr(cls, method), then)] == []
+    assert [method for method, then in methods.items() if not still_takes(getattr(cls, method), then)] == []
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(name):
+    assert still_takes(getattr(library, name), FUNCTIONS[name], first="")
+
+
+class Own(library.SafeExternalEnv):
+    pass
+
+
+@pytest.mark.parametrize("name", ["SafeExternalEnv", "SafeExternalMultiAgentEnv", "PolicyServer"])
+def test_an_env_class_shows_its_source_and_is_still_pickled_by_the_top_level(name):
+    cls = getattr(library, name)
+    assert inspect.getsource(cls).startswith(f"class {name}(")
+    assert pickle.loads(pickle.dumps([cls, Own])) == [cls, Own]
+    assert b"safe_external_env." not in pickle.dumps(cls)
+    assert pickle.loads(f"csafe_external_env\n{name}\n.".encode()) is cls  # As release 0.2.0 wrote it.
 
 
 def test_names_and_bases():

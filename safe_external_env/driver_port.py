@@ -16,7 +16,8 @@ from . import keywords
 from .core.capabilities import Feature
 from .core.get_action import ChosenActions
 from .core.lifecycle import Lifecycle
-from .core.records import Record
+from .core.records import Abort, Record
+from .core.reports import Outcome
 from .core.turns import SOLO
 from .errors import SafeExternalEnvError
 from .port import Port
@@ -37,6 +38,10 @@ class DriverPort:
     def idle_timeout(self) -> float | None:
         length = self._lifecycle.leases.length
         return length if length < math.inf else None
+
+    @property
+    def action_timeout(self) -> float | None:
+        return self._lifecycle.action_timeout
 
     def refusal(self, feature: Feature) -> str | None:
         """Why the env's sampler cannot do this, or None if it can. It names no episode."""
@@ -116,9 +121,17 @@ class DriverPort:
         options = {} if truncated is False else {"truncated": truncated}
         keywords.call(self._env, "end_episode", episode_id, observation, **options)
 
-    def abort(self, episode_id: str, observation: Any, reason: str, error: BaseException | None = None) -> None:
+    def abort(
+        self,
+        episode_id: str,
+        observation: Any,
+        reason: str,
+        error: BaseException | None = None,
+        outcome: Outcome = Outcome.ABORTED,
+    ) -> None:
         """``reason`` completes the sentence "It was aborted ...". ``observation`` is the last, or None."""
-        self._lifecycle.end_as_aborted(episode_id, self._port.schema.last_observations(observation), reason, error)
+        observations = self._port.schema.last_observations(observation)
+        self._lifecycle.end_as_aborted(episode_id, observations, Abort(error, reason, outcome=outcome))
 
 
 class DecidedByClient(NamedTuple):

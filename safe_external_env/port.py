@@ -12,7 +12,7 @@ from .core.hooks import HOOK_GRACE
 from .core.lifecycle import Lifecycle
 from .core.listeners import Listener
 from .core.records import Abort, ByAgent, Record, Step
-from .core.reports import EpisodeStats, OpenEpisode
+from .core.reports import EpisodeStats, OpenEpisode, Outcome
 from .core.step_queue import InlineDecider
 from .core.waiting import Operation, Waker, wait
 from .errors import DriverStoppedError, EnvClosedError, InvalidStepError
@@ -40,6 +40,7 @@ class Port:
         self._lifecycle = lifecycle
         self._step_queue = lifecycle.step_queue
         self._supervisor = supervisor
+        self._own_action_timeout = lifecycle.action_timeout
         self._subscribers: list[Callable[[Any, bool], object]] = []
         self._published: tuple[Any, bool] = (None, False)
         self.env = supervisor.env
@@ -87,6 +88,11 @@ class Port:
     @property
     def trains(self) -> bool:
         return self._lifecycle.capabilities.trains
+
+    def bound_action_timeout(self, seconds: float | None) -> None:
+        """Hold the driver to the server's ``action_timeout`` too. The server alone cannot stop a run of fallbacks."""
+        bounds = [bound for bound in (self._own_action_timeout, seconds) if bound is not None]
+        self._lifecycle.action_timeout = min(bounds, default=None)
 
     def begin(self) -> None:
         """Start ``run()``, unless it has been."""
@@ -166,15 +172,22 @@ class Port:
             raise failure
 
     def abort(
-        self, episodes: Sequence[Record] | None, error: BaseException | None, reason: str = "", *, raised: bool = False
+        self,
+        episodes: Sequence[Record] | None,
+        error: BaseException | None,
+        reason: str = "",
+        *,
+        raised: bool = False,
+        outcome: Outcome = Outcome.ABORTED,
     ) -> None:
         """Abort these episodes, or all that are open. One whose start is still waiting is aborted when it opens.
 
         Args:
             reason: For messages, if there is no error: "because ...".
             raised: A call that is waiting in one of ``episodes`` raises ``error``, not ``EpisodeClosedError``.
+            outcome: For episodes that the server has reaped or evicted, so that both ends report the same.
         """
-        self._lifecycle.abort(episodes, Abort(error, reason, raised))
+        self._lifecycle.abort(episodes, Abort(error, reason, raised, outcome))
         aborted = set(episodes or ())
         with self._lifecycle.lock:
             self.forget([step for step in self._step_queue.unanswered if episodes is None or step.episode in aborted])

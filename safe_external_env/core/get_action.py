@@ -7,7 +7,7 @@ decides in the caller's own thread (``_decide_inline``); or the deadline passes 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -70,6 +70,7 @@ class ActionRequest:
         self._lifecycle = lifecycle
         self._observations = observations
         self._timeout = timeout
+        self._action_timeout = lifecycle.action_timeout  # A link may change the env's while this call waits.
         self._fallback = fallback
         self._chosen = chosen
         self._in_task = awaiting_task.loop is not None
@@ -79,8 +80,8 @@ class ActionRequest:
         self.records: list[Record] = []  # The episodes for which it waits.
 
         self.deadline: float | None = None
-        if lifecycle.action_timeout is not None:
-            self._wait_at_most_until(self._began + lifecycle.action_timeout)
+        if self._action_timeout is not None:
+            self._wait_at_most_until(self._began + self._action_timeout)
         if timeout is not None:
             self._wait_at_most_until(self._began + timeout)
 
@@ -163,7 +164,7 @@ class ActionRequest:
             previous = record.last_action
             step = Step(record, turns, record.progress.made, applied=previous.applied, late=previous.late)
             if chosen is not None:
-                step = step._replace(actions=chosen.actions, chooser=chosen.chooser, decisions=chosen.decisions)
+                step = step.with_actions(chosen.actions, chosen.chooser, chosen.decisions)
             steps.append(step)
             record.progress.step_made()
             previous.reported()
@@ -225,8 +226,11 @@ class ActionRequest:
             return False
         if self._chosen is not None and self._chosen.decisions is not None:  # A client has decided it.
             return False
-        # If the sampler has yet to answer an earlier step, a recurrent policy would see the two out of order.
-        return all(step.episode.progress.answered == step.number for step in steps)
+        for step in steps:
+            earlier_step_is_unanswered = step.episode.progress.answered < step.number
+            if earlier_step_is_unanswered:  # A recurrent policy would see the two out of order.
+                return False
+        return True
 
     def _decide_inline(self, decider: InlineDecider, steps: list[Step]) -> bool:
         lifecycle = self._lifecycle
@@ -249,7 +253,7 @@ class ActionRequest:
                     self.deliver(step.episode, step.actions)
                 self._lifecycle.step_queue.put(step)
 
-    def _queue_decided(self, steps: list[Step], choices: Any, now: float) -> None:
+    def _queue_decided(self, steps: list[Step], choices: Sequence[tuple[ByAgent, ByAgent]], now: float) -> None:
         in_time = self.deadline is None or now < self.deadline
         decided = []
         for step, (actions, decisions) in zip(steps, choices):
@@ -257,10 +261,10 @@ class ActionRequest:
             if record.ending is not None:
                 continue
             if step.actions is not None:  # The policy only had to see it. The driver's own action stands.
-                step = step._replace(decisions=decisions)
-                self._answers[record] = (step.actions or {}, None)
+                self._answers[record] = (step.actions, None)
+                step = step.with_actions(step.actions, "driver", decisions)
             else:
-                step = step._replace(actions=actions, chooser="policy", decisions=decisions)
+                step = step.with_actions(actions, "policy", decisions)
                 if in_time:
                     self._answers[record] = (actions, _weights_version(decisions))
             record.progress.begin_waiting(step, self)
@@ -295,14 +299,12 @@ class ActionRequest:
 
     def _end_of_fallbacks(self, record: Record) -> float | None:
         """``action_timeout`` bounds a run of fallbacks too. Otherwise a dead policy would leave the motor running."""
-        action_timeout = self._lifecycle.action_timeout
-        return None if action_timeout is None else self._fallbacks_since(record) + action_timeout
+        return None if self._action_timeout is None else self._fallbacks_since(record) + self._action_timeout
 
     def _timeout_error(self) -> ActionTimeoutError:
-        lifecycle = self._lifecycle
         end_of_fallbacks = self._end_of_fallbacks(self.records[0])
-        if end_of_fallbacks is not None and lifecycle.clock.now() >= end_of_fallbacks:
-            return messages.no_action(f"action_timeout={lifecycle.action_timeout:g} s", "Raise action_timeout")
+        if end_of_fallbacks is not None and self._lifecycle.clock.now() >= end_of_fallbacks:
+            return messages.no_action(f"action_timeout={self._action_timeout:g} s", "Raise action_timeout")
         return messages.no_action(f"timeout={self._timeout:g} s", "Raise the timeout, pass a fallback")
 
     # Giving the driver its result. All under the lock.

@@ -132,11 +132,11 @@ class Lifecycle:
             )
         self.hooks.run_and_wait(record)
 
-    def end_as_aborted(self, episode_id: str, observations: ByAgent, reason: str, error: BaseException | None) -> None:
+    def end_as_aborted(self, episode_id: str, observations: ByAgent, why: Abort) -> None:
         """On a server: the client has aborted the episode, and may have sent its last observations."""
         with self.lock:
             record = self.renew(episode_id)
-            self.close_episode(record, Outcome.ABORTED, reason, error=error, observations=observations)
+            self.close_episode(record, why.outcome, why.reason, error=why.error, observations=observations)
         self.hooks.run_and_wait(record)
 
     def leave_block(self, record: Record, error: BaseException | None) -> bool:
@@ -154,6 +154,8 @@ class Lifecycle:
         """``start_episode`` is raising. With Ctrl-C, that can happen just after the episode has opened."""
         with self.lock:
             if record.opened_at is None:
+                if isinstance(error, TooManyEpisodesError):
+                    self._counts["rejected"] += 1
                 for listener in self.listening:
                     listener.start_failed(record)
                 if self.capabilities.closed:
@@ -350,10 +352,6 @@ class Lifecycle:
             raise self.history.error(record.episode_id, self.clock.now())
         self.capabilities.check_start(record)
 
-    def rejected(self, error: TooManyEpisodesError) -> TooManyEpisodesError:
-        self._counts["rejected"] += 1
-        return error
-
     def open_episode(self, record: Record) -> None:
         now = self.clock.now()
         record.opened_at = now
@@ -457,7 +455,7 @@ class Lifecycle:
             if record.opened_at is None:  # The link broke after the server had let it start.
                 record.abort_when_open = record.abort_when_open or why
             elif self.open.get(record.episode_id) is record and not self.reaper.reap_if_expired(record, now):
-                self.close_episode(record, Outcome.ABORTED, reason, error=why.error, raised=why.raised)
+                self.close_episode(record, why.outcome, reason, error=why.error, raised=why.raised)
                 aborted.append(record)
         return aborted
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from .reports import EpisodeReport, OpenEpisode
+from .reports import EpisodeReport, OpenEpisode, Outcome
 from .turns import AgentId, Turn, TurnBuffer
 
 ByAgent = Mapping[AgentId, Any]
@@ -96,11 +96,13 @@ class Abort(NamedTuple):
     Attributes:
         reason: For when there is no error: "because ...".
         raised: A call that waits for an action raises ``error`` itself, and not ``EpisodeClosedError``.
+        outcome: Another than ABORTED if the other end of a link has reaped or evicted them.
     """
 
     error: BaseException | None
     reason: str = ""
     raised: bool = False
+    outcome: Outcome = Outcome.ABORTED
 
 
 class Ending(NamedTuple):
@@ -214,6 +216,9 @@ class Step(NamedTuple):
     decisions: ByAgent | None = None
     applied: ByAgent | None = None
     late: bool = False
+
+    def with_actions(self, actions: ByAgent, chooser: Chooser, decisions: ByAgent | None) -> Step:
+        return Step(self.episode, self.turns, self.number, False, actions, chooser, decisions, self.applied, self.late)
 
     @property
     def first(self) -> bool:

@@ -53,7 +53,7 @@ class _WaitForResume:
                 return True
             timed_out = self.deadline is not None and lifecycle.clock.now() >= self.deadline
             if timed_out or (record not in pauses.waiting and not _may_wait(lifecycle)):
-                raise lifecycle.rejected(messages.paused())
+                raise messages.paused()
             pauses.waiting[record] = self._waker
             return False
 
@@ -113,14 +113,14 @@ class _TakeSlot:
         if record not in slots.line:
             hopeless = slots.on_limit == "raise" and slots.free_after_hooks <= 0
             if hopeless or not _may_wait(lifecycle):
-                raise lifecycle.rejected(slots.limit_error(now))
+                raise slots.limit_error(now)
             slots.join_line(record, self._waker)
         if slots.on_limit == "evict" and lifecycle.open and slots.free_after_hooks < 0:
             self._give_up_at = max(self._give_up_at, now + HOOK_GRACE)  # Or the eviction would be for nothing.
             return [self._evict()]
         if now >= self._give_up_at:
             slots.leave_line(record)
-            raise lifecycle.rejected(slots.limit_error(now))
+            raise slots.limit_error(now)
         return []
 
     def _evict(self) -> Record:

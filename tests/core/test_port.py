@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import EpisodeClosedError, InvalidStepError, UnsupportedError
+from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, UnsupportedError
 from safe_external_env.core import step_queue
 from safe_external_env.core.capabilities import Capabilities, Feature
 from safe_external_env.core.turns import SOLO
@@ -138,3 +138,13 @@ def test_a_deciders_bad_action_aborts_the_episode_and_reaches_the_sampler():
         port(env).decide_inline(Decider(action=np.nan))
         pytest.raises(EpisodeClosedError, env.get_action, env.start_episode(), obs(0))
         pytest.raises(InvalidStepError, port(env).take)
+
+
+@pytest.mark.parametrize(("own", "servers", "holds"), [(None, 2, 2), (1, 2, 1), (3, 2, 2), (3, None, 3)])
+def test_the_shorter_of_the_envs_and_the_latest_servers_action_timeout_holds(clock, own, servers, holds):
+    with Rig(action_timeout=own, clock=clock) as env:
+        port(env).bound_action_timeout(0.5)
+        port(env).bound_action_timeout(servers)
+        call = clock.call(env.get_action, env.start_episode(), obs(0))
+        clock.advance(holds)
+        pytest.raises(ActionTimeoutError, call.result).match(f"action_timeout={holds} s")

@@ -28,6 +28,8 @@ from .samplers.play import play
 
 if TYPE_CHECKING:
     from .policies import load_policy
+    from .process.shutdown import close_all
+    from .recording import RecordedEpisode, Recorder, Recording, load_recording
     from .remote.client.api import PolicyClient, connect
     from .remote.server.env import MultiAgentPolicyServer, PolicyServer
     from .rllib.export import export_policy
@@ -61,14 +63,19 @@ __all__ = [
     "Outcome",
     "PolicyClient",
     "PolicyServer",
+    "RecordedEpisode",
+    "Recorder",
+    "Recording",
     "SafeExternalEnv",
     "SafeExternalEnvError",
     "SafeExternalMultiAgentEnv",
     "TooManyEpisodesError",
     "UnsupportedError",
+    "close_all",
     "connect",
     "export_policy",
     "load_policy",
+    "load_recording",
     "play",
 ]
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import LinkError, SafeExternalEnvError
+from . import operate, serve
 from .text import plain
 
 NAME = "safe-external-env"
@@ -29,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog=NAME, description="See, pause and serve rigs, and read their recordings.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_commands(commands)
+    for module in (operate, serve):
+        module.add_parser(commands)
     options = parser.parse_args(arguments)
     try:
         status: int = options.run(options)
@@ -43,7 +45,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (SafeExternalEnvError, ValueError, OSError, ImportError) as error:
         print(f"{NAME}: {plain(error)}", file=sys.stderr)
         return UNREACHABLE if isinstance(error, LinkError) else BAD_INPUT
-
-
-def _add_commands(commands: argparse._SubParsersAction[_Parser]) -> None:
-    pass

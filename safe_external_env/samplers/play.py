@@ -48,24 +48,24 @@ def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None,
 
     def serve() -> None:
         player = FilePlayer(port, policy) if isinstance(policy, LoadedPolicy) else _FunctionPlayer(port, policy)
-        attach_for_playing(port, episodes)
+        port.attach(capabilities(episodes))
         port.begin()
-        answer_for_ever(port, player)
+        while True:  # Until the env stops, which makes take() raise.
+            for step in port.take():
+                answer(port, player, step)
 
     return port.run_to_end(serve)
 
 
-def attach_for_playing(port: Port, episodes: int | None = None) -> None:
-    port.attach(Capabilities("play()", trains=False, episodes=episodes))
+def capabilities(episodes: int | None = None) -> Capabilities:
+    """With no learner to mislead, there is nothing to refuse."""
+    return Capabilities("play()", trains=False, episodes=episodes)
 
 
-def answer_for_ever(port: Port, player: Player) -> None:
-    """It ends when the env stops, which makes ``take`` raise."""
-    while True:
-        for step in port.take():
-            if step.needs_answer:
-                actions, weights_version = player(step)
-                port.answer([step], [actions], weights_version)
+def answer(port: Port, player: Player, step: Step) -> None:
+    if step.needs_answer:
+        actions, weights_version = player(step)
+        port.answer([step], [actions], weights_version)
 
 
 class FilePlayer:
@@ -79,7 +79,7 @@ class FilePlayer:
         """Play new episodes with ``policy``. Any thread may call it. If the policy does not fit, nothing changes."""
         policy.check(self._port.schema)
         self._policy = policy
-        if not self._port.schema.multi_agent and None in policy.snapshot.observers:  # All that a client can run.
+        if not self._port.schema.multi_agent and None in policy.snapshot.preprocessors:  # All that a client can run.
             self._port.publish(policy.snapshot, sampling=True)
 
     def __call__(self, step: Step) -> tuple[ByAgent, int | None]:

@@ -1,0 +1,137 @@
+"""The commands ``status``, ``pause`` and ``resume``."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from datetime import datetime
+from typing import Any
+
+from ..errors import LinkError
+from . import tokens
+from .text import plain, table
+
+WATCH_INTERVAL = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_COLUMNS = ("rig", "state", "address", "mode", "open", "last step", "steps/s", "late", "lost", "latency", "weights")
+
+
+def add_parser(commands: Any) -> None:
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        epilog = f"A server with a token needs its operator's token, in the variable {tokens.OPERATOR}."
+        parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
+        parser.add_argument("address", metavar="ADDRESS", help="the server's, such as ws://trainer:9900")
+        return parser
+
+    status = add("status", "show a server and its rigs")
+    status.add_argument("--watch", action="store_true", help="show it again each second, until Ctrl-C")
+    status.add_argument("--json", action="store_true", help="print the server's reply as one line of JSON")
+    status.set_defaults(run=_status)
+
+    pause = add("pause", "let open episodes finish, and hold the next")
+    pause.add_argument("rig", metavar="RIG", nargs="?", help="a name that status shows (default: all rigs)")
+    pause.add_argument("--abort", action="store_true", help="close the open episodes now, which runs their hooks")
+    pause.set_defaults(run=_pause)
+
+    resume = add("resume", "end a pause")
+    resume.add_argument("rig", metavar="RIG", nargs="?", help="a name that status shows (default: all rigs)")
+    resume.set_defaults(run=_resume)
+
+
+def _ask(options: argparse.Namespace, **request: Any) -> dict[str, Any]:
+    from ..remote import operator_client  # Only now, so that the other commands load no networking.
+
+    return operator_client.ask(options.address, tokens.read(tokens.OPERATOR), request)
+
+
+def _pause(options: argparse.Namespace) -> int:
+    reply = _ask(options, type="pause", rig=options.rig, abort=options.abort)
+    still_open = reply["open_episodes"]
+    left = f" Open episodes, which may finish: {still_open}. --abort closes them now." if still_open else ""
+    print(plain(f"Paused {_whom(options)}.{left}"))
+    return 0
+
+
+def _resume(options: argparse.Namespace) -> int:
+    _ask(options, type="resume", rig=options.rig)
+    print(plain(f"Resumed {_whom(options)}."))
+    return 0
+
+
+def _whom(options: argparse.Namespace) -> str:
+    return "all rigs" if options.rig is None else f"rig {options.rig}"
+
+
+def _status(options: argparse.Namespace) -> int:
+    render = json.dumps if options.json else _describe_server
+    if not options.watch:
+        print(render(_ask(options, type="status")))
+        return 0
+    text = render(_ask(options, type="status"))  # A wrong address or token fails at once.
+    while True:
+        clear = _CLEAR_SCREEN if sys.stdout.isatty() and not options.json else ""
+        print(clear + text, flush=True)
+        time.sleep(WATCH_INTERVAL)
+        try:
+            text = render(_ask(options, type="status"))
+        except LinkError as error:  # The trainer may be restarting.
+            text = json.dumps({"type": "error", "message": str(error)}) if options.json else plain(error)
+
+
+def _describe_server(status: dict[str, Any]) -> str:
+    counts, rigs = status["counts"], status["rigs"]
+    state = "Training" if status["trains"] else "Serving"
+    paused = ", PAUSED" if status["paused"] else ""
+    limit = "" if status["max_concurrent"] is None else f" of {status['max_concurrent']}"
+    closed = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("ended", "aborted", "reaped", "evicted"))
+    lines = [
+        f"{state}{paused}; up {_duration(status['uptime'])}; weights' version {_or_dash(status['weights_version'])}",
+        f"Episodes: {counts['open']}{limit} open, {counts['waiting']} waiting, {closed}, {counts['rejected']} rejected",
+        f"Steps: {counts['late_actions']} late, {counts['lost_steps']} lost, {counts['unrecorded_steps']} unrecorded",
+    ]
+    parts = ["\n".join(map(plain, lines)), table(_COLUMNS, map(_row, rigs)) if rigs else "No rig has connected."]
+    notes = [plain(note) for rig in rigs for note in _notes(rig)]
+    if notes:
+        parts.append("\n".join(notes))
+    return "\n\n".join(parts)
+
+
+def _row(rig: dict[str, Any]) -> list[object]:
+    state = "connected" if rig["connected"] else "gone"
+    since, latency = rig["since_last_step"], rig["latency"]
+    return [
+        rig["name"],
+        f"{state}, paused" if rig["paused"] else state,
+        rig["address"],
+        _or_dash(rig["mode"]),
+        rig["open_episodes"],
+        "-" if since is None else f"{_duration(since)} ago",
+        f"{rig['steps_per_second']:.1f}",
+        rig["late_steps"],
+        rig["lost_steps"],
+        "-" if latency is None else f"{latency['median'] * 1000:.2f} ms, worst {latency['max'] * 1000:.1f}",
+        _or_dash(rig["weights_version"]),
+    ]
+
+
+def _notes(rig: dict[str, Any]) -> list[str]:
+    """Reasons are too long for a column."""
+    notes, gone, abort = [], rig["gone"], rig["last_abort"]
+    if gone:
+        notes.append(f"{rig['name']}: gone for {_duration(gone['ago'])}: {gone['reason']}")
+    if abort:
+        when = datetime.fromtimestamp(abort["time"]).strftime("%Y-%m-%d %H:%M:%S")
+        notes.append(f"{rig['name']}: last {abort['outcome']} at {when}, {abort['reason']}")
+    return notes
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _or_dash(value: object) -> object:
+    return "-" if value is None else value

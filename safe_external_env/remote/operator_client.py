@@ -1,0 +1,50 @@
+"""The operator's end of the link: one request about a server's rigs, and its reply."""
+
+from __future__ import annotations
+
+import asyncio
+
+from ..errors import LinkError
+from .client.dialer import Dialer
+from .wire import Message
+
+PATIENCE = 10.0
+
+
+def ask(address: str, token: str | None, request: Message) -> Message:
+    """Connect, send ``request``, and hang up. ``docs/protocol.md`` lists the requests and their replies.
+
+    Raises:
+        LinkError: The server cannot be reached, refuses ``token``, or does not answer.
+        ValueError: ``address`` is malformed, or the server knows no such rig.
+    """
+    reply = asyncio.run(_ask(Dialer(address, token, None, PATIENCE), request))
+    if reply["type"] == "error":
+        raise ValueError(reply.get("message"))
+    return reply
+
+
+async def _ask(dialer: Dialer, request: Message) -> Message:
+    try:
+        connection = await dialer.dial({"operator": True})
+    except LinkError:
+        raise
+    except OSError as error:
+        raise LinkError(f"The server at {dialer.name} cannot be reached: {error}. See that it runs.") from None
+    replies: asyncio.Queue[Message | None] = asyncio.Queue()
+    connection.on_message = replies.put_nowait
+    connection.on_lost = lambda: replies.put_nowait(None)
+    try:
+        if not connection.welcome.get("operator"):
+            raise LinkError(f"The server at {dialer.name} is older than 0.3.0, and takes no operators. Upgrade it.")
+        connection.send(request)
+        reply = await asyncio.wait_for(replies.get(), PATIENCE)
+        if reply is None:
+            raise LinkError(f"The server at {dialer.name} did not answer: {connection.reason}.")
+        return reply
+    except asyncio.TimeoutError:
+        raise LinkError(f"The server at {dialer.name} did not answer within {PATIENCE:g} s.") from None
+    finally:
+        connection.close("the operator is done")
+        connection.transport.abort()
+        await connection.gone

@@ -1,0 +1,80 @@
+"""``show``: list a recording's episodes, or look at one."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..core.reports import Outcome
+from ..recording.extra import require
+from ..recording.index import IndexEntry, to_datetime
+from ..recording.reader import open_index, read_episode
+from . import show_choice, show_steps
+from .show_times import TypedTime
+from .text import plain, table
+
+_MOST_OTHERS = 10  # Other episodes that are listed under the one that --at chose.
+
+
+def add_parser(commands: Any) -> None:
+    summary = "list the episodes of a recording, or print or plot one"
+    parser = commands.add_parser("show", help=summary, description=summary)
+    parser.add_argument("folder", metavar="FOLDER", help="what record= was given, or one file in it")
+    parser.add_argument("--at", metavar="TIME", help="the episode at this time: local 03:12, or 2026-03-01T03:12:30Z")
+    parser.add_argument("--episode", metavar="ID", help="the episode with this id, or with one that begins so")
+    parser.add_argument("--rig", metavar="NAME", help="only this rig's episodes")
+    parser.add_argument("--steps", metavar="N", type=int, default=20, help="how many of its last steps to print")
+    parser.add_argument("--plot", metavar="FILE", help="draw the episode in this .png, .svg or .pdf")
+    parser.set_defaults(run=show)
+
+
+def show(options: argparse.Namespace) -> int:
+    typed = None if options.at is None else TypedTime(options.at)
+    if options.steps < 0:
+        raise ValueError(f"--steps must be 0 or more, but it is {options.steps}.")
+    if options.plot is not None:
+        require("matplotlib", "--plot")
+    index = open_index(Path(options.folder).expanduser())
+    if typed is not None:
+        entry, *others = show_choice.by_time(index, typed, options.episode, options.rig)
+        _show_episode(entry, options)
+        if others:
+            print(f"\n{len(others)} more at {plain(typed.text)}; choose one with --episode or --rig:")
+            print(_listing(others[:_MOST_OTHERS]))
+    elif options.episode is not None:
+        _show_episode(show_choice.by_id(index, options.episode, options.rig), options)
+    elif options.plot is not None:
+        raise ValueError("--plot draws one episode. Choose it with --at or --episode.")
+    elif index.series:
+        print(_listing(show_choice.of_rig(index.entries(), options.rig)))
+    else:
+        print(f"There are no episodes in {plain(options.folder)}. Folders within it are not searched.")
+    return 0
+
+
+def _show_episode(entry: IndexEntry, options: argparse.Namespace) -> None:
+    episode = read_episode(entry)
+    if options.plot is not None:
+        from .show_plot import draw
+
+        draw(episode, str(Path(options.plot).expanduser()))
+    print(*show_steps.headline(episode), "", show_steps.last_steps(episode, options.steps), sep="\n")
+
+
+def _listing(entries: Iterable[IndexEntry]) -> str:
+    header = ["began", "episode", "rig", "outcome", "steps", "return", "late", "reason"]
+    return table(header, map(_row, entries))
+
+
+def _row(entry: IndexEntry) -> list[object]:
+    if entry.outcome is None:  # It has no message that sums it up.
+        episode = read_episode(entry)
+        steps, late = len(episode) + episode.missing_steps, show_steps.late_actions(episode)
+        earned = show_steps.total_reward(episode)
+    else:
+        steps, late, earned = entry.facts["steps"], entry.facts["late_actions"], entry.facts["return"]
+    began = to_datetime(entry.began).strftime("%Y-%m-%d %H:%M:%S")
+    reason = "" if entry.outcome == Outcome.ENDED else entry.facts.get("reason", "")
+    return [began, entry.id, entry.rig or "-", entry.outcome or "never closed", steps, f"{earned:.6g}", late, reason]

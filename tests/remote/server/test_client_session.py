@@ -88,6 +88,8 @@ def test_another_clients_episode_is_not_found(name):
         ({"observation": [1, 2]}, "shape"),
         ({"observation": [1, 2, float("nan")]}, "finite"),
         ({"observation": None}, "Bad observation"),
+        ({"observation": [0] * 2000 + ["x" * 500_000]}, "expected numbers"),
+        ({"reward": [0] * 2000 + ["x" * 500_000]}, "one finite number"),
         ({"reward": 10**400}, "one finite number"),
         ({"applied": 10}, "from 0 to 9"),
         ({"type": "log_action", "action": "left"}, "Bad action"),

@@ -16,7 +16,7 @@ from ..connection import MESSAGES_PER_TURN
 from ..wire import Message, WireError
 from .connection import ServerConnection
 from .episodes import ClientEpisode, QueuedRequest, UnansweredEnds
-from .requests import Requests, abort_error, abort_reason, latency_of
+from .requests import ClientsAbort, Requests, latency_of
 from .rigs import Rig
 from .snapshots import SnapshotSender
 from .wording import Wording, is_clients_doing
@@ -181,7 +181,8 @@ class ClientSession:
         tells_of_last_action = any(name in abort for name in ("reward", "applied", "info"))
         if episode.record and episode.running == "get_action" and not episode.queue and not tells_of_last_action:
             episode.closed_by_client = True
-            self._port.abort([episode.record], abort_error(abort), abort_reason(abort))
+            why = ClientsAbort.of(abort)
+            self._port.abort([episode.record], why.error, why.reason, outcome=why.outcome)
 
     def _confirm_safe(self, name: str) -> None:
         """It does not wait its turn behind the episode's steps: the env frees no slot before the episode closes."""

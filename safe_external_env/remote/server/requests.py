@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from ...core import aio
 from ...core.notices import printable
 from ...core.records import Record
+from ...core.reports import Outcome
 from ...core.thread_calls import ThreadCalls
 from ...env import SafeExternalEnv
 from ...errors import SafeExternalEnvError
@@ -97,8 +98,8 @@ class Requests:
         await self._call("end_episode", self._driver_port.end, episode_id, observation, truncated)
 
     async def abort(self, episode_id: str, message: Message) -> None:
-        observation = self._field(message, "observation")
-        await aio.call(self._driver_port.abort, episode_id, observation, abort_reason(message), abort_error(message))
+        observation, why = self._field(message, "observation"), ClientsAbort.of(message)
+        await aio.call(self._driver_port.abort, episode_id, observation, why.reason, why.error, why.outcome)
 
     def keep_alive(self, episode_id: str) -> None:
         self._driver_port.keep_alive(episode_id)
@@ -133,21 +134,26 @@ def latency_of(step: Message) -> float | None:
     return None
 
 
-def abort_reason(abort: Message) -> str:
-    """The end of the sentence "It was aborted ..."."""
-    reason = _text(abort, "reason") or _text(abort, "error")
-    if _text(abort, "outcome") in ("reaped", "evicted"):
-        reason = f"{abort['outcome']} {reason}".strip()
-    return f"by its client: {reason}" if reason else "by its client"
+class ClientsAbort(NamedTuple):
+    """Why a client gave an episode up, in the terms of the env's own aborts.
 
+    Attributes:
+        reason: The end of the sentence "It was aborted ...".
+        error: For the report that the server's hook gets, which has no other place for a reason.
+    """
 
-def abort_error(abort: Message) -> SafeExternalEnvError | None:
-    """For the report that the server's hook gets, which has no other place for a reason."""
-    if _text(abort, "error"):
-        return SafeExternalEnvError(f"Aborted by its client: {_text(abort, 'error')}")
-    if _text(abort, "reason"):
-        return SafeExternalEnvError(f"Aborted {abort_reason(abort)}")
-    return None
+    outcome: Outcome
+    reason: str
+    error: SafeExternalEnvError | None
+
+    @staticmethod
+    def of(message: Message) -> ClientsAbort:
+        reason, error = _text(message, "reason"), _text(message, "error")
+        full_reason = f"by its client: {reason or error}" if reason or error else "by its client"
+        if _text(message, "outcome") in ("reaped", "evicted"):
+            return ClientsAbort(Outcome(message["outcome"]), full_reason, None)
+        report_error = SafeExternalEnvError(f"Aborted by its client: {error or reason}") if reason or error else None
+        return ClientsAbort(Outcome.ABORTED, full_reason, report_error)
 
 
 def _text(message: Message, name: str) -> str:

@@ -139,6 +139,7 @@ class Sessions(Listener):
             "multi_agent": schema.multi_agent,
             "realtime": self._port.realtime,
             "idle_timeout": driver_port.idle_timeout,
+            "action_timeout": driver_port.action_timeout,
             "lacks": wire.without_nulls(refusals),
         }
         if hello.confirms_safe:

@@ -187,6 +187,19 @@ def test_a_clients_abort_has_its_reason_in_the_report_and_the_log(abort, words, 
     assert words.rpartition(": ")[2] in line and line.isprintable()
 
 
+@pytest.mark.parametrize("outcome", ["reaped", "evicted", "aborted", "ended"])
+def test_an_episode_that_a_client_reaped_or_evicted_is_reported_so(outcome):
+    server = Server()
+    with started(server) as raw:
+        raw.ask("abort", "a", outcome=outcome, reason="after a while")
+    assert [report.outcome for report in server.reports] == ["aborted" if outcome == "ended" else outcome]
+
+
+def test_the_welcome_has_the_servers_timeouts():
+    with started(Server(idle_timeout=None, action_timeout=30)) as raw:
+        assert (raw.welcome["idle_timeout"], raw.welcome["action_timeout"]) == (None, 30)
+
+
 def test_a_clients_coming_and_going_is_logged(caplog):
     caplog.set_level(logging.INFO, "safe_external_env")
     with answering(Server()) as server:

@@ -137,7 +137,7 @@ class ClientSession:
                 episode.task.cancel()
         self._shared.snapshots.forget(self.connection)
         self._on_lost(self, reason)
-        if records:
+        if records and not self._shared.stopped:
             self._port.notices.rationed("link", f"{text} Its open episodes ({len(records)}) are aborted.")
 
     def episode_closed(self, episode: ClientEpisode, record: Record) -> None:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import LinkError, SafeExternalEnvError
-from . import operate, serve
+from . import operate, serve, show
 from .text import plain
 
 NAME = "safe-external-env"
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog=NAME, description="See, pause and serve rigs, and read their recordings.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (operate, serve):
+    for module in (operate, serve, show):
         module.add_parser(commands)
     options = parser.parse_args(arguments)
     try:

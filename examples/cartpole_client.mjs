@@ -1,4 +1,4 @@
-// CartPole in JavaScript, trained by cartpole_server.py. It needs no package.
+// CartPole in JavaScript, for cartpole_server.py or `safe-external-env serve`. It needs no package.
 //   node examples/cartpole_client.mjs [ws://127.0.0.1:9900]      (before Node 22, add --experimental-websocket)
 const address = process.argv[2] ?? "ws://127.0.0.1:9900";
 const LINK_TIMEOUT = 2;
@@ -27,7 +27,7 @@ async function session() {
     heard();
     if (["welcome", "ok", "action"].includes(message.type)) waiter.resolve(message);
     if (["error", "closed", "refused"].includes(message.type)) fail(message.message);
-    if (message.type === "refused") process.exitCode = 1;
+    if (message.type === "refused" && !message.temporary) process.exitCode = message.dismissed ? 0 : 1;
   };
   try {
     heard();
@@ -52,4 +52,4 @@ async function session() {
   }
 }
 
-while (!process.exitCode) await session().then(() => new Promise((again) => setTimeout(again, 500)));
+while (process.exitCode === undefined) await session().then(() => new Promise((again) => setTimeout(again, 500)));

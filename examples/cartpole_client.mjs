@@ -1,6 +1,7 @@
 // CartPole in JavaScript, for cartpole_server.py or `safe-external-env serve`. It needs no package.
 //   node examples/cartpole_client.mjs [ws://127.0.0.1:9900]      (before Node 22, add --experimental-websocket)
 const address = process.argv[2] ?? "ws://127.0.0.1:9900";
+const token = process.env.SAFE_EXTERNAL_ENV_TOKEN ?? process.env.POLICY_TOKEN;
 const LINK_TIMEOUT = 2;
 
 // Replace these three with your game or device.
@@ -32,7 +33,7 @@ async function session() {
   try {
     heard();
     await next();
-    await ask({ type: "hello", version: 1, token: process.env.POLICY_TOKEN, link_timeout: LINK_TIMEOUT });
+    await ask({ type: "hello", version: 1, token, link_timeout: LINK_TIMEOUT });
     beat = setInterval(() => socket.send('{"type": "beat"}'), LINK_TIMEOUT * 250);
     for (let number = 0; ; number++) {
       const episode = `episode-${number}`;

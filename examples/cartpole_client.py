@@ -11,6 +11,8 @@ import gymnasium
 
 from safe_external_env import EpisodeClosedError, PolicyClient
 
+TOKEN = os.environ.get("SAFE_EXTERNAL_ENV_TOKEN") or os.environ.get("POLICY_TOKEN")
+
 
 def make_safe(report):
     """Stop your motor here. It runs once for each episode, also when the server has vanished."""
@@ -24,8 +26,8 @@ def main():
     parser.add_argument("--episodes", type=int, help="by default, until Ctrl-C")
     options = parser.parse_args()
 
-    game, token = gymnasium.make("CartPole-v1"), os.environ.get("POLICY_TOKEN")  # Replace the game with your own.
-    with PolicyClient(options.address, options.inference, token=token, on_episode_closed=make_safe) as client:
+    game = gymnasium.make("CartPole-v1")  # Replace the game with your own.
+    with PolicyClient(options.address, options.inference, token=TOKEN, on_episode_closed=make_safe) as client:
         for _ in itertools.islice(itertools.count(), options.episodes):
             try:
                 with client.episode() as episode:

@@ -12,6 +12,8 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 from safe_external_env import ExternalEnvRunner, PolicyServer
 
+TOKEN = os.environ.get("SAFE_EXTERNAL_ENV_TOKEN") or os.environ.get("POLICY_TOKEN")
+
 
 class CartPoleServer(PolicyServer):
     def __init__(self, config):
@@ -20,13 +22,13 @@ class CartPoleServer(PolicyServer):
             spaces.Box(-np.inf, np.inf, (4,), np.float32),
             host=config["host"],
             port=config["port"] + config.worker_index,  # Each env runner takes a port of its own.
-            token=os.environ.get("POLICY_TOKEN"),
+            token=TOKEN,
         )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--host", default="127.0.0.1", help="any other needs POLICY_TOKEN in the environment")
+    parser.add_argument("--host", default="127.0.0.1", help="any other needs the variable SAFE_EXTERNAL_ENV_TOKEN")
     parser.add_argument("--port", type=int, default=9900)
     parser.add_argument("--goal", type=float, default=200, help="stop at this mean return")
     parser.add_argument("--iterations", type=int, default=100, help="or after so many updates")

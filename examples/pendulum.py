@@ -23,6 +23,7 @@ from pendulum_simulation import FaultyDevice
 
 from safe_external_env import PolicyServer, connect, load_policy, play
 
+TOKEN = os.environ.get("SAFE_EXTERNAL_ENV_TOKEN") or os.environ.get("POLICY_TOKEN")
 BALANCED = 4.8  # Training stops when the last five episodes stayed up for this many seconds on average.
 
 
@@ -37,7 +38,7 @@ def parse_options():
     parser.add_argument("--plot", default="pendulum.png", help="where to write the learning curve")
     parser.add_argument("--policy", default="pendulum.onnx", help="where to save the policy")
     parser.add_argument("--episodes", type=int, default=5, help="how many to play")
-    parser.add_argument("--host", default="127.0.0.1", help="to serve on another, set POLICY_TOKEN at both ends")
+    parser.add_argument("--host", default="127.0.0.1", help="any other needs SAFE_EXTERNAL_ENV_TOKEN at both ends")
     parser.add_argument("--port", type=int, default=9900, help="where to serve")
     return parser.parse_args()
 
@@ -72,7 +73,7 @@ class PendulumServer(PolicyServer):
     """Stands in for the pendulum, in a trainer that it connects to."""
 
     def __init__(self, config):
-        address = {"host": config["host"], "port": config["port"], "token": os.environ.get("POLICY_TOKEN")}
+        address = {"host": config["host"], "port": config["port"], "token": TOKEN}
         super().__init__(ACTIONS, OBSERVATIONS, realtime=True, **address)
         self.durations = deque(maxlen=5)
         self.device = None
@@ -197,7 +198,7 @@ def run_rig(options):
             play(env, load_policy(options.play), episodes=options.episodes)
         else:
             print(f"Training with {options.connect}, until Ctrl-C.", flush=True)
-            connect(env, options.connect, token=os.environ.get("POLICY_TOKEN"))
+            connect(env, options.connect, token=TOKEN)
     except KeyboardInterrupt:
         print("Interrupted.")
     summarise(env.episode_stats(), env.device and env.device.armed)

@@ -1,14 +1,21 @@
+import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 
+from .conformance.linear_policy import linear_snapshot
+from .support.policies import needs
 from .support.samplers import needs_runner
+from .support.terminal import Terminal
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.timeout(300)
@@ -61,3 +68,18 @@ def test_self_play():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+@needs("onnxruntime")
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
+def test_the_javascript_client_plays_against_serve_with_the_same_token(tmp_path):
+    snapshot = linear_snapshot(Box(-np.inf, np.inf, (4,), np.float32), Discrete(2))
+    (tmp_path / "policy.onnx").write_bytes(snapshot.to_bytes())
+    variables = {**os.environ, "SAFE_EXTERNAL_ENV_TOKEN": "the same at both ends"}
+    serve = [sys.executable, "-m", "safe_external_env", "serve", str(tmp_path / "policy.onnx"), "--port", "0"]
+    with contextlib.closing(Terminal(serve, EXAMPLES.parent, variables)) as server:
+        client = ["node", "--experimental-websocket", "cartpole_client.mjs", server.wait_for(r"at (ws://\S+)")[1]]
+        with contextlib.closing(Terminal(client, EXAMPLES, variables)) as game:
+            game.wait_for(r"balanced for \d+ steps")
+        with contextlib.closing(Terminal(client, EXAMPLES, {**variables, "SAFE_EXTERNAL_ENV_TOKEN": "x"})) as game:
+            assert "token" in game.finish(code=1)

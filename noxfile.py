@@ -1,25 +1,77 @@
-"""The tests on each supported Ray and Python, and with no Ray. ``nox -s "ray(2.9.3)"`` runs one session."""
+"""The tests on each supported Ray and Python, with no Ray, and on Windows. ``nox -s "ray(2.9.3)"`` runs one session."""
+
+import os
+from pathlib import Path
 
 import nox
 
 nox.options.error_on_missing_interpreters = True
-nox.options.default_venv_backend = "venv"  # virtualenv no longer builds for Python 3.9.
+nox.options.default_venv_backend = "uv|venv"  # uv unpacks PyTorch once, and links it into each environment.
+if "PIP_FIND_LINKS" in os.environ:  # uv reads none of pip's settings, and this is where a CPU build of PyTorch may be.
+    os.environ.setdefault("UV_FIND_LINKS", ",".join(os.environ["PIP_FIND_LINKS"].split()))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each process would compile Ray anew.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+
+def tests(*names):
+    """A name that has moved is an error, so that no session can quietly run less, or more, than it should."""
+    paths = [f"tests/{name}" for name in names]
+    if missing := [path for path in paths if not (Path(__file__).parent / path).exists()]:
+        raise FileNotFoundError(f"noxfile.py names tests that are not there: {missing}")
+    return paths
+
+
+def without(paths):
+    return [f"--ignore={path}" for path in paths]
+
+
+# Their scripts hide Ray, so one run on each Python is enough.
+HIDE_RAY = tests("process/test_play_without_ray.py", "process/test_shutdown.py", "process/test_signals.py")
 # These hardly depend on Ray's version. They run on the oldest Ray, on the newest, and with none.
-ONLY_AT_THE_ENDS = [
-    f"--ignore=tests/{path}"
-    for path in ("core", "policies", "process/test_shutdown.py", "remote", "test_play.py", "values")
+ONLY_AT_THE_ENDS = tests("cli", "core", "policies", "recording", "remote", "test_play.py", "values")
+# So do the conformance suite's places that have none of RLlib's samplers in them.
+ONLY_RLLIBS_PLACES = [
+    "-k",
+    "not (conformance and ([play or connect-remote or connect-local or client-remote or client-local))"
+    " or face or base_env or runner or snapshot",
 ]
-EVERY_SAMPLER = ["tests/test_conformance.py", "tests/process/test_algorithm_shutdown.py"]
+NEED_NO_RAY = tests("rllib/exit/test_lifelines.py", "rllib/exit/test_sigterm_watcher.py")
+
+BETWEEN_THE_ENDS = [*without(HIDE_RAY + ONLY_AT_THE_ENDS + NEED_NO_RAY), *ONLY_RLLIBS_PLACES]
+EVERY_SAMPLER = [*tests("conformance", "samplers"), *ONLY_RLLIBS_PLACES]
 RAYS = {  # The Python that each runs on, and its tests.
     "2.2.0": ("3.9", []),
-    "2.9.3": ("3.11", ONLY_AT_THE_ENDS),
-    "2.38.0": ("3.11", ONLY_AT_THE_ENDS),
-    "2.45.0": ("3.11", [*EVERY_SAMPLER, "tests/rllib/test_face.py", "tests/test_existing_code.py"]),
-    "2.53.0": ("3.11", [*EVERY_SAMPLER, "tests/rllib", "--ignore=tests/rllib/test_base_env.py"]),
+    "2.9.3": ("3.11", BETWEEN_THE_ENDS),
+    "2.38.0": ("3.11", BETWEEN_THE_ENDS),
+    "2.45.0": ("3.11", [*EVERY_SAMPLER, *tests("rllib/exit/test_algorithm_shutdown.py", "test_existing_code.py")]),
+    "2.53.0": (
+        "3.11",
+        [
+            *EVERY_SAMPLER,
+            *tests("rllib"),
+            *without(NEED_NO_RAY + tests("rllib/test_base_env.py", "rllib/exit/test_remote_shutdown.py")),
+        ],
+    ),
 }
-SHUTDOWN = [f"tests/process/test_{name}.py" for name in ("shutdown", "remote_shutdown", "exclusive", "lifelines")]
-PYTEST = ["pytest", "-m", "not slow or every_version"]
+SHUTDOWN = tests(
+    "process/test_async_close.py",
+    "process/test_exclusive.py",
+    "process/test_shutdown.py",
+    "process/test_signals.py",
+    "rllib/exit/test_lifelines.py",
+    "rllib/exit/test_remote_shutdown.py",
+)
+PYTEST = ["pytest", "-m", "not slow or every_version", "--durations=10"]
+
+
+@nox.session
+def lint(session):
+    """Style, strict types, and the direction of imports."""
+    session.install("-c", "constraints.txt", "-e", ".[dev]")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports", "--no-logo")
 
 
 @nox.session
@@ -27,9 +79,9 @@ PYTEST = ["pytest", "-m", "not slow or every_version"]
 def ray(session, version):
     # As in an existing project: its own pins first, and then this package, which must leave Ray alone.
     session.install("-r", f".ci/ray/{version}.txt")
+    session.install("-e", ".[test,torch,onnx]" if version == "2.53.0" else ".[test]")
     if version == "2.9.3":  # It imports what setuptools 70 removed, while PyTorch declares a need for 77.
         session.install("--no-deps", "setuptools==69.5.1")
-    session.install("-e", ".[test,torch,onnx]" if version == "2.53.0" else ".[test]")
     session.run("python", "-W", "ignore", "-c", f"import ray; assert ray.__version__ == '{version}'")
     session.run(*PYTEST, *(session.posargs or RAYS[version][1]))
 
@@ -41,7 +93,7 @@ def no_ray(session):
     session.run(
         "python", "-c", "from importlib.util import find_spec; assert not any(map(find_spec, ['ray', 'torch']))"
     )
-    session.run(*PYTEST, *session.posargs)
+    session.run(*PYTEST, *(session.posargs or without(HIDE_RAY)))
 
 
 @nox.session(python=["3.12", "3.13"])
@@ -49,6 +101,34 @@ def shutdown(session):
     """Each Python ends its threads in its own way. The newest Ray, and no PyTorch."""
     session.install("-e", ".[test]")
     session.run(*PYTEST, *(session.posargs or SHUTDOWN))
+
+
+@nox.session(python=False)
+def windows(session):
+    """Windows' Python under Wine, with no Ray. It needs ``wine``, ``ip``, ``micromamba`` and ``uv``."""
+    folder = Path(".nox/windows").resolve()
+    python = folder / "python"
+    if not python.exists():
+        conda = "micromamba create -y -q --platform win-64 -c conda-forge python=3.11"
+        session.run(*conda.split(), "-p", python, external=True)
+    install = "uv pip install -q --python-platform windows --python-version 3.11 ./skinny[onnx,test]"
+    session.run(*install.split(), "--target", python / "Lib" / "site-packages", external=True)
+    settings = {
+        "WINEPREFIX": str(folder / "prefix"),
+        "WINEDEBUG": "-all",
+        # Without the first two, Wine offers to download them. NumPy needs more of C's library than Wine's own has.
+        "WINEDLLOVERRIDES": "mscoree=;mshtml=;ucrtbase=n,b",
+    }
+    # In a network of its own, which has only loopback. Python under Wine can write to a pipe, but not to a file.
+    script = """
+        trap 'wineserver -k || true' EXIT
+        ip link set lo up
+        wine winecfg -v win10
+        wine "$@" </dev/null 2>&1 | cat
+    """
+    isolated = ["unshare", "--map-root-user", "--net", "bash", "-eo", "pipefail", "-c", script, "wine"]
+    pytest = [python / "python.exe", "-m", "pytest", *(session.posargs or tests("windows"))]
+    session.run(*isolated, *pytest, env=settings, external=True)
 
 
 @nox.session(python=False)

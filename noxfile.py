@@ -32,7 +32,7 @@ ONLY_AT_THE_ENDS = tests("cli", "core", "policies", "recording", "remote", "test
 # So do the conformance suite's places that have none of RLlib's samplers in them.
 ONLY_RLLIBS_PLACES = [
     "-k",
-    "not (conformance and ([play or connect-remote or connect-local or client-remote or client-local))"
+    "not (conformance and ([play] or [play- or connect-remote or connect-local or client-remote or client-local))"
     " or face or base_env or runner or snapshot",
 ]
 NEED_NO_RAY = tests("rllib/exit/test_lifelines.py", "rllib/exit/test_sigterm_watcher.py")

@@ -1,6 +1,7 @@
 """The package without Ray on Windows. ``nox -s windows`` runs these under Wine."""
 
 import asyncio
+import json
 import statistics
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from safe_external_env import ActionTimeoutError, DeviceClaimedError, PolicyServer, connect, play
+from safe_external_env import ActionTimeoutError, DeviceClaimedError, PolicyServer, connect, load_recording, play
 from safe_external_env.core.clock import Clock
 
 from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
@@ -93,6 +94,23 @@ def test_exclusive_holds_between_processes_and_ends_with_a_killed_holder():
             holder.kill()
     for _ in range(2):
         assert play(Rig(endless, exclusive=name), lambda observation: 0, episodes=1).ended == 1
+
+
+def test_a_recording_reads_back_and_the_command_shows_it(tmp_path):
+    folder = tmp_path / "runs é"
+    play(two_episodes([]), lambda observation: 3, record=folder)
+    episodes = list(load_recording(folder))
+    assert [episode.actions.tolist() for episode in episodes] == [[3], [3]]
+    done = python("-m", "safe_external_env", "show", str(folder))
+    assert (done.returncode, done.stdout.count("ended")) == (0, 2), done.stderr
+    done = python("-m", "safe_external_env", "show", str(folder), "--at", f"{episodes[0].began.astimezone():%H:%M}")
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_command_asks_a_server_for_its_status(address):
+    done = python("-m", "safe_external_env", "status", address, "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["rigs"] == []
 
 
 def test_the_clock_does_not_move_in_steps():

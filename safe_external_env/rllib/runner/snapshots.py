@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from ...errors import UnsupportedError
 from ...policies import Snapshot, SnapshotDecider
@@ -25,8 +26,15 @@ _REASONS = {
     "step_callback": "on_episode_step must run before each action",
     "no_extra": "the extra is not installed: pip install 'safe_external_env[onnx]'",
     "random_actions": "RLlib asked for random actions",
+    "not_finite": "the weights hold NaN or infinity",
     "one_step_batches": "each batch is one step, so every action waits for new weights anyway",
 }
+
+# RLlib's own methods that explore with nothing but the outputs of ``_forward_inference``.
+_EXPLORE_AS_THEY_INFER = (
+    "DefaultSACTorchRLModule._forward_exploration",
+    "DefaultTQCTorchRLModule._forward_exploration",
+)
 
 logger = logging.getLogger("safe_external_env")
 
@@ -47,6 +55,7 @@ class SnapshotPublisher:
         self._current: Snapshot | None = None
         self._logged_reasons: set[str | None] = set()
         self._why_not_exportable = ""
+        self._obstacle_of_batch: str | None = None
         self._explore = False
         self._sampling = False
         # A stream of its own, so that a seed gives the same draws however the threads interleave.
@@ -57,16 +66,18 @@ class SnapshotPublisher:
 
     def begin(self, steps: int | None, explore: bool, random_actions: bool, timestep: int) -> None:
         """At the start of each ``sample()``, which wants so many ``steps``."""
-        self._explore, self._sampling = explore, True
+        self._explore = explore
+        self._sampling = True
         if self._exported_parts != self._parts():  # The user has replaced the module or a connector.
             self._export()
-        if self._exporter:
-            self.reason = self._obstacle_in_this_batch(steps, random_actions)
+        self._obstacle_of_batch = self._obstacle_in_batch(steps, random_actions)
         self.refresh(timestep)
 
     def refresh(self, timestep: int) -> None:
         """Serve from the module and the filter as they are now."""
         previous = self._current
+        if self._exporter:
+            self.reason = self._obstacle_of_batch or self._obstacle_in_weights()
         try:
             self._current = None if self.reason else self._take(timestep)
         except UnsupportedError as error:
@@ -97,6 +108,7 @@ class SnapshotPublisher:
         self.reason = self._obstacle()
         if self.reason is None:
             try:
+                _require_known_exploration(runner.module)
                 source = PolicySource(runner.module, runner._env_to_module, runner._module_to_env)
                 self._exporter = Exporter(source, training=True)
                 self.reader = DecisionReader(runner, self._exporter.snapshot(), self._exporter.observation_connectors)
@@ -113,15 +125,21 @@ class SnapshotPublisher:
             return "step_callback"
         return "no_extra" if missing_packages() else None
 
-    def _obstacle_in_this_batch(self, steps: int | None, random_actions: bool) -> str | None:
+    def _obstacle_in_batch(self, steps: int | None, random_actions: bool) -> str | None:
         if random_actions:
             return "random_actions"
         if steps == 1 and not (self._port.realtime or self._port.subscribed):
             return "one_step_batches"
         return None
 
+    def _obstacle_in_weights(self) -> str | None:
+        """A client would meet the NaN by itself, and training would never hear of it. The connectors raise."""
+        finite = all(np.isfinite(own.numpy(force=True)).all() for own in self._runner.module.parameters())
+        return None if finite else "not_finite"
+
     def _take(self, timestep: int) -> Snapshot:
         assert self._exporter is not None
+        _require_known_exploration(self._runner.module)
         version = int(self._runner._weights_seq_no)
         new = self._exporter.snapshot(version=version, explore=self._explore, epsilon=self._epsilon(timestep))
         self._exporter.spot_check(new)
@@ -152,3 +170,24 @@ class SnapshotPublisher:
             why = _REASONS.get(self.reason) or self._why_not_exportable
             level = logging.WARNING if surprising else logging.INFO
             logger.log(level, "Actions come from the connectors, not from a snapshot, because %s.", why)
+
+
+def _require_known_exploration(module: Any) -> None:
+    """A snapshot explores by drawing from the outputs for inference, or as DQN does. Raise unless the module does too.
+
+    Comparing outputs cannot show that of an override, which may differ once in fifty steps, or only later on.
+    """
+    if not isinstance(module, TorchRLModule):
+        return  # The exporter says what is wrong with it.
+    names = ("forward_exploration", "forward_inference", "_forward_exploration", "_forward_inference")
+    if not any(name in vars(module) for name in names):
+        overridden = {name for name in names if getattr(type(module), name) is not getattr(TorchRLModule, name)}
+        if not overridden or is_plain_dqn(module):
+            return
+        only_private = overridden <= {"_forward_exploration", "_forward_inference"}
+        if only_private and type(module)._forward_exploration.__qualname__ in _EXPLORE_AS_THEY_INFER:
+            return
+    raise UnsupportedError(
+        f"{type(module).__name__} explores in a way of its own, or may: it overrides the forward pass for exploration "
+        "or for inference. If the two are the same, define only `_forward`"
+    )

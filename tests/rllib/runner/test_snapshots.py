@@ -22,6 +22,7 @@ import torch
 import tree
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -342,6 +343,50 @@ class Annealed(Plain):
         return {name: value / (1 + t / 1e6) for name, value in self._forward_inference(batch).items()}
 
 
+class Tempered(Plain):
+    """At its first temperature, no output tells it from a module that a snapshot can serve."""
+
+    temperature = 1.0
+
+    def _forward_exploration(self, batch, **kwargs):
+        return {"action_dist_inputs": self._forward_inference(batch)["action_dist_inputs"] / self.temperature}
+
+    def _forward(self, batch, **kwargs):
+        return {"action_dist_inputs": self.layer(batch["obs"] * 0 + 1)}
+
+
+def test_an_override_of_exploration_is_served_by_the_module_itself():
+    with serving(endless, actions=spaces.Discrete(4), module=Tempered) as runner:
+        runner.sample(num_timesteps=5)
+        runner.module.temperature = 1e-7
+        assert len({action for chunk in runner.sample(num_timesteps=40) for action in chunk.get_actions()}) == 1
+        assert paths(runner) == (0, 45, ["not_exportable"])
+
+
+def test_a_dqn_module_that_overrides_exploration_still_explores_at_a_low_epsilon():
+    class Logging(DefaultDQNTorchRLModule):
+        def _forward_exploration(self, batch, t):
+            return super()._forward_exploration(batch, t)
+
+    def script(env):
+        ids = [env.start_episode() for _ in range(100)]
+        while True:
+            env.get_actions(dict.fromkeys(ids, obs(1)))
+
+    with serving(script, **{**CASES["DQN"], "epsilon": 0.02}, module=Logging) as runner:
+        actions = np.concatenate([chunk.get_actions() for chunk in runner.sample(num_timesteps=1500)])
+        assert paths(runner)[2] == ["not_exportable"]
+    assert 8 < len(actions) - np.bincount(actions).max() < 50  # 24 are expected.
+
+
+def test_exploration_that_is_replaced_on_the_instance_takes_over_at_the_next_batch():
+    with serving(endless, module=Plain) as runner:
+        runner.sample(num_timesteps=5)
+        runner.module._forward_exploration = lambda batch, t: runner.module._forward_inference(batch)
+        runner.sample(num_timesteps=5)
+        assert paths(runner)[2] == ["not_exportable"]
+
+
 def test_a_module_that_changes_behind_the_snapshot_is_noticed(caplog):
     with serving(endless, module=Plain) as runner:
         chunks = runner.sample(num_timesteps=10)
@@ -416,7 +461,8 @@ def test_a_subscriber_hears_of_each_snapshot_once_and_of_each_pause():
         for version in (1, 1, 2):
             fill_weights(runner, version / 100, version)
             runner.sample(num_timesteps=1)
-    assert [sampling for _, sampling in heard] == [False, *[True, False] * 3]
+    # Once the runner has sampled, new weights are published as they come, so clients have them during the pause.
+    assert [sampling for _, sampling in heard] == [False, True, False, *[False, True, False] * 2]
     assert [snapshot.version for snapshot in dict.fromkeys(s for s, _ in heard[1:])] == [1, 2]
 
 

@@ -15,6 +15,7 @@ import gymnasium
 
 from . import versions
 
+_ALGORITHM = "ray.rllib.algorithms.algorithm"
 _SEED_PROBE = "ray.rllib.evaluation.rollout_worker"
 _STOCK_RUNNER = "ray.rllib.env.single_agent_env_runner"
 
@@ -73,7 +74,16 @@ def is_within_evaluate(caller: FrameType) -> bool:
     An evaluation counts the episodes with ``training_enabled=False`` too. If one is missed, it leaves them out. They
     never reach a batch for training.
     """
-    return _find(caller, "ray.rllib.algorithms.algorithm", "evaluate") is not None
+    return _find(caller, _ALGORITHM, "evaluate") is not None
+
+
+def is_within_restore(caller: FrameType) -> bool:
+    """``Algorithm.restore_from_path()`` gives a runner a checkpoint's weights in the same call as stale ones come in.
+
+    It tells the runner nothing else when only the learner is restored. If one is missed, the weights are ignored with
+    a warning, and the next update brings them.
+    """
+    return _find(caller, _ALGORITHM, "restore_from_path") is not None
 
 
 def sampling_generator(caller: FrameType) -> Generator[Any, Any, Any] | None:

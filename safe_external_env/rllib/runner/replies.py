@@ -1,11 +1,9 @@
-"""What a remote runner must know of the trainer that calls it: whether it still waits, and whether it stops."""
+"""How a remote runner replies to a trainer that waits only for ``sample_timeout_s``."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import ray
-from ray.experimental import internal_kv
 from ray.rllib.utils.metrics import NUM_AGENT_STEPS_SAMPLED, NUM_ENV_STEPS_SAMPLED
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
@@ -13,7 +11,6 @@ from ...core.clock import Clock
 
 SHARE_OF_TIMEOUT = 0.75  # For sampling. The rest is for packing and sending, and for calls queued before.
 _SHARE_STILL_IN_TIME = 0.95  # A reply that leaves after this share of the timeout may not arrive within it.
-_NAMESPACE = b"safe_external_env"
 
 
 class TimelyReplies:
@@ -65,20 +62,3 @@ def no_metrics() -> dict[str, Any]:
     logger = MetricsLogger(root=False)
     logger.log_value(NUM_ENV_STEPS_SAMPLED, 0, reduce="sum")
     return {**logger.reduce(), NUM_AGENT_STEPS_SAMPLED: {}}
-
-
-class StopFlag:
-    """Tells an algorithm's remote runners that it is stopping, while a call to them would queue behind ``sample()``.
-
-    RLlib stops its local runner first, and that one raises the flag.
-    """
-
-    def __init__(self, algorithm: str) -> None:
-        self._key = f"stopping/{ray.get_runtime_context().get_job_id()}/{algorithm}".encode()
-
-    def set(self, raised: bool) -> None:
-        if ray.is_initialized():
-            internal_kv._internal_kv_put(self._key, b"1" if raised else b"", namespace=_NAMESPACE)
-
-    def __bool__(self) -> bool:
-        return bool(internal_kv._internal_kv_get(self._key, namespace=_NAMESPACE))

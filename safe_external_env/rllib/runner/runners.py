@@ -11,10 +11,9 @@ from collections.abc import Collection
 from typing import Any
 
 import gymnasium
-import ray
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
@@ -24,16 +23,18 @@ from ray.rllib.utils import metrics as keys
 from ...errors import DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
 from .. import callers, versions
-from . import settings
+from . import filter_states, settings
 from .builders import to_numpy
 from .collectors import Collector, RealtimeCollector
 from .flattening import flatten_if_needed
 from .metrics import KEY, AgentNames, EpisodeScore, MetricsReporter
 from .offline_output import OfflineWriter
 from .processor import SampleRequest, StepProcessor
-from .replies import SHARE_OF_TIMEOUT, StopFlag, TimelyReplies, no_metrics
+from .replies import SHARE_OF_TIMEOUT, TimelyReplies, no_metrics
 from .served_env import ServedEnv
+from .shared_values import SharedValue
 from .snapshots import SnapshotPublisher
+from .weights import WeightsChooser
 
 REPLAY_BACKLOG = 10_000
 MAX_FRUITLESS_RESTARTS = 10
@@ -61,7 +62,9 @@ class _ExternalRunner:
     _snapshots: SnapshotPublisher | None = None
     _offline_writer: OfflineWriter | None = None
     _replies: TimelyReplies | None = None
-    _stop_flag: StopFlag | None = None
+    _weights_chooser: WeightsChooser | None = None
+    # Set by the local runner, which RLlib stops first. Its call to stop a remote one would queue behind ``sample()``.
+    _stopping: SharedValue | None = None
     _evaluates = False  # The present ``sample()`` is for ``Algorithm.evaluate()``.
     _metrics_in_doubt = False  # The last reply may have reached nobody.
     _fruitless_restarts = 0  # In a row, with no step between them.
@@ -76,6 +79,7 @@ class _ExternalRunner:
     _callbacks: list[Any]
     _env_to_module: Any
     _seed: int | None
+    _weights_seq_no: int
 
     def __init__(self, config: Any, **kwargs: Any) -> None:
         stock = MultiAgentEnvRunner if self._multi_agent else SingleAgentEnvRunner
@@ -90,6 +94,7 @@ class _ExternalRunner:
             kwargs["spaces"] = {INPUT_ENV_SPACES: pair, INPUT_ENV_SINGLE_SPACES: pair}
         try:
             super().__init__(config=config, **kwargs)  # type: ignore[call-arg]
+            self._weights_chooser = WeightsChooser(self, kwargs.get("log_dir"))
             if config.output and self.env is not None:
                 self._offline_writer = OfflineWriter(
                     self.config, type(self.env.envs[0]).__name__, self.worker_index or 0
@@ -154,6 +159,8 @@ class _ExternalRunner:
         try:
             if self._collector:
                 self._collector.processor.backlog.begin_batch()
+            if self._weights_chooser and self._weights_chooser.has_missed_a_restore():
+                self.set_state({})
             trains_locally = self.worker_index == 0 and not self.config.in_evaluation
             self._evaluates = trains_locally and callers.is_within_evaluate(sys._getframe(1))
             if num_timesteps is None and num_episodes is None and self.worker_index:
@@ -182,17 +189,34 @@ class _ExternalRunner:
 
     def get_state(self, *args: Any, **kwargs: Any) -> Any:
         with self._between_steps():
-            return super().get_state(*args, **kwargs)  # type: ignore[misc]
+            state = super().get_state(*args, **kwargs)  # type: ignore[misc]
+        if self.worker_index != 0 and COMPONENT_ENV_TO_MODULE_CONNECTOR in state:  # The local runner's is not merged.
+            connectors = state[COMPONENT_ENV_TO_MODULE_CONNECTOR]
+            state[COMPONENT_ENV_TO_MODULE_CONNECTOR] = filter_states.for_merging(self._env_to_module, connectors)
+        return state
 
     def set_state(self, state: dict[str, Any]) -> None:
-        if isinstance(state.get(COMPONENT_RL_MODULE), ray.ObjectRef):  # Fetched while actions still flow.
-            state = {**state, COMPONENT_RL_MODULE: ray.get(state[COMPONENT_RL_MODULE])}
+        assert self._weights_chooser is not None
+        offers_weights = COMPONENT_RL_MODULE in state
+        restoring = offers_weights and callers.is_within_restore(sys._getframe(1))
+        weights = self._weights_chooser.choose(state, restoring)
+        # With no number, RLlib loads whatever weights it is given.
+        state = {key: part for key, part in state.items() if key not in (COMPONENT_RL_MODULE, keys.WEIGHTS_SEQ_NO)}
+        if weights is not None:
+            state[COMPONENT_RL_MODULE] = weights.module_state
+        if COMPONENT_ENV_TO_MODULE_CONNECTOR in state:
+            connectors = state[COMPONENT_ENV_TO_MODULE_CONNECTOR]
+            state[COMPONENT_ENV_TO_MODULE_CONNECTOR] = filter_states.with_nothing_new(self._env_to_module, connectors)
         with self._between_steps():
             super().set_state(state)  # type: ignore[misc]
-            processor = self._collector.processor if self._collector else None
-            if processor and self.env.port.realtime:  # Otherwise no action is chosen before the next sample().
+            if weights is not None and weights.version:
+                self._weights_seq_no = weights.version
+            if self._collector is None:
+                return
+            processor, port = self._collector.processor, self.env.port
+            if port.realtime or port.subscribed:  # Otherwise no action is chosen before the next sample().
                 processor.refresh_snapshot()
-            if processor and self.config.in_evaluation and COMPONENT_RL_MODULE in state:
+            if self.config.in_evaluation and offers_weights:
                 processor.write_decided()
                 processor.evaluation.begin(self.config.evaluation_duration_unit == "episodes")
 
@@ -200,8 +224,10 @@ class _ExternalRunner:
         self._close_env()
         if self._offline_writer:
             self._offline_writer.close()
-        if self._stop_flag is not None and self.worker_index == 0:
-            self._stop_flag.set(True)
+        if self._weights_chooser:
+            self._weights_chooser.close()
+        if self._stopping and self.worker_index == 0:
+            self._stopping.put(b"yes")
 
     def _close_env(self) -> None:
         if getattr(self, "env", None) is not None:
@@ -217,15 +243,15 @@ class _ExternalRunner:
             if self.worker_index and config.sample_timeout_s:
                 self._replies = TimelyReplies(self.env.port.clock, config.sample_timeout_s)
         elif algorithm and not _IMPALA_TAKES_AN_EMPTY_BATCH:
-            self._stop_flag = StopFlag(algorithm)
+            self._stopping = SharedValue(algorithm, "stopping")
             if self.worker_index == 0:
-                self._stop_flag.set(False)  # A trial of Tune's that is resumed has the same folder.
+                self._stopping.put(b"")  # A trial of Tune's that is resumed has the same folder.
 
     def _sample_for_trainer(self, options: dict[str, Any]) -> list[Any]:
         sample, replies = super().sample, self._replies  # type: ignore[misc]
         if replies is None:
             chunks: list[Any] = sample(**options)
-            while not chunks and self._stop_flag is not None and not self._stop_flag:
+            while not chunks and self._stopping and not self._stopping.get():
                 chunks = sample(**options)
             return chunks
         ready = replies.reply_without_sampling()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import re
 import threading
 
@@ -12,19 +13,41 @@ __all__ = ["UpstreamEnv", "UpstreamMultiAgentEnv"]
 
 try:
     import ray
-    from ray.rllib.env.external_env import ExternalEnv as UpstreamEnv
-    from ray.rllib.env.external_multi_agent_env import ExternalMultiAgentEnv as UpstreamMultiAgentEnv
+    import ray.rllib
 except ImportError as error:
     RAY: tuple[int, ...] = ()
     WHY_NO_RAY = str(error)
+else:
+    RAY = tuple(int(part) for part in re.findall(r"\d+", ray.__version__)[:2])
+
+
+def _warn_of_missing_class(name: str, error: ImportError) -> None:
+    if RAY:
+        logging.getLogger("safe_external_env").warning(
+            "This version of Ray has no %s (%s), so its old API stack will not know such an env for one. "
+            "The new API stack and everything else work as before.",
+            name,
+            error,
+        )
+
+
+try:
+    from ray.rllib.env.external_env import ExternalEnv as UpstreamEnv
+except ImportError as error:
+    _warn_of_missing_class("ExternalEnv", error)
 
     class UpstreamEnv(threading.Thread):  # type: ignore[no-redef]
-        """All that is needed of RLlib's class where there is no RLlib."""
+        """All that is needed of RLlib's class, where there is none."""
+
+
+try:
+    from ray.rllib.env.external_multi_agent_env import ExternalMultiAgentEnv as UpstreamMultiAgentEnv
+except ImportError as error:
+    _warn_of_missing_class("ExternalMultiAgentEnv", error)
 
     class UpstreamMultiAgentEnv(UpstreamEnv):  # type: ignore[no-redef]
         pass
-else:
-    RAY = tuple(int(part) for part in re.findall(r"\d+", ray.__version__)[:2])
+
 
 OLDEST_FOR_RUNNER = (2, 53)
 

@@ -15,11 +15,19 @@ import pyarrow  # type: ignore[import-untyped]
 import pyarrow.fs  # type: ignore[import-untyped]
 import pyarrow.parquet  # type: ignore[import-untyped]
 import ray
-from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 
 from ...errors import UnsupportedError
 
 logger = logging.getLogger("safe_external_env")
+
+
+def rllibs_writer() -> Any:
+    """RLlib's own runner for this job, or None on a Ray that has moved it."""
+    try:
+        from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
+    except ImportError:
+        return None
+    return OfflineSingleAgentEnvRunner
 
 
 class OfflineWriter:
@@ -36,6 +44,11 @@ class OfflineWriter:
                 self._encode = importlib.import_module("msgpack_numpy").encode
             except ImportError:
                 raise UnsupportedError("RLlib's format for episodes needs: pip install msgpack-numpy") from None
+        elif not hasattr(rllibs_writer(), "_map_episodes_to_data"):
+            raise UnsupportedError(
+                "On this version of Ray, the runner cannot write a row for each step. Set "
+                "config.offline_data(output_write_episodes=True), or upgrade safe_external_env."
+            )
         self._config = config
         self._rows: list[Any] = []
         self._written = 0
@@ -51,8 +64,9 @@ class OfflineWriter:
         if config.output_write_episodes:
             self._rows += map(self._pack, episodes)
         else:
+            # It takes the place of RLlib's runner, whose method appends to ``_samples``.
             sink = SimpleNamespace(_samples=self._rows, output_compress_columns=config.output_compress_columns)
-            OfflineSingleAgentEnvRunner._map_episodes_to_data(sink, episodes)
+            rllibs_writer()._map_episodes_to_data(sink, episodes)
         while self._rows and len(self._rows) >= (config.output_max_rows_per_file or 0):
             self._write(config.output_max_rows_per_file or len(self._rows))
 

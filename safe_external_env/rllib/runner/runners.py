@@ -289,7 +289,7 @@ class _ExternalRunner:
         steps = sum(map(len, chunks))
         if steps:
             self._fruitless_restarts = 0
-            self._log_env_steps(metric=self._metrics_num_env_steps_sampled, num_steps=steps)  # type: ignore[attr-defined]
+            self._count_for_prometheus(steps)
         self._log_sampled(chunks, steps, sum(chunk.is_done for chunk in chunks))
         return chunks
 
@@ -333,6 +333,14 @@ class _ExternalRunner:
 
     def _log_sampled(self, chunks: list[Any], steps: int, episodes: int) -> None:
         self._increase_sampled_metrics(steps, episodes)  # type: ignore[attr-defined]
+
+    def _count_for_prometheus(self, steps: int) -> None:
+        try:
+            log, counter = self._log_env_steps, self._metrics_num_env_steps_sampled  # type: ignore[attr-defined]
+        except AttributeError as error:
+            self.env.port.notices.once("prometheus", f"Ray's own counter of sampled steps stays at zero: {error}.")
+        else:
+            log(metric=counter, num_steps=steps)
 
     def _log_pending(self) -> None:
         processor = self._collector.processor if self._collector else None

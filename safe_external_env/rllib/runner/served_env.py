@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
-from ray.tune.registry import ENV_CREATOR, _global_registry
+from ray.tune import registry
 
 from ...core.records import ByAgent, Step
 from ...core.turns import AgentId, Turn
@@ -108,12 +108,18 @@ def _by_agent(field: Field, agent_ids: list[Any]) -> Any:
 def _create(descriptor: Any, context: Any) -> Any:
     if callable(descriptor):
         return descriptor(context)
-    if isinstance(descriptor, str) and _global_registry.contains(ENV_CREATOR, descriptor):
-        return _global_registry.get(ENV_CREATOR, descriptor)(context)
+    registered = getattr(registry, "_global_registry", None)  # Ray has no public way to look a name up.
+    if registered is not None and isinstance(descriptor, str) and registered.contains(registry.ENV_CREATOR, descriptor):
+        return registered.get(registry.ENV_CREATOR, descriptor)(context)
     if descriptor in gymnasium.registry:
         spec = gymnasium.registry[descriptor]
         creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
         return creator(**{**spec.kwargs, **context})
+    if registered is None:
+        raise UnsupportedError(
+            f"On this version of Ray, the runner cannot look up the name {descriptor!r}. Pass config.environment() the "
+            "env's class, or upgrade safe_external_env."
+        )
     raise ValueError(
         f"The config's env, {descriptor!r}, is not known. Pass config.environment() the env's class, or a "
         "name that was given to ray.tune.register_env."

@@ -7,15 +7,18 @@ from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
-from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 
 from ...errors import UnsupportedError
 from .. import callers
+from .offline_output import rllibs_writer
 
 #: The stock runner's methods that ours replace. A setting that only the others read works by inheritance.
 REPLACED = ("_sample", "make_env", "get_metrics", "stop")
 
-#: What those methods, RLlib's recording runner and the choice of a runner's class read from the config.
+#: The stock runner's private methods without which ours cannot sample, or count steps and returns.
+_NEEDED = ("_sample", "_increase_sampled_metrics", "_log_episode_metrics")
+
+#: What the replaced methods, RLlib's offline writer and the choice of a runner's class read from the config.
 REVIEWED = frozenset(
     {
         # Honoured by our own code, or refused by it with a reason.
@@ -38,6 +41,12 @@ REVIEWED = frozenset(
 
 def check(config: Any, runner: type, stock: type, multi_agent: bool, ignored: Collection[str]) -> None:
     name = runner.__name__
+    for method in _NEEDED:
+        if not hasattr(stock, method):
+            raise UnsupportedError(
+                f"{name} needs {stock.__name__}.{method}, which this version of Ray has moved. Upgrade "
+                "safe_external_env, or install an earlier Ray."
+            )
     if not config.enable_env_runner_and_connector_v2:
         raise UnsupportedError(f"{name} is for RLlib's new API stack. On the old one, drop env_runner_cls.")
     if config.is_multi_agent and not multi_agent:
@@ -67,6 +76,8 @@ def check(config: Any, runner: type, stock: type, multi_agent: bool, ignored: Co
 def unreviewed(stock: type) -> set[str]:
     """The settings that the installed Ray reads in code that our runners do not run, and that are new to us."""
     names = callers.names_read_by(stock, REPLACED, follow_calls=True)
-    names |= callers.names_read_by(OfflineSingleAgentEnvRunner, vars(OfflineSingleAgentEnvRunner))
+    writer = rllibs_writer()
+    if writer is not None:
+        names |= callers.names_read_by(writer, vars(writer))
     names |= callers.names_read_by(EnvRunnerGroup, ["__init__"])
     return names.intersection(vars(AlgorithmConfig())) - REVIEWED

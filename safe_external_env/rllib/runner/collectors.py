@@ -9,7 +9,8 @@ from typing import Any
 
 from ...core.capabilities import Capabilities
 from ...core.clock import Signal
-from ...core.records import Record, Step
+from ...core.listeners import Listener
+from ...core.records import ByAgent, Record, Step
 from ...port import STOPS, Port
 from ..pauses import PauseLog
 from . import freezing
@@ -22,6 +23,25 @@ _STEPS_PER_WRITE = 256
 _STEPS_PER_PROMPT_WRITE = 8
 
 
+class _WakeAtEndings(Listener):
+    """Wakes the runner when an episode closes. Its last step would otherwise wait for more decided steps to gather."""
+
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._wanted = False
+        self._listening = False
+
+    def set_wanted(self, wanted: bool) -> None:
+        self._wanted = wanted
+        if wanted and not self._listening:  # Not before, since a listener adds to the cost of every step.
+            self._listening = True
+            self._port.listen(self)
+
+    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
+        if self._wanted:
+            self._port.wake()
+
+
 class Collector:
     """Serves in the thread that calls ``sample()``, so the driver waits while the learner updates."""
 
@@ -31,8 +51,8 @@ class Collector:
         self._lock = threading.RLock()
         self._pause_log = PauseLog(port)
         self._left_for_next_batch: list[ObservedSteps] = []
-        self._wake_when_episodes_close = True
-        port.attach(Capabilities("The runner", closed=self._episode_closed))
+        self._wake_at_endings = _WakeAtEndings(port)
+        port.attach(Capabilities("The runner"))
 
     def collect(self, request: SampleRequest) -> list[Any]:
         """The chunks of episodes that make up one batch."""
@@ -87,7 +107,7 @@ class Collector:
         """Serve the driver until the backlog holds what was asked for, or the deadline has passed."""
         port, processor = self._port, self.processor
         unanswered, self._left_for_next_batch = self._left_for_next_batch, []
-        self._wake_when_episodes_close = request.episodes is not None or processor.has_callbacks
+        self._wake_at_endings.set_wanted(request.episodes is not None or processor.has_callbacks)
         serve = self._serve_with_snapshot if processor.snapshots.reader else self._serve_with_connectors
         try:
             self._limit_snapshot(request, unanswered)
@@ -134,10 +154,6 @@ class Collector:
                 self._limit_snapshot(request, unanswered)
         return unanswered
 
-    def _episode_closed(self, episode: Record) -> None:
-        if self._wake_when_episodes_close:
-            self._port.wake()
-
     def _limit_snapshot(self, request: SampleRequest, unanswered: list[ObservedSteps]) -> None:
         """Let drivers decide what this batch has room for, and no more, so that the data stays on-policy."""
         decider = self.processor.snapshots.decider
@@ -171,6 +187,7 @@ class RealtimeCollector(Collector):
         self._failure: BaseException | None = None  # Of the serving thread, for the next ``sample()`` to raise.
         self._env_stopped: BaseException | None = None  # For every later ``sample()`` to raise.
         self._lock_is_wanted = False
+        self._wake_at_endings.set_wanted(True)
 
     def collect(self, request: SampleRequest) -> list[Any]:
         try:

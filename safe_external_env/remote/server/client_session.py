@@ -7,15 +7,15 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Callable
 
+from ...core import aio
 from ...core.records import Record
 from ...driver_port import DriverPort
 from ...errors import ActionTimeoutError, EpisodeClosedError, LinkError, SafeExternalEnvError, TooManyEpisodesError
 from ...port import Port
 from .. import wire
-from ..connection import MESSAGES_PER_TURN
 from ..wire import Message, WireError
 from .connection import ServerConnection
-from .episodes import ClientEpisode, QueuedRequest, UnansweredEnds
+from .episodes import ClientEpisode, QueuedRequest, TurnLimit, UnansweredEnds
 from .requests import ClientsAbort, Requests, latency_of
 from .rigs import Rig
 from .snapshots import SnapshotSender
@@ -87,11 +87,11 @@ class ClientSession:
         self._episodes: dict[str, ClientEpisode] = {}
         self._open_episodes = 0
         self._held_slots: dict[str, Record] = {}
-        self._ends = UnansweredEnds()
+        self._ends = UnansweredEnds(shared.port)
         self._request_numbers = itertools.count()
         self._unanswered = 0
         self._unanswered_weight = 0
-        self._turns = asyncio.Semaphore(MESSAGES_PER_TURN)
+        self._turn_limit = TurnLimit(shared.port)
         self._reports_latency = False
 
     def __str__(self) -> str:
@@ -174,7 +174,7 @@ class ClientSession:
             self._ends.add(request.number)
         episode.queue.append(request)
         if episode.task is None:
-            episode.task = asyncio.ensure_future(self._run_requests(episode))
+            episode.task = asyncio.ensure_future(aio.call(self._run_requests, episode))
 
     def _abort_early(self, episode: ClientEpisode, abort: Message) -> None:
         """If all that is left is a wait for an action that nobody wants, don't keep the slot through an update."""
@@ -207,70 +207,65 @@ class ClientSession:
             self._reports_latency = True
             self.rig.latencies.append(latency)
 
-    # Running requests
+    # Running requests. These run inside aio.call, so each wait suspends the episode's task and lets the loop go on.
 
-    async def _run_requests(self, episode: ClientEpisode) -> None:
+    def _run_requests(self, episode: ClientEpisode) -> None:
         while episode.queue:
             request = episode.queue[0]  # It stays there while it waits, so that a lost link counts its step.
             if request.message["type"] == "start":
-                await self._ends.wait_for_those_before(request.number)
+                self._ends.wait_for_those_before(request.number)
             episode.queue.popleft()
             episode.running = request.message["type"]
-            await self._answer(episode, request.message)
+            self._answer(episode, request.message)
             episode.running = None
             self._ends.discard(request.number)
             self._unanswered -= 1
             self._unanswered_weight -= request.weight
             if episode.queue:
-                await self._wait_for_turn()
+                self._turn_limit.wait_for_turn()
         episode.task = None
         self._forget_if_done(episode)
         if not self._unanswered:  # No other reply is coming that could share the frame.
             self.connection.flush()
 
-    async def _wait_for_turn(self) -> None:
-        """Thousands of requests can pile up behind an update. Only so many of them run in one turn of the loop."""
-        await self._turns.acquire()
-        self.connection.loop.call_soon(self._turns.release)
-
     def _forget_if_done(self, episode: ClientEpisode) -> None:
         if episode.record is None and episode.task is None:
             self._episodes.pop(episode.name, None)
 
-    async def _answer(self, episode: ClientEpisode, message: Message) -> None:
+    def _answer(self, episode: ClientEpisode, message: Message) -> None:
         credited = False
         try:
             if message["type"] in _STEPS:
-                await self._shared.requests.credit(episode.episode_id, message)
+                self._shared.requests.credit(episode.episode_id, message)
                 credited = True
-            self.connection.send(await self._perform(episode, message))
+            self.connection.send(self._perform(episode, message))
         except Exception as error:
             self._answer_with_error(episode, message, error, step_lost=_has_reward(message) and not credited)
 
-    async def _perform(self, episode: ClientEpisode, message: Message) -> Message:
+    def _perform(self, episode: ClientEpisode, message: Message) -> Message:
         kind, requests = message["type"], self._shared.requests
         if kind == "get_action":
-            return await self._get_action(episode, message)
+            return self._get_action(episode, message)
         if kind == "start":
-            return await self._start(episode, message)
+            return self._start(episode, message)
         if kind == "log_action":
-            await requests.log_action(episode.episode_id, message)
+            requests.log_action(episode.episode_id, message)
             self._note_weights_version(episode)
         elif kind == "end":
             episode.closed_by_client = True
-            await requests.end(episode.episode_id, message)
+            requests.end(episode.episode_id, message)
         elif kind == "abort":
             episode.closed_by_client = True
-            await requests.abort(episode.episode_id, message)
+            requests.abort(episode.episode_id, message)
         else:
             requests.keep_alive(episode.episode_id)
         return {"type": "ok", "episode": episode.name}
 
-    async def _start(self, episode: ClientEpisode, message: Message) -> Message:
+    def _start(self, episode: ClientEpisode, message: Message) -> Message:
         if len(self._episodes) > MAX_EPISODES:
             text = f"A client may have {MAX_EPISODES:,} episodes open. End some, or add a client."
             return _error_reply(episode, TooManyEpisodesError(text))
-        record = await self._shared.requests.start(
+        record = self._shared.requests.start(
             episode.episode_id,
             message,
             started_at=f"the client at {self.address.rpartition(':')[0]}",
@@ -293,9 +288,9 @@ class ClientSession:
             self.connection.loop.call_soon(self._shared.episode_closed, record)
         return {"type": "ok", "episode": episode.name}
 
-    async def _get_action(self, episode: ClientEpisode, message: Message) -> Message:
+    def _get_action(self, episode: ClientEpisode, message: Message) -> Message:
         asked_at = self._port.clock.now()
-        action = await self._shared.requests.get_action(episode.episode_id, message)
+        action = self._shared.requests.get_action(episode.episode_id, message)
         if not self._reports_latency:  # The client's own figure is better, since it has the round trip in it.
             self.rig.latencies.append(self._port.clock.now() - asked_at)
         reply = {"type": "action", "episode": episode.name, "action": action}

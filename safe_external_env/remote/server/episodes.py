@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...core.records import Record
+from ...core.waiting import Waker
+from ...port import Port
+from ..connection import MESSAGES_PER_TURN
 from ..wire import Message
 
 
@@ -44,9 +47,10 @@ class ClientEpisode:
 class UnansweredEnds:
     """A client that sends an end and then a start counts on the slot, though the end may be queued behind steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, port: Port) -> None:
+        self._port = port
         self._ends: OrderedDict[int, None] = OrderedDict()  # The requests' numbers, ascending.
-        self._starts: list[tuple[int, asyncio.Event]] = []  # A heap.
+        self._starts: list[tuple[int, _Permission]] = []  # A heap.
 
     def add(self, number: int) -> None:
         self._ends[number] = None
@@ -54,13 +58,65 @@ class UnansweredEnds:
     def discard(self, number: int) -> None:
         self._ends.pop(number, None)
         while self._starts and not self._any_before(self._starts[0][0]):
-            heapq.heappop(self._starts)[1].set()
+            _, permission = heapq.heappop(self._starts)
+            permission.give()
 
-    async def wait_for_those_before(self, number: int) -> None:
+    def wait_for_those_before(self, number: int) -> None:
         if self._any_before(number):
-            answered = asyncio.Event()
-            heapq.heappush(self._starts, (number, answered))
-            await answered.wait()
+            permission = _Permission()
+            heapq.heappush(self._starts, (number, permission))
+            self._port.wait_for(permission)
 
     def _any_before(self, number: int) -> bool:
         return next(iter(self._ends), number) < number
+
+
+class TurnLimit:
+    """Thousands of requests can pile up behind an update. Only so many of them may run in one turn of the loop."""
+
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._used = 0
+        self._waiting: deque[_Permission] = deque()
+
+    def wait_for_turn(self) -> None:
+        if self._used < MESSAGES_PER_TURN:
+            self._use_one()
+        else:
+            self._waiting.append(_Permission())
+            self._port.wait_for(self._waiting[-1])
+
+    def _use_one(self) -> None:
+        if self._used == 0:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        self._used += 1
+
+    def _next_turn(self) -> None:
+        self._used = 0
+        while self._waiting and self._used < MESSAGES_PER_TURN:
+            self._use_one()
+            self._waiting.popleft().give()
+
+
+class _Permission:
+    """The ``Operation`` of waiting until ``give`` is called."""
+
+    deadline: float | None = None
+
+    def __init__(self) -> None:
+        self._given = False
+        self._waker: Waker = lambda: None
+
+    def give(self) -> None:
+        self._given = True
+        self._waker()
+
+    def submit(self, waker: Waker) -> bool:
+        self._waker = waker
+        return self._given
+
+    def poll(self) -> bool:
+        return self._given
+
+    def cancel(self, error: BaseException) -> None:
+        """Only a lost link cancels a wait, and its session's tables go with it."""

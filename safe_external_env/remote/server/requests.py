@@ -6,7 +6,6 @@ import asyncio
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
-from ...core import aio
 from ...core.notices import printable
 from ...core.records import Record
 from ...core.reports import Outcome
@@ -28,7 +27,10 @@ _MAY_LEAVE_OUT_AGENTS = ("reward", "info", "done", "applied")  # So an agent's n
 
 
 class Requests:
-    """Used on the server's loop. Calls go through the env's own methods, so that a subclass's overrides apply."""
+    """Used on the server's loop, inside ``aio.call``: a method that waits suspends its task, and blocks nothing.
+
+    Calls go through the env's own methods, so that a subclass's overrides apply.
+    """
 
     def __init__(self, env: SafeExternalEnv, snapshots: SnapshotSender) -> None:
         self._env: Any = env
@@ -36,7 +38,7 @@ class Requests:
         self._driver_port = driver_port_of(env)
         self._snapshots = snapshots
         self._overridden = {name for name in _OVERRIDABLE if _is_overridden(env, name)}
-        self._threads = ThreadCalls()
+        self._threads = ThreadCalls(self._port.clock)
         schema = self._port.schema
         self._multi_agent = schema.multi_agent
         agents = [*(schema.observation.table or ()), *(schema.action.table or ())]
@@ -45,8 +47,8 @@ class Requests:
     def close(self) -> None:
         self._threads.close()
 
-    async def start(self, episode_id: str, message: Message, *, started_at: str, rig: str, hold_slot: bool) -> Record:
-        record: Record = await self._call(
+    def start(self, episode_id: str, message: Message, *, started_at: str, rig: str, hold_slot: bool) -> Record:
+        record: Record = self._call(
             "start_episode",
             self._driver_port.start,
             episode_id,
@@ -59,30 +61,30 @@ class Requests:
         )
         return record
 
-    async def credit(self, episode_id: str, message: Message) -> None:
+    def credit(self, episode_id: str, message: Message) -> None:
         """Take what came of the episode's previous action."""
         applied = self._field(message, "applied")
         if applied is not None and message.get("late") is True:
             self._driver_port.log_fallback(episode_id, applied)
         elif applied is not None:
-            await self._call("log_applied", self._env.log_applied, episode_id, applied)
+            self._call("log_applied", self._env.log_applied, episode_id, applied)
         reward, info = self._field(message, "reward"), self._field(message, "info")
         if self._multi_agent:
             flags = _done_flags(self._field(message, "done") or {})
             if reward or info or flags:
-                await self._call("log_returns", self._env.log_returns, episode_id, reward or {}, info, **flags)
+                self._call("log_returns", self._env.log_returns, episode_id, reward or {}, info, **flags)
         elif reward is not None:
-            await self._call("log_returns", self._env.log_returns, episode_id, reward, info)
+            self._call("log_returns", self._env.log_returns, episode_id, reward, info)
         elif info is not None:
             self._driver_port.log_info(episode_id, info)
 
-    async def get_action(self, episode_id: str, message: Message) -> Any:
-        return await self._call("get_action", self._env.get_action, episode_id, self._field(message, "observation"))
+    def get_action(self, episode_id: str, message: Message) -> Any:
+        return self._call("get_action", self._env.get_action, episode_id, self._field(message, "observation"))
 
-    async def log_action(self, episode_id: str, message: Message) -> None:
+    def log_action(self, episode_id: str, message: Message) -> None:
         observation, action = self._field(message, "observation"), self._field(message, "action")
         if "decision" not in message:
-            await self._call("log_action", self._env.log_action, episode_id, observation, action)
+            self._call("log_action", self._env.log_action, episode_id, observation, action)
             return
         decision = self._snapshots.read_decision(message["decision"])
         # While the learner updates, the reply is held back. The client then soon stops deciding, and so does not
@@ -91,27 +93,27 @@ class Requests:
         if updating:  # A sampler that has just begun again would otherwise wait for a whole batch of decided steps.
             asyncio.get_running_loop().call_soon(self._port.wake)
         log = partial(self._driver_port.log_decided, wait_until_read=updating, latency=latency_of(message))
-        await self._call("log_action", log, episode_id, observation, action, decision)
+        self._call("log_action", log, episode_id, observation, action, decision)
 
-    async def end(self, episode_id: str, message: Message) -> None:
+    def end(self, episode_id: str, message: Message) -> None:
         observation, truncated = self._field(message, "observation"), message.get("truncated", False)
-        await self._call("end_episode", self._driver_port.end, episode_id, observation, truncated)
+        self._call("end_episode", self._driver_port.end, episode_id, observation, truncated)
 
-    async def abort(self, episode_id: str, message: Message) -> None:
+    def abort(self, episode_id: str, message: Message) -> None:
         observation, why = self._field(message, "observation"), ClientsAbort.of(message)
-        await aio.call(self._driver_port.abort, episode_id, observation, why.reason, why.error, why.outcome)
+        self._driver_port.abort(episode_id, observation, why.reason, why.error, why.outcome)
 
     def keep_alive(self, episode_id: str) -> None:
         self._driver_port.keep_alive(episode_id)
 
-    async def _call(self, method: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call ``function``, which ends up in the env's ``method``.
 
         An override gets a thread. On the loop, one that waited for a lock or a database would stop every client.
         """
         if method in self._overridden:
-            return await self._threads.call(function, *args, **kwargs)
-        return await aio.call(function, *args, **kwargs)
+            return self._threads.call(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
     def _field(self, message: Message, name: str) -> Any:
         value = message.get(name)

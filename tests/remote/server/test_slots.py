@@ -5,6 +5,9 @@ import json
 
 import pytest
 
+from safe_external_env.core.turns import SOLO
+from safe_external_env.driver_port import DriverPort
+from safe_external_env.parts import port_of
 from safe_external_env.remote.server import episodes
 
 from ...support.envs import eventually, obs
@@ -96,6 +99,23 @@ def test_many_ends_and_then_starts_take_linear_work(monkeypatch):
         assert {raw.read()["type"] for _ in range(3 * count)} == {"action", "ok"}
         assert server.episode_stats().open == count
     assert 2 * count <= len(looks) < 10 * count
+
+
+def test_requests_that_piled_up_behind_an_update_let_another_clients_through(monkeypatch):
+    renewed, keep_alive = [], DriverPort.keep_alive
+    monkeypatch.setattr(DriverPort, "keep_alive", lambda port, id: renewed.append(id) or keep_alive(port, id))
+    server = Server()
+    server.start()
+    with contextlib.closing(server), greeted(server.address) as first, greeted(server.address) as second:
+        for client, name, count in [(first, "many", 2000), (second, "few", 1)]:
+            client.ask("start", name)
+            client.send("get_action", name, observation=obs(1))
+            requests = [{"type": "keep_alive", "episode": name}] * count
+            client.socket.send(json.dumps([*requests, {"type": "abort", "episode": "a round trip"}]))
+            assert client.read()["episode"] == "a round trip"
+        port_of(server).answer(port_of(server).take(), [{SOLO: 1}] * 2)
+        eventually(lambda: len(renewed) == 2001)
+    assert renewed.index("client-2/few") < 1000
 
 
 @pytest.mark.parametrize("fallback", [False, True])

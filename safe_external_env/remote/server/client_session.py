@@ -10,7 +10,14 @@ from typing import Callable
 from ...core import aio
 from ...core.records import Record
 from ...driver_port import DriverPort
-from ...errors import ActionTimeoutError, EpisodeClosedError, LinkError, SafeExternalEnvError, TooManyEpisodesError
+from ...errors import (
+    ActionTimeoutError,
+    EpisodeClosedError,
+    InvalidStepError,
+    LinkError,
+    SafeExternalEnvError,
+    TooManyEpisodesError,
+)
 from ...port import Port
 from .. import wire
 from ..wire import Message, WireError
@@ -265,6 +272,11 @@ class ClientSession:
         if len(self._episodes) > MAX_EPISODES:
             text = f"A client may have {MAX_EPISODES:,} episodes open. End some, or add a client."
             return _error_reply(episode, TooManyEpisodesError(text))
+        if episode.record and not episode.record.report:  # The env would not notice, if an override makes up the ids.
+            text = f"Episode {episode.name!r} is already started. Pass another id."
+            return _error_reply(episode, InvalidStepError(text))
+        if episode.record:
+            self._shared.episode_closed(episode.record)
         record = self._shared.requests.start(
             episode.episode_id,
             message,
@@ -273,6 +285,7 @@ class ClientSession:
             hold_slot=self._holds_slots,
         )
         episode.record, episode.episode_id = record, record.episode_id  # An override may have changed the id.
+        episode.closed_by_client = False
         self._open_episodes += 1
         self.rig.open_episodes += 1
         self._shared.owners[record] = (self, episode)

@@ -94,6 +94,18 @@ def test_a_link_that_is_lost_inside_an_overridden_start_leaves_no_slot_taken(ope
             assert server.episode_stats().aborted == opens_first
 
 
+def test_an_override_that_makes_up_the_ids_loses_no_episode_when_a_client_repeats_one():
+    class Renaming(Server):
+        def start_episode(self, episode_id=None, training_enabled=True):
+            return super().start_episode()
+
+    with answering(Renaming()) as server:
+        with greeted(server.address) as raw:
+            raw.socket.send(json.dumps([{"type": kind, "episode": "a"} for kind in ("start", "start", "end", "start")]))
+            assert [raw.read()["type"] for _ in range(4)] == ["ok", "error", "ok", "ok"]
+        eventually(lambda: [report.outcome for report in server.reports] == ["ended", "aborted"])
+
+
 @pytest.mark.parametrize("kind", [Server, MultiServer])
 def test_a_server_with_no_overrides_starts_no_thread_for_its_requests(kind):
     def by_agent(value):
@@ -223,5 +235,5 @@ def test_no_error_shows_another_clients_episode():
             assert "aborted by KeyError" in text and "secret" not in text
         assert "KeyError: 'secret'" in other.read()["message"]
         raw.ask("start", "client-9/c")
-        assert "Episode 'client-9/c' is already started" in raw.ask("start", "client-9/c")["message"]
+        assert "of episode 'client-9/c', but" in raw.ask("end", "client-9/c", applied=1)["message"]
         assert "belongs to the connection that started it" in other.ask("keep_alive", "client-9/c")["message"]

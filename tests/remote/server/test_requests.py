@@ -12,6 +12,7 @@ from gymnasium import spaces
 from safe_external_env.core.turns import SOLO
 from safe_external_env.parts import port_of
 from safe_external_env.remote import wire
+from safe_external_env.rllib import versions
 
 from ...support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from ..ends import MultiServer, Server, answering
@@ -156,7 +157,7 @@ def test_an_agents_null_is_the_same_as_no_entry():
     assert [(turn.reward, turn.done) for turn in server.steps[1].turns.values()] == [(2, False), (0, False)]
 
 
-@pytest.mark.skipif(not hasattr(spaces, "Text"), reason="this Gymnasium has no Text")
+@pytest.mark.skipif(versions.SPACES is not spaces, reason="this Ray uses the old gym, which has no Text")
 @pytest.mark.parametrize("binary", [True, False], ids=["MessagePack", "JSON"])
 def test_an_image_crosses_beside_text(binary):
     image, task = np.full((224, 224, 3), 7, np.uint8), "pick, " * 1000

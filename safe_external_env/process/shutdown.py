@@ -215,15 +215,18 @@ def _after_fork_in_child() -> None:
     """The devices and the links belong to the parent."""
     global _lock
     _lock = threading.RLock()
-    for env in _envs:
-        env.disown()
-    for client in _clients:
-        client.disown()
+    envs, clients = list(_envs), list(_clients)
     for table in (_envs, _clients, _signal_callbacks, _built):
         table.clear()
-    _signals.reset_in_child()
+    _signals.after_fork_in_child()
+    for env in envs:
+        env.disown()
+    for client in clients:
+        client.disown()
 
 
 _signals = FatalSignals(_on_fatal_signal)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork_in_child)
+    os.register_at_fork(
+        before=_signals.before_fork, after_in_parent=_signals.after_fork, after_in_child=_after_fork_in_child
+    )

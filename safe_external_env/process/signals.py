@@ -28,7 +28,8 @@ class FatalSignals:
         self.received: str | None = None  # The name of the signal that is ending the process.
         self._clean_up = clean_up
         self._first_signal = threading.Lock()  # Taken by whoever hears it first, and never released.
-        self._first_heard: dict[str, float] = {}
+        self._first_heard: dict[str, float] = {}  # When, by the handler and by the reader.
+        self._forking = threading.local()
         self._handler = self._on_signal  # Each lookup of a method makes a new object; this one can be compared.
         self._reader = _WakeupReader(lambda number: self._heard(number, "reader"))
 
@@ -56,11 +57,21 @@ class FatalSignals:
                 if signal.getsignal(number) is self._handler:
                     signal.signal(number, signal.SIG_DFL)
 
-    def reset_in_child(self) -> None:
-        """After a fork. The child's signals must not reach the parent's reader."""
+    def before_fork(self) -> None:
+        """Until ``after_fork_in_child``, a signal to the child would reach the parent's reader, and end the parent."""
+        ours = {number for number in _FATAL if signal.getsignal(number) is self._handler}
+        self._forking.blocked = ours - signal.pthread_sigmask(signal.SIG_BLOCK, ours)
+
+    def after_fork(self) -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, vars(self._forking).pop("blocked", ()))
+
+    def after_fork_in_child(self) -> None:
         self.received, self._first_signal, self._first_heard = None, threading.Lock(), {}
         self._reader.thread = None
-        self.give_back()
+        try:
+            self.give_back()
+        finally:
+            self.after_fork()
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._heard(number, "handler")

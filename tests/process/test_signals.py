@@ -37,8 +37,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="a mutex of zero
 
 
 @contextlib.contextmanager
-def started(program):
-    command = [sys.executable, "-c", START + program]
+def started(program, before_the_import=""):
+    command = [sys.executable, "-c", before_the_import + START + program]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -46,9 +46,9 @@ def started(program):
             process.kill()
 
 
-def run(program, status=0):
+def run(program, status=0, before_the_import=""):
     """The lines that it printed, and its log."""
-    with started(program) as process:
+    with started(program, before_the_import) as process:
         output, log = process.communicate(timeout=60)
     assert process.returncode == status, log
     return output.splitlines(), log
@@ -171,8 +171,13 @@ time.sleep(0.2)
 """
 
 
-def test_a_signal_to_a_forked_child_does_not_reach_the_parent():
-    assert run(FORK)[0] == [str(-SIGTERM.value), "hook None"]
+@pytest.mark.parametrize(
+    "early",
+    ["", "import os; os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), 15))"],
+    ids=["later", "before our own fork handler"],
+)
+def test_a_signal_to_a_forked_child_does_not_reach_the_parent(early):
+    assert run(FORK, before_the_import=early)[0] == [str(-SIGTERM.value), "hook None"]
 
 
 def test_where_no_handler_can_be_set_there_is_one_warning():

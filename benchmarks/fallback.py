@@ -1,4 +1,7 @@
-"""A 100 Hz loop whose policy stalls for 50 ms on one step in fifty: how late the fallback comes, and what is lost."""
+"""A 100 Hz loop whose policy stalls for 50 ms on one step in fifty: how late the fallback comes, and what is lost.
+
+Each command is timed from when its tick was due, so a late wake-up counts too.
+"""
 
 import argparse
 import asyncio
@@ -13,48 +16,35 @@ from safe_external_env import DriverStoppedError, SafeExternalEnv, play
 from tests.support import samplers
 from tests.support.envs import ACTIONS, OBSERVATIONS, obs
 
-PERIOD, TIMEOUT, STALL, STALL_EVERY, LENGTH = 0.01, 0.005, 0.05, 50, 100
-TARGET = 0.001
+from .schedule import Schedule
+
+HERTZ, TIMEOUT, STALL, STALL_EVERY, LENGTH = 100, 0.005, 0.05, 50, 100
 
 
 class Loop(SafeExternalEnv):
-    def __init__(self, seconds, **options):
-        super().__init__(ACTIONS, OBSERVATIONS, action_timeout=1, **options)
-        self.count, self.lateness = max(1, round(seconds / PERIOD / LENGTH)), []
+    def __init__(self, episodes):
+        super().__init__(ACTIONS, OBSERVATIONS, action_timeout=1)
+        self.count, self.schedule = episodes, Schedule(HERTZ)
 
     def run(self):
         for _ in range(self.count):
             with self.episode() as episode:
-                for t in range(LENGTH):
-                    with self.measured():
-                        episode.get_action(obs(t), timeout=TIMEOUT, fallback=0)
+                for tick in self.schedule.ticks(LENGTH):
+                    episode.get_action(obs(tick), timeout=TIMEOUT, fallback=0)
+                    self.schedule.acted()
                     episode.log_returns(1.0)
-                    time.sleep(until_the_next_tick())
                 episode.end(obs(LENGTH))
-
-    @contextlib.contextmanager
-    def measured(self):
-        before, began = self.episode_stats().late_actions, time.perf_counter()
-        yield
-        took = time.perf_counter() - began
-        if self.episode_stats().late_actions > before:
-            self.lateness.append(took - TIMEOUT)
 
 
 class AsyncLoop(Loop):
     async def run(self):
         for _ in range(self.count):
             async with self.episode() as episode:
-                for t in range(LENGTH):
-                    with self.measured():
-                        await episode.get_action(obs(t), timeout=TIMEOUT, fallback=0)
+                async for tick in self.schedule.async_ticks(LENGTH):
+                    await episode.get_action(obs(tick), timeout=TIMEOUT, fallback=0)
+                    self.schedule.acted()
                     await episode.log_returns(1.0)
-                    await asyncio.sleep(until_the_next_tick())
                 await episode.end(obs(LENGTH))
-
-
-def until_the_next_tick():
-    return PERIOD - time.monotonic() % PERIOD
 
 
 def stall(calls=itertools.count(1)):  # noqa: B008 (one count for the whole run)
@@ -80,35 +70,53 @@ def under_the_runner(env):
             runner.sample(num_timesteps=200)
 
 
-def bare_lateness():
-    """The floor on this machine: a wait for a queue that stays empty."""
-    began = time.perf_counter()
-    with contextlib.suppress(queue.Empty):
-        queue.SimpleQueue().get(timeout=TIMEOUT)
-    return time.perf_counter() - began - TIMEOUT
+def bare_thread(ticks):
+    """The floor: on each tick, a wait for a queue that stays empty."""
+    schedule, empty = Schedule(HERTZ), queue.SimpleQueue()
+    for _ in schedule.ticks(ticks):
+        with contextlib.suppress(queue.Empty):
+            empty.get(timeout=TIMEOUT)
+        schedule.acted()
+    return schedule
 
 
-def describe(lateness):
-    return "late by {:.2f} ms at p50, {:.2f} at p99, {:.2f} at worst".format(
-        *1000 * np.percentile(lateness, [50, 99, 100])
+async def bare_task(ticks):
+    """The floor of asyncio, whose timers are rounded up to whole milliseconds on Linux."""
+    schedule = Schedule(HERTZ)
+    async for _ in schedule.async_ticks(ticks):
+        await asyncio.sleep(TIMEOUT)
+        schedule.acted()
+    return schedule
+
+
+def describe(schedule):
+    """Of every tick that had no command by its timeout, whether a fallback or the policy's action came after."""
+    lateness = 1e3 * (np.array(schedule.delays) - TIMEOUT)
+    p50, p99, worst = np.percentile(lateness[lateness > 0], [50, 99, 100])
+    return (
+        f"{np.sum(lateness > 0)} commands after the timeout, by {p50:.2f} ms at p50, {p99:.2f} at p99, {worst:.2f} at "
+        f"worst; {schedule.late_share:.2%} of ticks late"
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15, help="for each of the three cases")
-    seconds = parser.parse_args().seconds
-    print(f"A bare wait: {describe([bare_lateness() for _ in range(300)])}", flush=True)
+    parser.add_argument("--seconds", type=float, default=20, help="for each of the three cases")
+    episodes = max(1, round(parser.parse_args().seconds * HERTZ / LENGTH))
+    ticks = 10 * episodes  # About as many as will have a fallback.
+    print(
+        f"floor: {describe(bare_thread(ticks))}\nfloor, asyncio: {describe(asyncio.run(bare_task(ticks)))}", flush=True
+    )
     cases = [("play", Loop, under_play), ("play, asyncio", AsyncLoop, under_play)]
     if samplers.HAS_RUNNER:
         cases.append(("runner", Loop, under_the_runner))
     for name, kind, serve in cases:
-        env = kind(seconds)
+        env = kind(episodes)
         serve(env)
-        met = np.percentile(env.lateness, 99) <= TARGET
+        stats = env.episode_stats()
         print(
-            f"{name}: {env.count - env.episode_stats().ended} of {env.count} episodes lost; {len(env.lateness)} "
-            f"fallbacks, {describe(env.lateness)}; target 1 ms at p99: {'met' if met else 'MISSED'}",
+            f"{name}: {episodes - stats.ended} of {episodes} episodes lost; {stats.late_actions} fallbacks; "
+            f"{describe(env.schedule)}",
             flush=True,
         )
 

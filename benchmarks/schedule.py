@@ -1,5 +1,6 @@
 """A fixed schedule for a control loop, which times each tick from when it was due."""
 
+import asyncio
 import time
 from array import array
 
@@ -26,15 +27,25 @@ class Schedule:
 
     def ticks(self, count):
         """Yield the number of each tick when it is due. Each call lays a new grid, as a rig does after a reset."""
-        first = self._now() + self.period
-        for tick in range(count):
-            due = first + tick * self.period
-            self._unserved.append(due)
+        for tick, due in self._grid(count):
             wait = due - self._now()
             if wait > 0:
                 self._sleep(wait)
             if self._now() < due + self.period or tick == count - 1:
                 yield tick
+
+    async def async_ticks(self, count):
+        """The same, for ``async for``."""
+        for tick, due in self._grid(count):
+            await asyncio.sleep(due - self._now())
+            if self._now() < due + self.period or tick == count - 1:
+                yield tick
+
+    def _grid(self, count):
+        first = self._now() + self.period
+        for tick in range(count):
+            self._unserved.append(first + tick * self.period)
+            yield tick, self._unserved[-1]
 
     def acted(self):
         now = self._now()

@@ -1,19 +1,21 @@
 """What the child processes of these tests do."""
 
+import asyncio
 import contextlib
-import itertools
+import ctypes
 import logging
+import os
 import random
+import signal
 import sys
 import threading
 import time
-from collections import Counter
 
 from safe_external_env import EpisodeClosedError, PolicyClient, connect
 
-from ..support.envs import Rig
+from ..support.envs import Rig, obs
 from ..support.policies import COMMANDS, MIXED
-from .ends import READING, local_server, say
+from .ends import PATIENCE, READING, local_server, say
 
 LONGEST = 3600  # No child outlives this, whatever becomes of its parent.
 
@@ -50,39 +52,6 @@ def drive(address, mode, link_timeout):
 
     env = Rig(script, actions=COMMANDS, observations=MIXED, hook=hook)
     connect(env, address, inference_mode=mode, link_timeout=link_timeout)
-
-
-def churn(address, mode, link_timeout, seed, episodes, threads):
-    """Short episodes, in which each step has a reward of its own. Then, once told to, one more connection."""
-    hooks, rewards, tickets = Counter(), itertools.count(seed * 2**32), itertools.count()
-    made = [0] * threads
-
-    def work(thread):
-        chance = random.Random(f"{seed} {thread}")
-        while next(tickets) < episodes:
-            with contextlib.suppress(EpisodeClosedError, ZeroDivisionError), client.episode() as episode:
-                for _ in range(chance.randrange(1, 4)):
-                    episode.get_action(READING)
-                    episode.log_returns(next(rewards))
-                    made[thread] += 1
-                if chance.random() < 0.05:
-                    raise ZeroDivisionError
-                episode.end(READING)
-
-    with PolicyClient(
-        address, mode, link_timeout=link_timeout, on_episode_closed=lambda report: hooks.update([report.episode_id])
-    ) as client:
-        workers = [threading.Thread(target=work, args=(thread,), daemon=True) for thread in range(threads)]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join(LONGEST)
-        say(finished=True)
-        sys.stdin.readline()
-        with client.episode() as episode:
-            episode.end(None)
-    stats = client.episode_stats()
-    say(made=sum(made), hooks=[len(hooks), max(hooks.values())], **vars(stats))
 
 
 def turn_based(address, mode):
@@ -123,3 +92,88 @@ def ported(address):
     started = threading.Event()
     threading.Thread(target=work).start()
     started.wait()
+
+
+def worker_after_main(address):
+    """The client is built on the main thread, which ends while another still uses it."""
+
+    def work():
+        threading.main_thread().join()
+        say(actions=[int(client.get_action(episode, obs(t))) for t in range(5)])
+
+    client = PolicyClient(address, "remote", link_timeout=PATIENCE, on_episode_closed=say_hook)
+    episode = client.start_episode()
+    threading.Thread(target=work).start()
+
+
+def say_hook(report):
+    say(hook=report.outcome, error=str(report.error))
+
+
+def client_on_a_thread(address):
+    """The main thread builds the client, and never calls it."""
+
+    def drive():
+        client.get_action(client.start_episode(), obs(1))
+        say(moving=True)
+
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # In case the tests run under nohup.
+    client = PolicyClient(address, "remote", link_timeout=PATIENCE, on_episode_closed=say_hook)
+    threading.Thread(target=drive, daemon=True).start()
+    time.sleep(LONGEST)
+
+
+def terminated_in_mid_episode(address, steps):
+    """The signal comes while most steps are still on their way."""
+
+    def script(env):
+        with env.episode() as episode:
+            for t in range(steps):
+                episode.get_action(READING)
+                episode.log_returns(t)
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(LONGEST)
+
+    connect(Rig(script, actions=COMMANDS, observations=MIXED), address, link_timeout=PATIENCE)
+
+
+def forks(address, connected):
+    """Say what each call does in a forked child, and then go on in the parent."""
+    client = PolicyClient(address, "local", link_timeout=PATIENCE, on_episode_closed=say_hook)
+    episode = client.start_episode() if connected else "none"
+
+    async def start_as_a_task():
+        async with client.episode():
+            pass
+
+    calls = {
+        "start_episode": client.start_episode,
+        "episode": lambda: client.episode().__enter__(),
+        "async episode": lambda: asyncio.run(start_as_a_task()),
+        "get_action": lambda: client.get_action(episode, obs(1)),
+        "update_policy_weights": client.update_policy_weights,
+    }
+    if not (child := os.fork()):
+        signal.alarm(PATIENCE)
+        errors = {}
+        for name, call in calls.items():
+            try:
+                call()
+            except Exception as error:
+                errors[name] = type(error).__name__
+        client.close()
+        say(**errors)
+        return  # The usual way out, with its exit handlers.
+    say(status=os.waitpid(child, 0)[1])
+    say(action=int(client.get_action(episode if connected else client.start_episode(), obs(7))))
+
+
+def holds_the_gil(address, link_timeout):
+    with PolicyClient(address, "remote", link_timeout=link_timeout) as client:
+        episode = client.start_episode()
+        ctypes.PyDLL(None).usleep(int(2e6 * link_timeout))
+        try:
+            while True:
+                client.get_action(episode, obs(1))
+        except ConnectionError as error:
+            say(error=str(error))

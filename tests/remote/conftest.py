@@ -1,8 +1,9 @@
-import socket
 import ssl
 from types import SimpleNamespace
 
 import pytest
+
+from .ends import reserved_port
 
 
 @pytest.fixture(scope="session")
@@ -14,19 +15,13 @@ def certificates():
     return SimpleNamespace(server=server, client=client)
 
 
-def _port():
-    """Held but not listened at, so that only the server under test can take it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
 @pytest.fixture
 def port():
-    yield from _port()
+    with reserved_port() as port:
+        yield port
 
 
 @pytest.fixture
 def other_port():
-    yield from _port()
+    with reserved_port() as port:
+        yield port

@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -95,6 +96,15 @@ def local_server(mode="local", on_step=None, **options):
     return answering(Server(COMMANDS, MIXED, **options), lambda step: {SOLO: COMMAND}, None, snapshot, on_step)
 
 
+@contextlib.contextmanager
+def reserved_port():
+    """Held but not listened at, so that only the server under test can take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def say(**facts):
     """From a child, to its ``hear``."""
     sys.__stdout__.write(json.dumps(facts) + "\n")
@@ -102,12 +112,16 @@ def say(**facts):
 
 
 class Child:
-    """Runs a function of ``children``."""
+    """Runs a function of ``module``, with the library that is in the folder ``library``."""
+
+    module = "tests.remote.children"
+    library = ROOT
 
     def __init__(self, function, *args, **kwargs):
         code = (
-            "import json, sys; sys.modules.update(ray=None, torch=None); from tests.remote import children; "
-            f"args, kwargs = json.loads(sys.argv[1]); children.{function}(*args, **kwargs)"
+            f"import json, sys; sys.modules.update(ray=None, torch=None); sys.path.insert(0, {str(self.library)!r}); "
+            f"import {self.module} as module; args, kwargs = json.loads(sys.argv[1]); "
+            f"module.{function}(*args, **kwargs)"
         )
         command = [sys.executable, "-c", code, json.dumps([args, kwargs])]
         self.process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -123,6 +137,10 @@ class Child:
     def heard(self):
         """What it has said so far."""
         return [facts for facts in (self._lines.get() for _ in range(self._lines.qsize())) if facts]
+
+    def tell(self, line=""):
+        """Give it the line that it is waiting for."""
+        print(line, file=self.process.stdin, flush=True)
 
     def signal(self, name):
         os.kill(self.process.pid, getattr(signal, name))

@@ -41,12 +41,12 @@ class Proxy:
             with contextlib.suppress(OSError, asyncio.CancelledError):
                 far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
                 writers.append(far_writer)
-                await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
+                await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
         finally:
             for each in writers:
                 each.transport.abort()
 
-    async def _pump(self, reader, writer):
+    async def _copy(self, reader, writer):
         chance, chunks, deaf = random.Random(self._seeds.random()), asyncio.Queue(), False
 
         async def read():

@@ -1,4 +1,4 @@
-"""The operation by which a start on the client waits for the server's consent."""
+"""How a start on the client waits until the server has started the episode too."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import copy
 from typing import Callable
 
 from ...core.clock import Clock
-from ...core.hooks import HOOK_GRACE
 from ...core.records import Record
 from ...core.waiting import Waker
 
 
 class Admission:
-    """The server times the wait for a slot. The deadline here is for a server that is away, or does not answer.
+    """An operation, for ``Capabilities.admit``. The driver's thread waits for it, and the link's loop settles it.
+
+    The server times the wait for a slot, and answers with its own error. The deadline here is only for a server that
+    is away, or does not answer.
 
     Args:
-        post: Hands it to the link.
-        give_up: At the deadline, the error to raise; or, if patient, None to wait for an answer that is due.
+        send: Hands this start to the link's loop.
+        is_connected: Whether there is a server that could still answer.
+        too_late: Makes the error for a start that got no answer in time.
+        grace: How many seconds past the timeout a connected server may take to answer.
     """
 
     def __init__(
@@ -24,42 +28,51 @@ class Admission:
         record: Record,
         timeout: float | None,
         clock: Clock,
-        post: Callable[[Admission], object],
-        give_up: Callable[[bool], BaseException | None],
-        link_timeout: float,
+        *,
+        send: Callable[[Admission], object],
+        is_connected: Callable[[], bool],
+        too_late: Callable[[], BaseException],
+        grace: float,
     ) -> None:
         self.record = record
-        self.deadline = self._until = None if timeout is None else clock.now() + timeout
-        self._clock, self._post, self._give_up = clock, post, give_up
-        self._grace = link_timeout + HOOK_GRACE
+        self._timeout_ends = None if timeout is None else clock.now() + timeout
+        self.deadline = self._timeout_ends
+        self._clock = clock
+        self._send = send
+        self._is_connected = is_connected
+        self._too_late = too_late
+        self._grace = grace
         self._waker: Waker = lambda: None
         self._settled = False
         self._error: BaseException | None = None
 
     def time_left(self) -> float | None:
-        return None if self._until is None else max(self._until - self._clock.now(), 0.0)
+        """Of the start's own timeout."""
+        return None if self._timeout_ends is None else max(self._timeout_ends - self._clock.now(), 0.0)
 
     def settle(self, error: BaseException | None) -> None:
+        """Let the start go on, or have it raise ``error``. Only the first call counts."""
         if not self._settled:
-            self._error, self._settled = error, True
+            self._error = error
+            self._settled = True
             self._waker()
 
     def submit(self, waker: Waker) -> bool:
         self._waker = waker
-        self._post(self)
+        self._send(self)
         return self.poll()
 
     def poll(self) -> bool:
         if self._settled:
             if self._error is not None:
-                raise copy.copy(self._error)  # Several threads may be given the one error.
+                raise copy.copy(self._error)  # Several threads may have been given this one error.
             return True
         if self.deadline is not None and self._clock.now() >= self.deadline:
-            error = self._give_up(self.deadline == self._until)
-            if error is not None:
-                raise error
+            had_grace = self.deadline != self._timeout_ends
+            if had_grace or not self._is_connected():
+                raise self._too_late()
             self.deadline += self._grace
         return False
 
     def cancel(self, error: BaseException) -> None:
-        """The core tells the link of an episode that did not open."""
+        """Nothing to undo: the core calls ``start_failed`` on its listeners, and the relay then tells the server."""

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
-import atexit
-import concurrent.futures
-import threading
 import time
+import weakref
 from collections.abc import Mapping
+from functools import cached_property, partial
 from ssl import SSLContext
 from typing import Any, Callable, Literal
 
 from ... import arguments
-from ...core import messages
+from ...core.clock import wait_for_event
 from ...core.reports import EpisodeReport, EpisodeStats
-from ...env import SafeExternalEnv
 from ...episode import AsyncEpisode, Episode
-from ...errors import EpisodeClosedError, LinkError, UnsupportedError
-from ...multi_agent_env import SafeExternalMultiAgentEnv
-from ...parts import port_of
-from ...port import Port
-from ...values.space_codec import build, describe, same
+from ...errors import UnsupportedError
+from ...parts import port_of, record_to
+from ...port import Port, episode_not_found
+from ...process.shutdown import DRAIN_AT_EXIT
 from ..wire import Message
-from .dialer import Dialer
-from .link import DRAIN_WAIT, Link
-
-_HURRIED_DRAIN = 1.0
+from .dialer import Dialer, DismissedError
+from .link import DRAIN_WAIT, Link, LinkOptions
+from .welcome import build_env
 
 
 def connect(
@@ -37,50 +32,64 @@ def connect(
     ssl: SSLContext | None = None,
     link_timeout: float = 2.0,
     episodes: int | None = None,
+    name: str | None = None,
+    record: Any = None,
 ) -> EpisodeStats:
-    """Run the env's ``run()`` for the ``PolicyServer`` at ``address``, and close the env by every route.
+    """Run the env's ``run()`` for the ``PolicyServer`` at ``address``, and close the env whatever happens.
+
+    It returns when ``run()`` does, or when a server with ``dismiss_clients`` closes.
 
     Args:
         inference_mode: ``"remote"`` asks the server for each action. ``"local"`` runs its policy here.
         link_timeout: Seconds of silence after which both ends abort the open episodes.
-        episodes: Return when so many have closed. None goes on until ``run()`` returns.
+        episodes: Also return when so many have closed.
+        name: The rig's, in the server's status and log, in recordings, and for a pause.
+        record: A folder, or a ``Recorder``, for every step of this env.
 
     Raises:
         LinkError: The server refused the connection, or has other spaces than the env.
+        EnvClosedError: The env has been run before.
         Exception: Whatever ``run()`` raised.
     """
-    port, dialer = port_of(env), Dialer(address, token, ssl, link_timeout)
-    local, episodes = _is_local(inference_mode), arguments.limit(episodes, "episodes")
+    port = port_of(env)
+    dialer = Dialer(address, token, ssl, link_timeout)
+    options = LinkOptions(
+        arguments.rig_name(name), _is_local(inference_mode), episodes=arguments.limit(episodes, "episodes")
+    )
+    port.refuse_if_closed()
     if env.ident is not None or port.stats().started:
         raise UnsupportedError("The env has been started, and the server knows nothing of that. Leave it to connect().")
-    link = Link(dialer, port, lambda welcome: _fitting(port, welcome), local=local, episodes=episodes)
+    record_to(env, record)
+    link = Link(dialer, options, port)
 
     def serve() -> None:
-        link.attached.result()
         port.begin()
-        link.finished.wait()
-        if link.failure is not None:
+        wait_for_event(link.finished)
+        if link.failure is not None and not isinstance(link.failure, DismissedError):
             raise link.failure
 
-    patience = _HURRIED_DRAIN
+    patience = DRAIN_AT_EXIT  # After Ctrl-C or an error, nobody wants to wait long.
     try:
         port.run_to_end(serve)
         patience = DRAIN_WAIT
     finally:
-        link.close(patience)
+        link.hang_up(patience)
     return port.stats()
 
 
 class PolicyClient:
     """RLlib's client, for a ``PolicyServer``. It connects in the background, and any thread may call it.
 
-    Its methods are those of ``SafeExternalEnv``, or of the multi-agent class if the server is one.
+    Its methods are those of ``SafeExternalEnv``, or of the multi-agent class if the server is one. If ``close`` is
+    never called, it closes when nothing refers to it any more, or when the program ends.
 
     Args:
-        update_interval: None or 0 keeps the weights until ``update_policy_weights``. Otherwise each version is
+        update_interval: None, False or 0 keeps the weights until ``update_policy_weights``. Otherwise each version is
             taken as it comes.
         session: Not used.
         on_episode_closed: Makes the device safe. It is given the ``EpisodeReport`` of each episode, once.
+        name: The rig's, in the server's status and log, in recordings, and for a pause.
+        record: A folder, or a ``Recorder``, for every step of this client.
     """
 
     def __init__(
@@ -94,16 +103,53 @@ class PolicyClient:
         ssl: SSLContext | None = None,
         link_timeout: float = 2.0,
         on_episode_closed: Callable[[EpisodeReport], object] | None = None,
+        name: str | None = None,
+        record: Any = None,
     ) -> None:
-        dialer, local = Dialer(address, token, ssl, link_timeout), _is_local(inference_mode)
-        follow = bool(arguments.seconds(update_interval, "update_interval", may_be_zero=True))
+        dialer = Dialer(address, token, ssl, link_timeout)
+        options = LinkOptions(arguments.rig_name(name), _is_local(inference_mode), _follows(update_interval))
         if on_episode_closed is not None and not callable(on_episode_closed):
             raise TypeError(f"on_episode_closed must be a function of a report, but it is {on_episode_closed!r}.")
+        if record is not None:  # There is no env until the server has told its spaces, but a bad folder raises here.
+            from ... import recording
+
+            record = recording.prepare(record)
         self.address = address
-        self.__hook, self.__name, self.__keeper = on_episode_closed, dialer.name, threading.current_thread()
-        self.__env: Any = None  # Built when the server has told its spaces.
-        self.__link = Link(dialer, None, self.__accept, local=local, follow=follow)
-        atexit.register(self.__close, _HURRIED_DRAIN)  # RLlib's client has no close(), so ported code calls none.
+        self.__local = options.local
+        self.__update_interval = update_interval
+        self.__session = session
+        # The link must not refer to this object, or its thread would keep a client alive that the program has dropped.
+        self.__link = Link(dialer, options, partial(_build_client_env, on_episode_closed, record))
+        weakref.finalize(self, self.__link.hang_up_later).atexit = False
+
+    # RLlib's client has these attributes. They are not set in the constructor, nor plain properties, since a subclass
+    # may use the same names for things of its own.
+
+    @cached_property
+    def local(self) -> bool:
+        return self.__local
+
+    @cached_property
+    def update_interval(self) -> float | None:
+        return self.__update_interval
+
+    @cached_property
+    def session(self) -> object:
+        return self.__session
+
+    @cached_property
+    def env(self) -> Any:
+        raise AttributeError(
+            "This PolicyClient has no `env`. Call its own start_episode(), get_action() and the rest; or, to run an "
+            "env class of yours, use connect(env, address)."
+        )
+
+    @cached_property
+    def rollout_worker(self) -> Any:
+        raise AttributeError(
+            "This PolicyClient has no `rollout_worker`, since it runs the policy without Ray. To fetch weights, call "
+            "update_policy_weights(). To get the policy itself, use export_policy() in the trainer and load_policy()."
+        )
 
     def episode(
         self,
@@ -112,14 +158,17 @@ class PolicyClient:
         *,
         timeout: float | None = None,
         explore: bool = True,
-    ) -> _ClientEpisode:
+    ) -> ClientEpisodeBlock:
         """An episode for a ``with`` or ``async with`` block, which starts it and cannot leave it open."""
 
-        def make(timeout: float | None) -> Episode:
-            return self.__env.episode(episode_id, training_enabled, timeout=timeout, explore=explore)  # type: ignore[no-any-return]
+        def make(time_left: float | None) -> Episode:
+            # Through ``self``, so that the block keeps the client alive.
+            episode: Episode = self.__env_of(episode_id).episode(
+                episode_id, training_enabled, timeout=time_left, explore=explore
+            )
+            return episode
 
-        timeout = arguments.seconds(timeout, "timeout", may_be_zero=True)
-        return _ClientEpisode(self.__link.attached, self.__wait_for_env, make, timeout)
+        return ClientEpisodeBlock(self.__link, make, arguments.seconds(timeout, "timeout", may_be_zero=True))
 
     def start_episode(
         self,
@@ -132,10 +181,15 @@ class PolicyClient:
         """Open an episode, and return its id. Waits for the server and for a slot, up to ``timeout``.
 
         Raises:
-            LinkError: The server refused the connection, or could not be reached in time.
+            LinkError: The server refused the connection, dismissed its clients, or could not be reached in time.
         """
-        timeout = self.__wait_for_env(arguments.seconds(timeout, "timeout", may_be_zero=True))
-        return self.__env.start_episode(episode_id, training_enabled, timeout=timeout, explore=explore)  # type: ignore[no-any-return]
+        timeout = arguments.seconds(timeout, "timeout", may_be_zero=True)
+        began = time.monotonic()
+        env = self.__link.wait_until_ready(timeout).env
+        started: str = env.start_episode(
+            episode_id, training_enabled, timeout=_time_left(timeout, began), explore=explore
+        )
+        return started
 
     def get_action(
         self, episode_id: Any, observation: Any, *, timeout: float | None = None, fallback: Any = None
@@ -172,14 +226,19 @@ class PolicyClient:
 
     def episode_stats(self) -> EpisodeStats:
         """The counts of this client's own episodes."""
-        if self.__env is None:
-            return EpisodeStats(*[0] * len(EpisodeStats.__dataclass_fields__))
-        return self.__env.episode_stats()  # type: ignore[no-any-return]
+        port = self.__link.port
+        if port is None:
+            return EpisodeStats(
+                started=0, open=0, ended=0, aborted=0, reaped=0, evicted=0, rejected=0, waiting=0, unread_steps=0
+            )
+        return port.stats()
 
     def close(self) -> None:
-        """Abort the open episodes, wait for their hooks, deliver the last steps, and hang up."""
-        atexit.unregister(self.__close)
-        self.__close(DRAIN_WAIT)
+        """Abort the open episodes, wait for their hooks, deliver the last steps, and hang up.
+
+        On the loop of an async hook it returns at once, and all that happens in the background.
+        """
+        self.__link.hang_up(DRAIN_WAIT)
 
     def __enter__(self) -> PolicyClient:
         return self
@@ -187,59 +246,29 @@ class PolicyClient:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __close(self, patience: float) -> None:
-        env = self.__env
-        try:
-            if env is not None:
-                env.close()
-        finally:
-            self.__link.close(patience if env else 0.0)
-        if self.__env is not env:  # The first welcome came in between.
-            self.__env.close()
-
-    def __accept(self, welcome: Message) -> Port:
-        if self.__env is None:
-            spaces = [welcome[name] and build(welcome[name]) for name in ("action_space", "observation_space")]
-            kind = SafeExternalMultiAgentEnv if welcome["multi_agent"] else SafeExternalEnv
-            env = kind(spaces[0], spaces[1], idle_timeout=welcome["idle_timeout"])
-            if self.__hook is not None:
-                env.on_episode_closed = self.__hook  # type: ignore[assignment, method-assign]
-            env._safe_external_env.supervisor.keeper = self.__keeper
-            self.__env = env
-        return _fitting(port_of(self.__env), welcome)
-
-    def __wait_for_env(self, timeout: float | None, waited: float = 0.0) -> float | None:
-        """Returns what is left of ``timeout``."""
-        began = time.monotonic() - waited
-        try:
-            self.__link.attached.result(None if timeout is None else max(timeout - waited, 0.0))
-        except concurrent.futures.TimeoutError:
-            raise LinkError(
-                f"The server at {self.__name} could not be reached in time: {self.__link.trouble}. See that the "
-                "trainer runs, or pass a longer timeout."
-            ) from None
-        return None if timeout is None else max(timeout - (time.monotonic() - began), 0.0)
-
     def __env_of(self, episode_id: object) -> Any:
-        if self.__env is None:
-            raise EpisodeClosedError(messages.not_found(episode_id))
-        return self.__env
+        self.__link.refuse_if_forked()
+        if self.__link.port is None:
+            raise episode_not_found(episode_id)
+        return self.__link.port.env
 
 
-class _ClientEpisode:
-    """An ``Episode`` whose env may not exist until the block is entered."""
+class ClientEpisodeBlock:
+    """What ``PolicyClient.episode`` returns. On entry it waits for the server, without which there is no env.
 
-    def __init__(
-        self,
-        attached: concurrent.futures.Future[Port],
-        wait_for_env: Callable[[float | None, float], float | None],
-        make: Callable[[float | None], Episode],
-        timeout: float | None,
-    ) -> None:
-        self._attached, self._wait_for_env, self._make, self._timeout = attached, wait_for_env, make, timeout
+    Args:
+        make: Given what is left of ``timeout``, returns the env's own ``Episode``.
+    """
+
+    def __init__(self, link: Link, make: Callable[[float | None], Episode], timeout: float | None) -> None:
+        self._link = link
+        self._make = make
+        self._timeout = timeout
 
     def __enter__(self) -> Episode:
-        self._episode = self._make(self._wait_for_env(self._timeout, 0.0))
+        began = time.monotonic()
+        self._link.wait_until_ready(self._timeout)
+        self._episode = self._make(_time_left(self._timeout, began))
         return self._episode.__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -247,13 +276,22 @@ class _ClientEpisode:
 
     async def __aenter__(self) -> AsyncEpisode:
         began = time.monotonic()
-        while not self._attached.done() and (self._timeout is None or time.monotonic() - began < self._timeout):
-            await asyncio.sleep(0.01)
-        self._episode = self._make(self._wait_for_env(self._timeout, time.monotonic() - began))
+        await self._link.await_ready(self._timeout)
+        self._episode = self._make(_time_left(self._timeout, began))
         return await self._episode.__aenter__()
 
     async def __aexit__(self, *error: Any) -> None:
         await self._episode.__aexit__(*error)
+
+
+def _build_client_env(hook: Callable[[EpisodeReport], object] | None, record: object, welcome: Message) -> Port:
+    env = build_env(welcome)
+    if hook is not None:
+        env.on_episode_closed = hook  # type: ignore[assignment, method-assign]
+    record_to(env, record)
+    port = port_of(env)
+    port.outlive_main_thread()
+    return port
 
 
 def _is_local(inference_mode: object) -> bool:
@@ -262,22 +300,11 @@ def _is_local(inference_mode: object) -> bool:
     return inference_mode == "local"
 
 
-def _fitting(port: Port, welcome: Message) -> Port:
-    schema = port.schema
-    if schema.multi_agent != welcome["multi_agent"]:
-        own, needed = (
-            ("several agents", "MultiAgentPolicyServer") if schema.multi_agent else ("one agent", "PolicyServer")
-        )
-        raise LinkError(f"The env has {own}, but the server does not. Give the trainer a {needed}.")
-    for name, space in (("observation_space", schema.observation.space), ("action_space", schema.action.space)):
-        if not same(describe(space), welcome[name]):
-            raise LinkError(
-                f"The env's {name} is {space}, but the server's is {welcome[name] and build(welcome[name])}. Give "
-                "both the same."
-            )
-    if port.realtime and not welcome["realtime"]:
-        raise UnsupportedError(
-            "The env has realtime=True, but the server makes its clients wait for the learner. Give the "
-            "PolicyServer realtime=True too."
-        )
-    return port
+def _follows(update_interval: object) -> bool:
+    if isinstance(update_interval, bool):  # RLlib's client takes False for None.
+        return update_interval
+    return bool(arguments.seconds(update_interval, "update_interval", may_be_zero=True))
+
+
+def _time_left(timeout: float | None, began: float) -> float | None:
+    return None if timeout is None else max(timeout - (time.monotonic() - began), 0.0)

@@ -1,200 +1,313 @@
-"""A client's thread: it connects, connects again, and at the end sends what is left."""
+"""A client's link: it connects, connects again after each loss, and at the end sends what is left."""
 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
+import copy
 import random
 import secrets
 import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Callable
+from typing import Callable
 
-from ...core import messages
+from ...core.clock import wait_for_event
 from ...core.notices import logger
+from ...core.threads import start_thread
 from ...errors import LinkError
-from ...port import Port
+from ...port import Port, env_closed, forked
+from ...process import shutdown
 from ..wire import Message
-from .dialer import Connection, Dialer
+from .dialer import ClientConnection, Dialer, DismissedError
+from .link_thread import LinkThread
+from .local import LocalPolicy
 from .relay import Relay
+from .welcome import check_env
 
-DRAIN_WAIT = 10.0  # How long a closing client waits for the server to take its last steps.
-_RETRY = (0.05, 1.0)
+DRAIN_WAIT = 10.0  # How long a client that closes normally waits for the server to take its last steps.
+WARN_EVERY = 60.0  # While the server is away.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # Between attempts to connect.
+_DISCONNECT_WAIT = 5.0
 
 
-class _Errands(concurrent.futures.ThreadPoolExecutor):
-    """A daemon thread for each job. A pool takes none once the main thread has returned, and holds up the exit."""
-
-    def submit(self, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
-        def run() -> None:
-            try:
-                future.set_result(job(*args, **kwargs))
-            except Exception as error:
-                future.set_exception(error)
-
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()
-        threading.Thread(target=run, name="safe_external_env errand", daemon=True).start()
-        return future
+@dataclass(frozen=True)
+class LinkOptions:
+    name: str | None  # The rig's.
+    local: bool  # Actions are decided here, from the server's snapshots.
+    follows: bool = True  # Each new snapshot is taken as it comes.
+    episodes: int | None = None  # The env stops when so many have closed.
 
 
 class Link:
-    """The link never outlives a fault of its own with an episode open.
+    """Any thread may call the public methods. The rest runs on the link's own loop.
 
     Args:
-        port: The env's, if it exists before the server has told its spaces.
-        accept: Given each welcome, raises if the env does not fit that server, and returns its port.
+        env: The port of the env that ``connect`` runs; or a function that builds an env from the first welcome.
+
+    Attributes:
+        port: The env's, once there is one.
+        finished: Set when the env has stopped, or the link has failed.
+        failure: What ended the link for good. Open episodes are aborted with it, and starts raise it.
     """
 
-    def __init__(
-        self,
-        dialer: Dialer,
-        port: Port | None,
-        accept: Callable[[Message], Port],
-        *,
-        local: bool,
-        follow: bool = True,
-        episodes: int | None = None,
-    ) -> None:
-        self.attached: concurrent.futures.Future[Port] = concurrent.futures.Future()
-        self.attached.set_running_or_notify_cancel()  # So that no one waiter can cancel it.
-        self.finished = threading.Event()  # The env has stopped, or the link has failed.
+    def __init__(self, dialer: Dialer, options: LinkOptions, env: Port | Callable[[Message], Port]) -> None:
+        self.port: Port | None = None
+        self.finished = threading.Event()
         self.failure: BaseException | None = None
-        self.trouble = "it has not answered yet"
-        self._dialer, self._port, self._accept = dialer, port, accept
-        self._make_relay = partial(Relay, dialer=dialer, local=local, follow=follow, episodes=episodes)
+        self._dialer = dialer
+        self._options = options
+        self._env = env
         self._relay: Relay | None = None
-        self._client = secrets.token_hex(16)
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(_Errands())
-        self._closing: asyncio.Future[float] = self._loop.create_future()  # With the patience for last steps.
-        self._thread = threading.Thread(target=self._run, name="safe_external_env link", daemon=True)
-        self._thread.start()
+        self._client_id = secrets.token_hex(16)
+        self._ready = False  # Episodes can start, or ``failure`` says why they never will.
+        self._hanging_up = False
+        self._forked = False
+        self._on_ready: set[Callable[[], object]] = set()
+        self._updates: set[threading.Event] = set()  # One for each call of ``update_policy`` that is waiting.
+        self._ended = threading.Event()
+        self._thread = LinkThread()
+        self._loop = self._thread.loop
+        self._drain_begun: asyncio.Future[None] = self._loop.create_future()
+        self._drain_overdue: asyncio.Future[None] = self._loop.create_future()
+        if isinstance(env, Port):
+            self._attach(env)
+        shutdown.watch_client(self)
+        self._thread.start(self._run())
+
+    # Waiting for the first connection
+
+    def wait_until_ready(self, timeout: float | None) -> Port:
+        """The env's port. Raises ``LinkError`` if the server refused the connection, or was not reached in time."""
+        self.refuse_if_forked()
+        if not self._ready:
+            ready = threading.Event()
+            with self._calling_when_ready(ready.set):
+                wait_for_event(ready, timeout)
+        if not self._ready:
+            raise LinkError(
+                f"The server at {self._dialer.name} could not be reached in time: {self._dialer.trouble}. See that "
+                "the trainer runs, or pass a longer timeout."
+            )
+        if self.port is None:
+            assert self.failure is not None
+            raise copy.copy(self.failure)  # Each thread needs an error of its own, for its traceback.
+        return self.port
+
+    async def await_ready(self, timeout: float | None) -> Port:
+        """As ``wait_until_ready``, for a task on any loop."""
+        self.refuse_if_forked()
+        if not self._ready:
+            loop = asyncio.get_running_loop()
+            ready = loop.create_future()
+
+            def wake() -> None:
+                with contextlib.suppress(RuntimeError):  # That loop has closed.
+                    loop.call_soon_threadsafe(_finish, ready)
+
+            with self._calling_when_ready(wake):
+                await asyncio.wait([ready], timeout=timeout)
+        return self.wait_until_ready(0)
+
+    @contextlib.contextmanager
+    def _calling_when_ready(self, callback: Callable[[], object]) -> Iterator[None]:
+        self._on_ready.add(callback)
+        try:
+            if self._ready:  # It became so just before the callback was added.
+                callback()
+            yield
+        finally:
+            self._on_ready.discard(callback)
+
+    def _become_ready(self) -> None:
+        self._ready = True
+        for callback in list(self._on_ready):
+            callback()
+
+    # Weights
 
     def update_policy(self) -> None:
-        async def update() -> None:
+        """Return when the server's present snapshot is in use; or at once, if there is none to be had."""
+        self.refuse_if_forked()
+        updated = threading.Event()
+        self._updates.add(updated)  # Before the check, so that a link that ends after it still sets the event.
+        try:
+            if self._hanging_up:
+                raise env_closed()
+            self._thread.call_soon(self._ask_for_update, updated)
+            wait_for_event(updated)
+        finally:
+            self._updates.discard(updated)
+
+    def _ask_for_update(self, updated: threading.Event) -> None:
+        if self._relay is None or self._relay.local is None:
+            updated.set()
+        else:
+            self._relay.local.update(updated.set)
+
+    # Closing
+
+    def hang_up(self, patience: float) -> None:
+        """Close the env, send its last steps for up to ``patience`` seconds, and disconnect.
+
+        It waits for all that, unless the env had to leave its own close to another thread. It does so when this
+        thread is in a hook, or runs the loop that an async hook needs.
+        """
+        if self._forked:
+            return
+        self._hanging_up = True
+        relay = self._relay
+        try:
+            if relay is not None and not relay.events.hooks_finished.is_set():
+                relay.port.close()
+        finally:
+            self._thread.call_soon(self._begin_drain, patience)
+        if relay is None or relay.events.hooks_finished.is_set():
+            if wait_for_event(self._ended, patience + _DISCONNECT_WAIT):
+                self._thread.join(_DISCONNECT_WAIT)
+            shutdown.forget_client(self)  # The link's thread does so too, but only the main one can free the signals.
+
+    def hang_up_later(self) -> None:
+        """For a finalizer, which may have interrupted code that holds any lock."""
+        if not (self._forked or self._hanging_up):
+            self._thread.call_soon(start_thread, partial(self.hang_up, DRAIN_WAIT), "close")
+
+    def disown(self) -> None:
+        """In a forked child, which has no copy of the link's thread."""
+        self._forked = True
+
+    def refuse_if_forked(self) -> None:
+        if self._forked:
+            raise forked()
+
+    def _begin_drain(self, patience: float) -> None:
+        """Of several calls, the one whose patience ends first counts."""
+        _finish(self._drain_begun)
+        self._loop.call_later(patience, _finish, self._drain_overdue)
+
+    # The link's life
+
+    async def _run(self) -> None:
+        self._loop.set_exception_handler(self._fail_at_a_bug)
+        try:
+            connecting = asyncio.ensure_future(self._keep_connected())
+            await self._drain_begun
             relay = self._relay
-            if relay is not None and relay.local is not None and relay.connection is not None:
-                await relay.local.update(relay.connection)
-
-        if self._closing.done():
-            raise messages.env_closed()
-        with contextlib.suppress(concurrent.futures.CancelledError):
-            asyncio.run_coroutine_threadsafe(update(), self._loop).result()
-
-    def close(self, patience: float = DRAIN_WAIT) -> None:
-        """Once the env is closed: deliver its last steps, and hang up."""
-
-        def ask() -> None:
-            if not self._closing.done():
-                self._closing.set_result(patience)
-
-        with contextlib.suppress(RuntimeError):  # The loop is closed already.
-            self._loop.call_soon_threadsafe(ask)
-        self._thread.join(patience + DRAIN_WAIT)
-
-    def _run(self) -> None:
-        loop = self._loop
-        with contextlib.closing(loop):
-            loop.run_until_complete(self._live())
-            while tasks := asyncio.all_tasks(loop):
-                for task in tasks:
-                    task.cancel()
-                loop.run_until_complete(asyncio.wait(tasks))
-
-    async def _live(self) -> None:
-        self._loop.set_exception_handler(lambda _, context: self._on_fault(context))
-        dialing = asyncio.ensure_future(self._keep_connected())
-        patience = await self._closing
-        relay, give_up = self._relay, self._loop.time() + patience
-        while relay and relay.connection and self._loop.time() < give_up:
-            if relay.stopped.is_set() and relay.idle:
-                break
-            await asyncio.sleep(0.002)
-        before = relay.port.stats().lost_steps if relay else 0
-        while dialing.cancel():  # Before Python 3.12, wait_for can swallow a cancellation.
-            await asyncio.wait([dialing], timeout=0.1)
-        self._fail(messages.env_closed())
-        if relay and relay.port.stats().lost_steps > before:
-            lost = relay.port.stats().lost_steps - before
-            logger.warning("The client closed with %d steps that the server had not taken.", lost)
+            if relay is not None:
+                await asyncio.wait([relay.drained, self._drain_overdue], return_when=asyncio.FIRST_COMPLETED)
+            while connecting.cancel():  # Before Python 3.12, wait_for can swallow a cancellation.
+                await asyncio.wait([connecting], timeout=0.1)
+            self._fail(env_closed())
+            if relay is not None and relay.unreported:
+                logger.warning("The client closed with %d steps that the server had not taken.", relay.unreported)
+        finally:
+            for updated in list(self._updates):
+                updated.set()
+            shutdown.forget_client(self)
+            self._ended.set()
 
     async def _keep_connected(self) -> None:
-        pause, warned = _RETRY[0], False
+        warn_at = self._loop.time()
         try:
-            if self._port is not None:
-                self._attach(self._port)
             while self.failure is None:
-                steps, lost = (self._relay.steps, self._relay.unreported) if self._relay else (0, 0)
-                try:
-                    connection = await self._dialer.dial(
-                        {"client": self._client, "steps": steps, "settled": steps - lost}
-                    )
-                except LinkError:
-                    raise
-                except OSError as error:
-                    self.trouble = str(error)
-                    if self._relay:
-                        self._relay.trouble = self.trouble
-                    if not warned:
-                        logger.warning("Waiting for the server at %s: %s", self._dialer.name, error)
-                else:
-                    await self._use(connection)
-                    pause = _RETRY[0]
-                warned = True
-                await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
-                pause = min(2 * pause, _RETRY[1])
+                await self._use(await self._connect(warn_at))
+                warn_at = self._loop.time() + WARN_EVERY  # The loss itself has just been logged.
+                await asyncio.sleep(_jittered(_FIRST_PAUSE))
         except Exception as error:
             self._fail(error)
 
-    async def _use(self, connection: Connection) -> None:
-        lost, helpers = self._loop.create_future(), []
+    async def _connect(self, warn_at: float) -> ClientConnection:
+        """Try until the server is there. From ``warn_at`` on, say now and then that it is not."""
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                return await self._dialer.dial(self._hello())
+            except LinkError:
+                raise
+            except OSError as error:
+                self._dialer.trouble = str(error)
+            if self._loop.time() >= warn_at:
+                warn_at = self._loop.time() + WARN_EVERY
+                logger.warning("Waiting for the server at %s: %s", self._dialer.name, self._dialer.trouble)
+            await asyncio.sleep(_jittered(pause))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _hello(self) -> Message:
+        steps, unreported = (0, 0) if self._relay is None else (self._relay.steps, self._relay.unreported)
+        return {
+            "client": self._client_id,
+            "name": self._options.name,
+            "inference_mode": "local" if self._options.local else "remote",
+            "confirms_safe": True,
+            "steps": steps,
+            "settled": steps - unreported,
+        }
+
+    async def _use(self, connection: ClientConnection) -> None:
+        """Return when the connection is lost. Raise if another would not help."""
+        lost: asyncio.Future[None] = self._loop.create_future()
+        tasks: list[asyncio.Future[None]] = []
         try:
-            port = self._accept(connection.welcome)
-            relay = self._relay or self._attach(port)
-
-            def on_lost() -> None:
-                relay.lost(connection.reason)  # At once: the hooks wait for nothing else.
-                if not lost.done():
-                    lost.set_result(None)
-
-            connection.on_message, connection.on_lost = relay.receive, on_lost
-            if relay.local is not None and not connection.ended:
-                helpers.append(asyncio.ensure_future(relay.local.follow(connection)))
-                await asyncio.wait([relay.local.update(connection), lost], return_when=asyncio.FIRST_COMPLETED)
+            relay = self._relay or self._build_env(connection.welcome)
+            check_env(relay.port, connection.welcome)
+            logger.info("Connected to the server at %s.", self._dialer.name)
+            connection.on_message = relay.receive
+            connection.on_lost = partial(self._lose, relay, connection, lost)
+            if relay.local is not None and not connection.ended:  # The first episode should not be a remote one.
+                updated = self._loop.create_future()
+                tasks.append(relay.local.follow(connection))
+                relay.local.update(partial(_finish, updated))
+                await asyncio.wait([updated, lost], return_when=asyncio.FIRST_COMPLETED)
             if not connection.ended:
                 if connection.welcome["idle_timeout"]:
-                    helpers.append(asyncio.ensure_future(_keep_alive(relay, connection.welcome["idle_timeout"] / 4)))
+                    tasks.append(asyncio.ensure_future(_keep_alive(relay, connection.welcome["idle_timeout"] / 4)))
                 relay.connected(connection)
-                self._announce(port)
-                done, _ = await asyncio.wait([lost, *helpers], return_when=asyncio.FIRST_COMPLETED)
-                done.pop().result()
+                self._become_ready()
+                done, _ = await asyncio.wait([lost, *tasks], return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()  # Raises what a task raised.
         finally:
-            for helper in helpers:
-                helper.cancel()
+            for task in tasks:
+                task.cancel()
             connection.close("the client closed")
             connection.transport.abort()
-            await asyncio.wait([connection.gone, *helpers])
+            await asyncio.wait([connection.gone, *tasks])
         if connection.refusal:
             raise connection.refusal
-        text = f"The link to the server at {self._dialer.name} is lost: {connection.reason}."
-        port.notices.rationed("link", f"{text} Open episodes are aborted, and a start waits for it to come back.")
+        if not self._hanging_up:
+            text = f"{self._loss(connection)} Open episodes are aborted, and a start waits for it to come back."
+            relay.port.notices.rationed("link", text)
 
-    def _attach(self, port: Port) -> Relay:
-        relay = self._relay = self._make_relay(port)
-        port.attach(relay.capabilities)
-        asyncio.ensure_future(relay.stopped.wait()).add_done_callback(lambda _: self.finished.set())
-        relay.pump()
-        if port is self._port:
-            self._announce(port)
+    def _lose(self, relay: Relay, connection: ClientConnection, lost: asyncio.Future[None]) -> None:
+        """The connection calls this as it ends, so that the hooks wait for nothing else."""
+        self._dialer.trouble = connection.reason
+        if connection.refusal is not None:
+            self._fail(connection.refusal)
+        relay.lost(self._loss(connection))
+        _finish(lost)
+
+    def _loss(self, connection: ClientConnection) -> LinkError:
+        return LinkError(f"The link to the server at {self._dialer.name} is lost: {connection.reason.rstrip('.')}.")
+
+    def _build_env(self, welcome: Message) -> Relay:
+        assert not isinstance(self._env, Port)
+        relay = self._attach(self._env(welcome))
+        if self._hanging_up:  # That call may have found no env to close.
+            relay.port.close()
         return relay
 
-    def _announce(self, port: Port) -> None:
-        if not self.attached.done():
-            self.attached.set_result(port)
+    def _attach(self, port: Port) -> Relay:
+        options = self._options
+        if options.name is not None:
+            port.name_rig(options.name)
+        local = LocalPolicy(port, options.follows) if options.local else None
+        relay = Relay(port, self._dialer, self._loop, local, options.episodes)
+        relay.stopped.add_done_callback(lambda _: self.finished.set())
+        self.port, self._relay = port, relay
+        return relay
 
-    def _on_fault(self, context: dict[str, object]) -> None:
+    def _fail_at_a_bug(self, loop: object, context: dict[str, object]) -> None:
+        """asyncio would log an error in a callback and go on, with episodes open that nothing serves."""
         error = context.get("exception")
         if isinstance(error, Exception) and not isinstance(error, OSError):
             logger.error("The link failed, so its episodes are aborted.", exc_info=error)
@@ -203,18 +316,33 @@ class Link:
     def _fail(self, error: BaseException) -> None:
         if self.failure is not None:
             return
-        self.failure, relay = error, self._relay
-        if not self.attached.done():
-            self.attached.set_exception(error)
-        self.finished.set()
+        self.failure = error
+        relay = self._relay
         if relay is not None:
-            relay.port.abort(None, error)
-            relay.fail(error)
+            if isinstance(error, DismissedError) and relay.port is self._env:
+                # ``connect`` is to return. The env's own stop unwinds ``run()``, and is not taken for its failure.
+                relay.port.stop(error)
+                relay.fail_starts(env_closed())
+            else:
+                relay.port.abort(None, error)
+                relay.fail_starts(error)
             if relay.connection is not None:
                 relay.connection.close("the link failed")
+        self._become_ready()
+        self.finished.set()
 
 
 async def _keep_alive(relay: Relay, interval: float) -> None:
     while True:
         await asyncio.sleep(interval)
-        relay.keep_alive(1.1 * interval)
+        relay.keep_alive(1.1 * interval)  # A little more, or a call between two looks could be missed by both.
+
+
+def _finish(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def _jittered(pause: float) -> float:
+    """So that the clients of a restarted server do not all come at once. The user's seeded generator is left alone."""
+    return pause * random.SystemRandom().uniform(0.5, 1)

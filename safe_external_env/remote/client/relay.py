@@ -7,330 +7,388 @@ import contextlib
 import itertools
 from collections import deque
 from functools import partial
-from typing import Any, Callable, NamedTuple
 
-from ... import errors
 from ...core.capabilities import Capabilities, Feature
-from ...core.doorbell import Doorbell
+from ...core.loop_waker import LoopWaker
 from ...core.records import Record, Step
-from ...core.reports import Outcome
 from ...core.turns import SOLO
 from ...errors import EpisodeClosedError, InvalidStepError, LinkError, SafeExternalEnvError, UnsupportedError
 from ...port import STOPS, Port
 from .. import wire
 from ..wire import Message
+from . import messages
 from .admission import Admission
-from .dialer import Connection, Dialer
+from .dialer import ClientConnection, Dialer
+from .events import EnvEvent, EnvEvents, EpisodeClosed
+from .in_flight import InFlight, RelayedEpisode, SentRequest
 from .local import LocalPolicy
-from .steps import request
 
-# Steps that the server has not answered. Local ones are few, since they were decided by weights that grow old.
-WINDOW, LOCAL_WINDOW = 4096, 256
+# The window: how many requests may be unanswered before further steps wait here.
+WINDOW = 4096
+# For steps that are decided here, unless the server is realtime. More would come from weights that have grown old.
+LOCAL_WINDOW = 256
+# Once the env has stopped. The server can count a step that it was sent, but not one that stayed here.
+FINAL_WINDOW = 16_384
 WINDOW_BYTES = 32 * 2**20
-_SEND_DECIDED = 0.02  # How often decided steps are fetched, when they are too few to wake the link.
-_LOOK_AGAIN = 0.02
 
-
-class Sent(NamedTuple):
-    step: Step | None  # If it waits for the action.
-    weight: int  # 0 for a request that takes no room in the window.
-    counted: bool
-
-
-class Track:
-    """An episode that this connection's server knows of."""
-
-    __slots__ = ("admission", "closed", "name", "record", "sent")
-
-    def __init__(self, admission: Admission, name: str) -> None:
-        self.admission: Admission | None = admission  # Until the server has answered it.
-        self.record, self.name = admission.record, name
-        self.sent: deque[Sent] = deque()
-        self.closed = False  # Nothing more will be sent for it.
+# Steps that are decided here wake the loop only in batches. A smaller batch is sent after so many seconds.
+_LONGEST_BATCHING = 0.02
 
 
 class Relay:
-    """Used on the link's loop, except for the two callbacks of ``capabilities``. No step is ever sent twice."""
+    """It outlives each connection, and never sends a step twice. Once built, it is used on the link's loop.
 
-    def __init__(self, port: Port, dialer: Dialer, *, local: bool, follow: bool, episodes: int | None) -> None:
+    Attributes:
+        connection: The one on which episodes can start, if there is one.
+        stopped: Done once the env has stopped, and all its steps have been taken.
+        drained: Done once, after that, the server has answered them all, or there is no server to answer.
+        steps: How many with a reward were ever taken. The hello tells the server, which counts those that it missed.
+        unreported: How many of those were lost since the last welcome.
+    """
+
+    def __init__(
+        self,
+        port: Port,
+        dialer: Dialer,
+        loop: asyncio.AbstractEventLoop,
+        local: LocalPolicy | None,
+        episodes: int | None,
+    ) -> None:
         self.port = port
-        self.capabilities = Capabilities(
-            "The link", overlapping=True, episodes=episodes, admit=self._admit, closed=self._closed
-        )
-        self.connection: Connection | None = None  # While episodes can start.
-        self.failure: BaseException | None = None
-        self.trouble = "it has not answered yet"
-        self.stopped = asyncio.Event()  # The env has stopped, and all its steps are taken.
-        self.steps = self.unreported = 0  # Those with a reward: all, and those lost since the last welcome.
+        self.local = local
+        self.connection: ClientConnection | None = None
+        self.stopped: asyncio.Future[None] = loop.create_future()
+        self.drained: asyncio.Future[None] = loop.create_future()
+        self.steps = 0
+        self.unreported = 0
         self._dialer = dialer
-        self._loop = asyncio.get_running_loop()
-        self._numbers = itertools.count(1)
+        self._loop = loop
         self._multi_agent = port.schema.multi_agent
-        self._events: deque[Admission | Record] = deque()  # Starts and closes, from any thread.
-        self._backlog: deque[Admission | Record | Step] = deque()
-        self._parked: dict[Record, Admission] = {}  # Starts that wait for a connection.
-        self._tracks: dict[Record, Track] = {}
-        self._by_name: dict[str, Track] = {}
-        self._doomed: dict[Record, BaseException] = {}  # Admitted and then lost, but not yet open here.
-        self._local_episodes: set[Record] = set()
-        self.local = LocalPolicy(port, self._local_episodes, follow) if local else None
-        self._window = WINDOW
-        self._unanswered = self._weight = 0
-        self._wake = Doorbell(self._loop, self.pump).ring
-        self._timer: asyncio.TimerHandle | None = None
+        self._numbers = itertools.count(1)
+        self._failure: BaseException | None = None
+        self._backlog: deque[EnvEvent | Step] = deque()  # Taken from the env, in the order of the driver's calls.
+        self._unsent_starts: dict[Record, Admission] = {}  # They wait for a connection.
+        self._in_flight = InFlight()
+        self._local_window = LOCAL_WINDOW
+        self._batch_timer: asyncio.TimerHandle | None = None
+        self._wake = LoopWaker(loop, self.forward).wake
+        self.events = EnvEvents(self._wake)
+        self._capabilities = Capabilities("The link", overlapping=True, episodes=episodes, admit=self._admit)
+        port.listen(self.events)
+        port.attach(self._capabilities)
+        self._wake()
 
-    @property
-    def idle(self) -> bool:
-        return not self._backlog and all(track.admission for track in self._by_name.values())
-
-    def connected(self, connection: Connection) -> None:
-        welcome = connection.welcome
-        self.connection, self.unreported = connection, 0
-        self.capabilities.lacks = {
-            feature: partial(_unsupported, welcome["lacks"][feature.name.lower()])
+    def connected(self, connection: ClientConnection) -> None:
+        self.connection = connection
+        self.unreported = 0
+        lacks = connection.welcome["lacks"]
+        self._capabilities.lacks = {
+            feature: partial(_unsupported_by_server, lacks[feature.name.lower()])
             for feature in Feature
-            if feature.name.lower() in welcome["lacks"]
+            if feature.name.lower() in lacks
         }
-        self._window = WINDOW if welcome["realtime"] else LOCAL_WINDOW
-        self._backlog.extend(self._parked.values())
-        self._parked.clear()
-        self.pump()
+        self.port.bound_action_timeout(connection.welcome.get("action_timeout"))
+        self._local_window = WINDOW if connection.welcome["realtime"] else LOCAL_WINDOW
+        self._backlog.extend(self._unsent_starts.values())
+        self._unsent_starts.clear()
+        self.forward()
 
-    def lost(self, reason: str) -> None:
-        """Make the device safe, and count what the server may not have got."""
-        self.connection, self.trouble = None, reason
-        tracks = list(self._by_name.values())
-        for table in (self._tracks, self._by_name, self._local_episodes):
-            table.clear()
-        self._unanswered = self._weight = 0
-        error = LinkError(f"The link to the server at {self._dialer.name} is lost: {reason}.")
-        self._abort([track.record for track in tracks if track.admission is None and not track.closed], error)
-        for track in tracks:
-            self._count_lost(sum(sent.counted for sent in track.sent))
-            if track.admission is not None and not track.closed:
-                self._park(track.admission)
-        self.pump()
+    def lost(self, error: LinkError) -> None:
+        """Abort the episodes that the server had started, and count the steps that it may not have got."""
+        episodes = list(self._in_flight.by_record.values())
+        self.connection = None
+        self._in_flight = InFlight()
+        self.port.abort([own.record for own in episodes if own.admission is None and not own.closed], error)
+        unanswered = [request for own in episodes for request in own.unanswered]
+        self.port.forget([request.awaited for request in unanswered if request.awaited is not None])
+        self._count_lost(sum(1 for request in unanswered if request.has_reward))
+        for episode in episodes:
+            self._stop_deciding(episode)
+            if episode.admission is not None and not episode.closed:
+                self._keep_for_next_connection(episode.admission)
+        self.forward()
 
-    def fail(self, error: BaseException) -> None:
-        """No start will succeed from now on."""
-        self.failure = error
-        sent = [track.admission for track in self._by_name.values()]
-        for item in [*self._parked.values(), *self._backlog, *sent]:
+    def fail_starts(self, error: BaseException) -> None:
+        """Have every start that is waiting, and every later one, raise ``error``."""
+        self._failure = error
+        sent = [episode.admission for episode in self._in_flight.by_record.values()]
+        for item in [*self._unsent_starts.values(), *self._backlog, *sent]:
             if isinstance(item, Admission):
                 item.settle(error)
-        self._parked.clear()
+        self._unsent_starts.clear()
 
-    def pump(self) -> None:
-        """Send what the window has room for, in the order of the driver's calls."""
-        backlog, connection = self._backlog, self.connection
+    def forward(self) -> None:
+        """Take what the env has, and send as much of it as the window has room for."""
         self._send_backlog()
-        # While the server is behind, steps stay in the env, which makes its driver wait. With no episode open no
+        # While the server is behind, steps stay in the env, which makes its driver wait. But with no episode open no
         # more can come, and only a take tells whether the env has stopped.
-        taking = not backlog or not self.port.stats().open
-        if taking:
-            # The events are read first, so each one follows all the steps that were queued before it.
-            events = [self._events.popleft() for _ in range(len(self._events))]
-            try:
-                backlog.extend(self.port.take(0, bulk=True))
-            except STOPS as stop:
-                self.stopped.set()
-                self.fail(stop)
-            except Exception as error:  # From the snapshot, in a driver's thread, whose episode is aborted.
-                self.port.notices.rationed("snapshot", "The server's policy gave no action.", error)
-                self._events.extendleft(reversed(events))  # The steps that they follow are still unread.
-                events = []
-                self._wake()
-            backlog.extend(events)
+        takes = not self._backlog or not self.port.stats().open
+        if takes:
+            self._take_from_env()
             self._send_backlog()
-        if connection is not None:
-            connection.flush()
+        if self.connection is not None:
+            self.connection.flush()
         if self.local is not None and self.local.active:
-            self.local.allow(0 if backlog else max(self._window - self._unanswered, 0))
-            if self._local_episodes and self._timer is None:
-                self._timer = self._loop.call_later(_SEND_DECIDED, self._tick)
-        if taking and not self.stopped.is_set():
+            self.local.allow(0 if self._backlog else max(self._local_window - self._in_flight.requests, 0))
+            if self.local.has_episodes and self._batch_timer is None:
+                self._batch_timer = self._loop.call_later(_LONGEST_BATCHING, self._send_small_batch)
+        if self.stopped.done():
+            self._see_if_drained()
+        elif takes:
             self.port.notify(self._wake)
 
     def receive(self, message: Message) -> None:
-        kind, track = message["type"], self._by_name.get(message.get("episode", ""))
+        kind = message["type"]
         if kind == "policy" and self.local is not None:
-            self.local.offer(message["policy"])
-        if track is None:
+            self.local.offer(message)
+        episode = self._in_flight.by_name.get(message.get("episode", ""))
+        if episode is None or self.connection is None or kind not in ("ok", "action", "error", "closed"):
             return
-        if kind == "closed":
-            self._close_here(track, _error(message), raised="error" in message)
-        elif kind in ("ok", "action", "error"):
-            self._replied(track, message)
+        if kind in ("error", "closed") and messages.says_that_the_server_closed(message):
+            self.connection.close("the server closed")
+        elif kind == "closed":
+            self._close_as_the_server_did(episode, message)
         else:
-            return
-        if track.closed and not track.sent:
-            del self._by_name[track.name], self._tracks[track.record]
-            self._local_episodes.discard(track.record)
-        if self._backlog:
-            self._wake(on_loop=True)
+            self._take_reply(episode, message)
+            self._finish_if_safe(episode)
+            if self._backlog or self.stopped.done():  # The window has room again, or this may be the last reply.
+                self._wake(on_loop=True)
 
     def keep_alive(self, within: float) -> None:
-        """Renew the server's lease of each episode that the driver has renewed here in the last seconds."""
+        """Renew the server's lease of each episode whose driver is waiting, or has called in the last seconds."""
         now = self.port.clock.now()
-        for track in list(self._tracks.values()):
-            waits = track.record.pending or not track.record.began  # For an action, or for its slot here.
-            if not (track.closed or track.sent) and (waits or now - track.record.touched <= within):
-                self._send(track, {"type": "keep_alive", "episode": track.name})
+        for episode in list(self._in_flight.by_record.values()):
+            if episode.closed or episode.unanswered:
+                continue
+            called_at = self.port.activity(episode.record)
+            if called_at is None or now - called_at <= within:
+                self._send(episode, {"type": "keep_alive", "episode": episode.name})
 
-    # From any thread
+    # In the thread that starts an episode
 
     def _admit(self, record: Record, timeout: float | None) -> Admission:
-        return Admission(record, timeout, self.port.clock, self._post, self._give_up, self._dialer.link_timeout)
+        return Admission(
+            record,
+            timeout,
+            self.port.clock,
+            send=self.events.post,
+            is_connected=lambda: self.connection is not None,
+            too_late=self._start_too_late,
+            grace=self._dialer.link_timeout + self.port.hook_grace,
+        )
 
-    def _give_up(self, patient: bool) -> LinkError | None:
-        if self.connection is not None and patient:
-            return None
-        why = self.trouble if self.connection is None else "it is behind, perhaps with an update of the learner"
+    def _start_too_late(self) -> LinkError:
+        why = self._dialer.trouble if self.connection is None else "it is behind, perhaps with an update of the learner"
         return LinkError(
             f"The server at {self._dialer.name} did not start the episode in time: {why}. See that the trainer runs, "
             "or pass a longer timeout."
         )
 
-    def _closed(self, record: Record) -> None:
-        self._post(record)
+    # From the env to the server
 
-    def _post(self, event: Admission | Record) -> None:
-        self._events.append(event)
-        self._wake()
+    def _take_from_env(self) -> None:
+        # The events are read before the steps, and queued after them. So a close never overtakes its episode's steps.
+        events = self.events.take()
+        try:
+            self._backlog.extend(self.port.take(0, bulk=True))
+        except STOPS as stop:
+            if not self.stopped.done():
+                self.stopped.set_result(None)
+            self.fail_starts(stop)
+        except Exception as error:  # The local policy gave a driver's thread a bad action, which aborted its episode.
+            assert self.local is not None
+            self.local.distrust(error)
+            self.events.put_back(events)  # The steps that they follow are still unread.
+            return
+        self._backlog.extend(events)
 
-    # Out
+    def _send_small_batch(self) -> None:
+        self._batch_timer = None
+        self.forward()
 
-    def _tick(self) -> None:
-        self._timer = None
-        self.pump()
+    def _see_if_drained(self) -> None:
+        # To disconnect frees the server's slots, so it must wait for the hooks too.
+        busy = self._backlog or self.events or self._in_flight.requests or not self.events.hooks_finished.is_set()
+        if not busy and not self.drained.done():
+            self.drained.set_result(None)
 
     def _send_backlog(self) -> None:
-        backlog = self._backlog
-        while backlog:
-            item = backlog[0]
-            if isinstance(item, Step):
-                window = self._window if item.episode in self._local_episodes else WINDOW
-                if self._unanswered >= window or self._weight >= WINDOW_BYTES:
-                    return
-            backlog.popleft()
+        while self._backlog:
+            item = self._backlog[0]
+            if isinstance(item, Step) and not self._has_room_for(item):
+                return
+            self._backlog.popleft()
             if isinstance(item, Step):
                 self._send_step(item)
             elif isinstance(item, Admission):
                 self._send_start(item)
+            elif isinstance(item, EpisodeClosed):
+                self._send_close(item.record)
             else:
-                self._send_close(item)
+                self._send_safe(item.record)
+
+    def _has_room_for(self, step: Step) -> bool:
+        if self.stopped.done():
+            window = FINAL_WINDOW
+        elif self.local is not None and self.local.decides(step.episode):
+            window = self._local_window
+        else:
+            window = WINDOW
+        return self._in_flight.requests < window and self._in_flight.weight < WINDOW_BYTES
 
     def _send_start(self, admission: Admission) -> None:
-        record = admission.record
-        if self.connection is None or self.failure is not None:
-            self._park(admission)
+        if self.connection is None or self._failure is not None:
+            self._keep_for_next_connection(admission)
             return
-        # Numbered, since the server remembers the id of a start that was given up here, and may be tried again.
-        own = record.episode_id if wire.is_name(record.episode_id) else ""
-        track = Track(admission, f"{own[: wire.MAX_NAME - 20]}#{next(self._numbers)}")
-        self._tracks[record] = self._by_name[track.name] = track
-        if self.local is not None and self.local.active:
-            self._local_episodes.add(record)
+        record = admission.record
+        # The server remembers the id of a start that was given up here. With a number, that id can be tried again.
+        suffix = f"#{next(self._numbers)}"
+        own_id = record.episode_id if wire.is_name(record.episode_id) else ""
+        episode = RelayedEpisode(admission, own_id[: wire.MAX_NAME - len(suffix)] + suffix)
+        self._in_flight.add(episode)
+        if self.local is not None:
+            self.local.add_episode(record)
         options = {"training_enabled": record.training_enabled, "explore": record.explore}
-        self._send(track, {"type": "start", "episode": track.name, "timeout": admission.time_left(), **options})
+        self._send(episode, {"type": "start", "episode": episode.name, "timeout": admission.time_left(), **options})
 
-    def _park(self, admission: Admission) -> None:
-        if self.failure is None:
-            self._parked[admission.record] = admission
+    def _keep_for_next_connection(self, admission: Admission) -> None:
+        if self._failure is None:
+            self._unsent_starts[admission.record] = admission
         else:
-            admission.settle(self.failure)
+            admission.settle(self._failure)
 
     def _send_step(self, step: Step) -> None:
-        record, track, local = step.episode, self._tracks.get(step.episode), self.local
-        counted = any(not (turn.first or turn.padding) for turn in step.turns.values())
-        if track is None or track.closed:
-            self.steps += counted
-            self._count_lost(counted)
-            if step.needs_answer:  # Has the port forget it.
-                self.port.abort([record], None, "because the server had closed it")
-            return
-        try:
-            taken, awaited = step, step.needs_answer
-            if awaited and local is not None and local.active and record in self._local_episodes:
-                step = local.decide(step)
-            elif awaited:
-                self._local_episodes.discard(record)
-            message = request(step, track.name, self._multi_agent)
-            if local is not None and step.chooser == "policy":
-                message["decision"] = local.pack(step)
-            if awaited and step.actions is not None:
-                self.port.answer([taken], [step.actions])
-            self._send(track, message, step if awaited and step.actions is None else None, counted)
-            track.closed = track.closed or step.last
-        except Exception as error:
-            if not isinstance(error, SafeExternalEnvError):
-                error = InvalidStepError(f"The step cannot be sent to the server: {error}")
-            self._count_lost(counted)
-            self._send(track, {"type": "abort", "episode": track.name, "reason": str(error)})
-            track.closed = True
-            self._close_here(track, error, raised=True)
-            self.port.notices.rationed("unsent", f"Episode {record.episode_id!r} is aborted. {error}")
-        self.steps += counted
+        has_reward = messages.has_reward(step)
+        if has_reward:
+            self.steps += 1
+        episode = self._in_flight.by_record.get(step.episode)
+        if episode is not None and not episode.closed:
+            try:
+                self._send_step_request(episode, step, has_reward)
+                return
+            except Exception as error:
+                self._abort_for_unsent_step(episode, error)
+        self.port.forget([step])
+        if has_reward:
+            self._count_lost(1)
+
+    def _send_step_request(self, episode: RelayedEpisode, taken: Step, has_reward: bool) -> None:
+        """A step that has or gets its action here is answered at once. Any other waits for the server's reply."""
+        step = taken
+        if taken.needs_answer and self.local is not None:
+            step = self.local.decide(taken)
+        message = messages.step_request(step, episode.name, self._multi_agent)
+        version = None
+        if self.local is not None and step.chooser == "policy":
+            message["decision"] = self.local.pack(step)
+            version = message["decision"]["version"]
+        latency = self.events.take_latency(step.episode)
+        if latency is not None:
+            message["latency"] = latency
+        awaited = None
+        if taken.needs_answer and step.actions is None:
+            awaited = taken
+        elif taken.needs_answer and step.actions is not None:
+            self.port.answer([taken], [step.actions], version)
+        self._send(episode, message, awaited, has_reward)
+        episode.closed = step.last
+
+    def _abort_for_unsent_step(self, episode: RelayedEpisode, error: Exception) -> None:
+        if not isinstance(error, SafeExternalEnvError):
+            error = InvalidStepError(f"The step cannot be sent to the server: {error}")
+        self._send(episode, messages.failure_request(error, episode.name))
+        episode.closed = True
+        self._abort_here(episode, error, raised=True)
+        self.port.notices.rationed("unsent", f"Episode {episode.record.episode_id!r} is aborted. {error}")
 
     def _send_close(self, record: Record) -> None:
-        """Tell the server of a close that no last step has told: there was no action, or it never opened."""
-        self._parked.pop(record, None)
-        self._doomed.pop(record, None)
-        track = self._tracks.get(record)
-        if track is not None and not track.closed:
-            ended = record.report is not None and record.report.outcome is Outcome.ENDED
-            self._send(track, {"type": "end" if ended else "abort", "episode": track.name, "reason": record.reason})
-            track.closed = True
+        """Usually its last step has told the server already. It has none if it had no action, or never opened."""
+        self._unsent_starts.pop(record, None)
+        episode = self._in_flight.by_record.get(record)
+        if episode is not None and not episode.closed:
+            self._send(episode, messages.close_request(record, episode.name))
+            episode.closed = True
 
-    def _send(self, track: Track, message: Message, waiting: Step | None = None, counted: bool = False) -> None:
+    def _send_safe(self, record: Record) -> None:
+        self.events.forget_latencies(record)
+        episode = self._in_flight.by_record.get(record)
+        if episode is not None:
+            episode.safe = True
+            self._stop_deciding(episode)
+            self._finish_if_safe(episode)
+
+    def _finish_if_safe(self, episode: RelayedEpisode) -> None:
+        """Let the server give the episode's slot to another, and forget the episode once all its replies are in."""
+        if not episode.safe:
+            return
+        assert self.connection is not None
+        if episode.holds_slot and self.connection.welcome.get("confirms_safe"):
+            self.connection.send({"type": "safe", "episode": episode.name})
+        episode.holds_slot = False
+        if not episode.unanswered:
+            self._in_flight.remove(episode)
+
+    def _send(
+        self, episode: RelayedEpisode, message: Message, awaited: Step | None = None, has_reward: bool = False
+    ) -> None:
         connection = self.connection
         assert connection is not None
         data = connection.encoder.encode(message)
         if len(data) > wire.MAX_MESSAGE_BYTES:
             raise ValueError(f"it has more than {wire.MAX_MESSAGE_BYTES // 2**20} MiB. Make it smaller.")
-        # A start may wait for a slot that only later steps will free.
-        weight = 0 if message["type"] == "start" or track.admission else wire.weigh(message, len(data))
-        track.sent.append(Sent(waiting, weight, counted))
-        self._unanswered, self._weight = self._unanswered + (weight > 0), self._weight + weight
+        # A start may be waiting for a slot that only later steps will free. If it, or what is queued behind it,
+        # filled the window, those steps would never be sent.
+        weight = 0 if episode.admission is not None else wire.weigh(message, len(data))
+        self._in_flight.sent(episode, SentRequest(weight, awaited, has_reward, "decision" in message))
         connection.send_encoded(data)
 
-    # In
+    # From the server to the env
 
-    def _replied(self, track: Track, reply: Message) -> None:
-        step, weight, _ = track.sent.popleft()
-        self._unanswered, self._weight = self._unanswered - (weight > 0), self._weight - weight
+    def _take_reply(self, episode: RelayedEpisode, reply: Message) -> None:
+        request = self._in_flight.answered(episode)
         if reply.get("lost"):
-            self.port.count_lost(1)
-        error = _error(reply) if reply["type"] == "error" else None
-        if track.admission is not None:
-            admission, track.admission = track.admission, None
-            track.closed = track.closed or error is not None
-            admission.settle(error)
+            self.port.count_lost(1)  # The server has counted it too, so it is not unreported.
+        error = messages.error_of(reply) if reply["type"] == "error" else None
+        if episode.admission is not None:
+            if error is None:
+                episode.holds_slot = True
+            else:
+                episode.closed = True
+            episode.admission.settle(error)
+            episode.admission = None
         elif error is not None:
-            if track.record.report is not None and not isinstance(error, EpisodeClosedError):
-                self.port.notices.rationed("refused", f"The server refused a step of a closed episode: {error}")
-            self._close_here(track, error, raised=True)
-        elif step is not None:
-            with contextlib.suppress(InvalidStepError):  # The port has aborted the episode.
-                self.port.answer([step], [reply["action"] if self._multi_agent else {SOLO: reply["action"]}])
+            self._take_refusal(episode, request, error)
+        elif request.awaited is not None:
+            actions = reply["action"] if self._multi_agent else {SOLO: reply["action"]}
+            with contextlib.suppress(InvalidStepError):  # For a bad action, the port has aborted the episode.
+                self.port.answer([request.awaited], [actions], reply.get("weights_version"))
 
-    def _close_here(self, track: Track, error: BaseException, raised: bool) -> None:
+    def _take_refusal(self, episode: RelayedEpisode, request: SentRequest, error: SafeExternalEnvError) -> None:
+        if episode.record.report is not None and not isinstance(error, EpisodeClosedError):
+            self.port.notices.rationed("refused", f"The server refused a step of a closed episode: {error}")
+        self._abort_here(episode, error, raised=True)
+        if request.awaited is not None:
+            self.port.forget([request.awaited])
+        if self.local is not None and request.decided_here and isinstance(error, InvalidStepError):
+            self.local.distrust(error)
+
+    def _close_as_the_server_did(self, episode: RelayedEpisode, notice: Message) -> None:
+        taken_away = messages.taken_away(notice)
+        if taken_away is None:
+            self._abort_here(episode, messages.error_of(notice), raised="error" in notice)
+        else:
+            outcome, reason = taken_away
+            self._stop_deciding(episode)
+            self.port.abort([episode.record], None, reason, outcome=outcome)
+
+    def _abort_here(self, episode: RelayedEpisode, error: BaseException, raised: bool) -> None:
         """Its remaining steps are sent all the same, so that the server counts them as lost."""
-        self._local_episodes.discard(track.record)
-        if track.record.began or not track.closed:  # Or else its start was given up, and it will never open.
-            self._abort([track.record], error, raised)
+        self._stop_deciding(episode)
+        self.port.abort([episode.record], error, raised=raised)
 
-    def _abort(self, records: list[Record], error: BaseException, raised: bool = False) -> None:
-        self.port.abort(records, error, raised=raised)
-        # One that the server admitted may still be waiting for its slot here. It must not be left open.
-        for record in records:
-            if record.report is None and record not in self._doomed:
-                self._doomed[record] = error
-                self._loop.call_later(_LOOK_AGAIN, self._abort_once_open, record)
-
-    def _abort_once_open(self, record: Record) -> None:
-        if record in self._doomed:
-            self._abort([record], self._doomed.pop(record))
+    def _stop_deciding(self, episode: RelayedEpisode) -> None:
+        if self.local is not None:
+            self.local.remove_episode(episode.record)
 
     def _count_lost(self, steps: int) -> None:
         if steps:
@@ -338,12 +396,5 @@ class Relay:
             self.port.count_lost(steps)
 
 
-def _unsupported(text: str, problem: str) -> UnsupportedError:
-    return UnsupportedError(f"On the server: {text}")
-
-
-def _error(message: Message) -> SafeExternalEnvError:
-    kind: Callable[[Any], SafeExternalEnvError] = getattr(errors, message.get("error", ""), EpisodeClosedError)
-    if not (isinstance(kind, type) and issubclass(kind, SafeExternalEnvError)):
-        kind = SafeExternalEnvError
-    return kind(message.get("message"))
+def _unsupported_by_server(servers_text: str, problem: str) -> UnsupportedError:
+    return UnsupportedError(f"On the server: {servers_text}")

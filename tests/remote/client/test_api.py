@@ -20,9 +20,11 @@ from safe_external_env import (
     TooManyEpisodesError,
     UnsupportedError,
     connect,
+    load_recording,
 )
 from safe_external_env.core.capabilities import Capabilities, Feature
-from safe_external_env.core.records import Record
+from safe_external_env.core.listeners import Listener
+from safe_external_env.core.threads import ReserveThread
 from safe_external_env.core.turns import SOLO
 from safe_external_env.parts import port_of
 from safe_external_env.remote.client import api as client_module
@@ -31,6 +33,7 @@ from safe_external_env.remote.client.dialer import Dialer
 
 from ...support.envs import MultiRig, Rig, endless, eventually, obs
 from ..ends import PATIENCE, MultiServer, Server, answering
+from .scripted import Scripted
 
 
 def client_of(server, **options):
@@ -92,6 +95,8 @@ def test_connect_says_why_it_does_not_fit_before_any_episode(env, options, error
         ({"inference_mode": "near"}, "'local' or 'remote'"),
         ({"link_timeout": None}, "link_timeout must be from"),
         ({"token": b"bytes"}, "token must be a string"),
+        ({"name": ""}, "name must be the rig's name"),
+        ({"update_interval": -1}, "update_interval must be 0 or more"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_starts(arguments, words):
@@ -150,15 +155,16 @@ def test_a_bad_step_is_refused_here_and_a_huge_one_costs_only_its_episode():
 
 def test_the_limit_holds_over_all_clients_and_names_none_of_them():
     with pair(max_concurrent=1) as (server, first), client_of(server) as second:
-        eventually(lambda: second._PolicyClient__link.attached.done())  # Or its timeout would pass while it connects.
+        second.end_episode(second.start_episode(), None)  # Or its timeout of 0 would pass while it connects.
+        eventually(lambda: server.reports)
         first.start_episode("private")
         refusal = pytest.raises(TooManyEpisodesError, second.start_episode, "again", timeout=0)
         assert refusal.match("max_concurrent=1") and "private" not in str(refusal.value)
         pytest.raises(EpisodeClosedError, second.get_action, "private", obs(1))
         first.end_episode("private", None)
-        eventually(lambda: server.reports)
+        eventually(lambda: len(server.reports) == 2)
         second.start_episode("again")
-        assert second.episode_stats().started == 1
+        assert second.episode_stats().started == 2
 
 
 def test_a_start_that_is_given_up_leaves_no_slot_held():
@@ -187,10 +193,11 @@ def test_the_hook_runs_here_when_the_server_evicts():
         second.start_episode("private")
         eventually(lambda: first.reports)
         closed = pytest.raises(EpisodeClosedError, first.get_action, episode, obs(1))
-        assert closed.match("evicted to make room") and "private" not in str(closed.value)
+        assert closed.match("by the server to make room") and "private" not in str(closed.value)
+        assert first.reports[0].outcome == "evicted" and first.episode_stats().evicted == 1
 
 
-def test_keep_alive_renews_the_servers_lease_and_only_that_does():
+def test_keep_alive_renews_the_servers_lease_and_only_that_does(caplog):
     def script(env):
         with env.episode() as homing:
             env.start_episode("forgotten")
@@ -203,8 +210,9 @@ def test_keep_alive_renews_the_servers_lease_and_only_that_does():
     env = Rig(script)
     with answering(Server(idle_timeout=1)) as server:
         connect(env, server.address, inference_mode="remote")
-    assert [report.outcome for report in server.reports] == ["reaped", "ended"]
-    assert "idle_timeout=1" in str(env.reports[0].error)
+    for end in (server, env):
+        assert [report.outcome for report in end.reports] == ["reaped", "ended"]
+    assert "'forgotten' was reaped by the server after idle_timeout=1" in caplog.text
 
 
 def test_the_servers_timeout_arrives_as_the_same_class():
@@ -340,9 +348,11 @@ def test_closing_does_not_hang_if_a_cancellation_is_swallowed(monkeypatch):
         raise OSError("down")
 
     monkeypatch.setattr(Dialer, "dial", dial)
-    with PolicyClient("127.0.0.1:1") as client:
+    before = set(threading.enumerate())
+    with PolicyClient("127.0.0.1:1"):
         dialing.wait()
-    assert not client._PolicyClient__link._thread.is_alive()
+        [link] = [thread for thread in set(threading.enumerate()) - before if not isinstance(thread, ReserveThread)]
+    assert not link.is_alive()
 
 
 def test_a_start_that_waits_for_a_slot_here_keeps_its_lease_on_the_server():
@@ -360,14 +370,83 @@ def test_a_start_that_waits_for_a_slot_here_keeps_its_lease_on_the_server():
     assert [report.outcome for report in server.reports] == ["ended", "ended"]
 
 
-def test_an_episode_that_never_opened_is_not_watched_for_ever():
-    async def main():
-        own = relay.Relay(port_of(Rig()), Dialer("127.0.0.1:1", None, None, 2), local=False, follow=True, episodes=None)
-        track = own._by_name["a"] = relay.Track(own._admit(Record("a", True, ""), None), "a")
-        track.admission, track.closed = None, True  # Admitted, given up here, and its abort is on its way.
-        track.sent.append(relay.Sent(None, 0, False))
-        own.receive({"type": "closed", "episode": "a", "message": "evicted"})
-        own.lost("cut")
-        return own._doomed
+def test_the_rigs_name_its_mode_its_latencies_and_why_it_aborts_are_sent():
+    def script(env):
+        with contextlib.suppress(KeyError), env.episode() as episode:
+            episode.get_action(obs(1))
+            episode.log_action(obs(2), 3)
+            episode.get_action(obs(3))
+            raise KeyError("the sensor")
 
-    assert not asyncio.run(main())
+    class Versions(Listener):
+        def acted(self, record, actions, chosen_by, latency, weights_version, now):
+            seen.append((record.rig, chosen_by, weights_version))
+            latencies.append(latency)
+
+    env, seen, latencies = Rig(script), [], []
+    port_of(env).listen(Versions())
+    with Scripted() as server, ThreadPoolExecutor(1) as pool:
+        done = pool.submit(connect, env, server.address, inference_mode="remote", name="left")
+        hello = server.welcome()
+        assert (hello["name"], hello["inference_mode"], hello["confirms_safe"]) == ("left", "remote", True)
+        server.reply("start")
+        requests = [
+            server.reply("get_action", "action", action=1, weights_version=7),
+            server.reply("log_action"),
+            server.reply("get_action", "action", action=2),
+            server.reply("abort"),
+        ]
+        done.result(PATIENCE)
+    assert seen == [("left", "policy", 7), ("left", "driver", None), ("left", "policy", None)]
+    assert [request.get("latency") for request in requests] == [None, latencies[0], None, latencies[2]]
+    assert [requests[-1][key] for key in ("outcome", "error")] == ["aborted", "KeyError: 'the sensor'"]
+    assert "the sensor" in requests[-1]["reason"]
+
+
+def test_the_servers_action_timeout_ends_a_run_of_fallbacks_over_short_episodes():
+    with pair(action_timeout=0.2) as (server, client), pytest.raises(ActionTimeoutError):
+        server.sampling.clear()
+        for _ in range(1000):
+            with contextlib.suppress(EpisodeClosedError), client.episode() as episode:
+                episode.get_action(obs(1), timeout=0.01, fallback=0)
+                episode.end(None)
+
+
+def test_a_client_records_under_its_name_and_a_bad_folder_is_refused_at_once(tmp_path):
+    pytest.importorskip("mcap")
+    (tmp_path / "file").touch()
+    bad, env = tmp_path / "file" / "runs", Rig(endless)
+    pytest.raises(OSError, PolicyClient, "127.0.0.1:1", record=bad).match("runs")
+    pytest.raises(OSError, connect, env, "127.0.0.1:1", record=bad).match("runs")
+    with answering(Server()) as server:
+        connect(env, server.address, inference_mode="remote", episodes=1, name="left", record=tmp_path / "runs")
+        with client_of(server, name="right", record=tmp_path / "runs") as client, client.episode() as episode:
+            episode.end(obs(episode.get_action(obs(7))))
+    recorded = [(episode.rig, episode.actions.tolist()) for episode in load_recording(tmp_path / "runs")]
+    assert recorded == [("left", [0, 1, 2, 3, 4]), ("right", [7])]
+
+
+def test_a_second_connect_says_to_build_a_new_env():
+    env = Rig(endless)
+    with answering(Server()) as server:
+        connect(env, server.address, inference_mode="remote", episodes=1)
+        pytest.raises(EnvClosedError, connect, env, server.address, inference_mode="remote").match("Build a new env")
+
+
+def test_a_task_waits_for_the_server_without_holding_up_its_loop(port):
+    async def enter(client, timeout):
+        async with client.episode(timeout=timeout) as episode:
+            await episode.end(None)
+
+    async def main(client):
+        with pytest.raises(LinkError, match="could not be reached in time"):
+            await enter(client, 0.01)
+        cancelled, patient = (asyncio.ensure_future(enter(client, None)) for _ in range(2))
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        with answering(Server(port=port)):
+            await asyncio.wait_for(patient, PATIENCE)
+
+    with PolicyClient(f"127.0.0.1:{port}", "remote") as client:
+        asyncio.run(main(client))
+        assert client.episode_stats().started == client.episode_stats().ended == 1

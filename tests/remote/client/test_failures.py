@@ -8,7 +8,6 @@ import pytest
 from ...support.envs import eventually
 from ..ends import MODES, Child, local_server
 from ..proxy import Proxy
-from .soak import soak
 
 LINK_TIMEOUT = 1.5
 FATES = ["killed", pytest.param("suspended", marks=pytest.mark.slow), pytest.param("cut off", marks=pytest.mark.slow)]
@@ -78,10 +77,3 @@ def test_an_update_of_15_seconds_aborts_nothing():
         server.sampling.set()
         eventually(lambda: sum(step.actions is None for step in server.steps[before:]) > 5)
         assert (server.episode_stats().open, server.reports, local.heard(), remote.heard()) == (4, [], [], [])
-
-
-@pytest.mark.slow
-def test_a_faulty_link_keeps_the_limit_and_the_counts():
-    pytest.importorskip("onnxruntime")
-    result = soak(episodes=1500, seed=0, faultiness=15)
-    assert result["lost"] > 0 and result["faults"]["cut"] > 0

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,14 +15,16 @@ import pytest
 from safe_external_env import PolicyClient, SafeExternalEnvError
 from safe_external_env.core.turns import SOLO
 from safe_external_env.parts import port_of
+from safe_external_env.policies import SnapshotDecider
 from safe_external_env.remote import wire
-from safe_external_env.remote.client import relay
-from safe_external_env.remote.client.local import LocalPolicy
+from safe_external_env.remote.client import local, relay
 
 from ...support.envs import eventually
-from ...support.policies import assert_same, needs, sample_episode
-from ..ends import PATIENCE, READING, Child, local_server, sample_snapshot
+from ...support.policies import COMMANDS, MIXED, assert_same, needs, sample_episode
+from ..ends import COMMAND, PATIENCE, READING, Child, local_server, sample_snapshot
+from ..proxy import Proxy
 from ..raw import greeted
+from .scripted import Scripted
 
 pytestmark = needs("onnxruntime")
 
@@ -115,7 +119,7 @@ def test_a_client_that_runs_ahead_waits_unless_the_server_is_realtime(realtime, 
     taken = []
     with pair(realtime=realtime) as (server, client), ThreadPoolExecutor(1) as pool:
         server.sampling.clear()
-        port_of(server).publish(port_of(server)._published[0], False)
+        port_of(server).publish(sample_snapshot(), False)
         driver = pool.submit(drive)
         if realtime:
             driver.result(PATIENCE)
@@ -164,37 +168,87 @@ def test_a_client_that_is_never_closed_delivers_its_last_steps_at_exit():
         assert (server.reports[0].outcome, server.reports[0].steps) == ("ended", 5)
 
 
-def test_a_failure_of_the_policy_in_one_episode_does_not_cut_another_short():
+@pytest.fixture
+def outputs(monkeypatch):
+    """Set ``outputs.spoil`` to a function, and it changes the outputs of the client's network."""
+    outputs, read = SimpleNamespace(spoil=None), local.read_snapshot
+
+    def read_and_wrap(data):
+        snapshot = read(data)
+        network = snapshot.network
+        snapshot.network = lambda rows: (outputs.spoil or list)(network(rows))
+        return snapshot
+
+    monkeypatch.setattr(local, "read_snapshot", read_and_wrap)
+    return outputs
+
+
+@pytest.mark.parametrize("update_interval", [10, None])
+def test_a_snapshot_that_gives_nan_is_left_for_the_server_until_the_next(outputs, update_interval, caplog):
+    with pair(update_interval) as (server, client):
+        with client.episode() as episode:
+            episode.get_action(READING)
+            outputs.spoil = lambda own: [output * np.nan for output in own]
+            assert episode.get_action(READING)["pump"].tolist() == COMMAND["pump"]
+            episode.end(None)
+        eventually(lambda: server.reports)
+        assert [version_in_use(server, client) for _ in range(3)] == [None] * 3
+        outputs.spoil = None
+        port_of(server).publish(sample_snapshot(1), True)
+        eventually(lambda: version_in_use(server, client) == 1)
+        assert client.episode_stats().aborted == 0
+    assert caplog.text.count("Training has diverged") == 1
+
+
+def test_a_snapshot_whose_steps_the_server_refuses_is_not_used_again(outputs):
+    with pair() as (server, client):
+        outputs.spoil = lambda own: [own[0], *(output * np.nan for output in own[1:])]
+        client.get_action(client.start_episode(), READING)
+        eventually(lambda: client.episode_stats().aborted)
+        assert version_in_use(server, client) is None
+
+
+def test_a_failure_of_the_policy_in_one_episode_does_not_cut_another_short(monkeypatch):
+    held, gate, forward = threading.Event(), threading.Event(), relay.Relay.forward
+
+    def forward_unless_held(own):
+        if held.is_set():
+            gate.wait(PATIENCE)
+        forward(own)
+
+    def bad_action(decider, steps, timeout):
+        return [({SOLO: {**COMMAND, "pump": [np.inf, 0]}}, {})]
+
+    monkeypatch.setattr(relay.Relay, "forward", forward_unless_held)
     with pair() as (server, client):
         good, bad = client.start_episode(), client.start_episode()
-        link, held, gate = client._PolicyClient__link, threading.Event(), threading.Event()
-        link._loop.call_soon_threadsafe(lambda: (held.set(), gate.wait(PATIENCE)))
-        held.wait()
+        held.set()
         client.get_action(good, READING)
         client.log_returns(good, 100)
         client.end_episode(good, READING, truncated=True)
-        snapshot = link._relay.local._snapshot
-        network = snapshot.network
-        snapshot.network = lambda rows: [output * np.nan for output in network(rows)]
+        monkeypatch.setattr(SnapshotDecider, "__call__", bad_action)
         pytest.raises(SafeExternalEnvError, client.get_action, bad, READING)
         gate.set()
         eventually(lambda: len(server.reports) == 2)
         assert [(r.steps, r.total_reward) for r in server.reports if r.outcome == "ended"] == [(1, 100)]
+        assert version_in_use(server, client) is None
 
 
 def test_an_update_of_the_weights_outlasts_the_load_of_older_ones(monkeypatch):
-    read, loading = LocalPolicy._read, threading.Event()
+    read, offer = local.read_snapshot, local.LocalPolicy.offer
+    loading, offers = threading.Event(), []
 
-    def slowly(local, data):
-        snapshot = read(local, data)
+    def slowly(data):
+        snapshot = read(data)
         if snapshot.version == 1:
             loading.set()
-            eventually(lambda: not local._offers.empty())
+            eventually(lambda: len(offers) == 3)
         elif snapshot.version == 2:
             time.sleep(0.2)
         return snapshot
 
-    monkeypatch.setattr(LocalPolicy, "_read", slowly)
+    monkeypatch.setattr(local, "read_snapshot", slowly)
+    monkeypatch.setattr(local.LocalPolicy, "offer", lambda own, message: (offer(own, message), offers.append(1)))
     with pair() as (server, client):
         assert version_in_use(server, client) == 0
         port_of(server).publish(sample_snapshot(1), True)
@@ -202,3 +256,48 @@ def test_an_update_of_the_weights_outlasts_the_load_of_older_ones(monkeypatch):
         port_of(server).publish(sample_snapshot(2), True)
         client.update_policy_weights()
         assert version_in_use(server, client) == 2
+
+
+@pytest.mark.parametrize(("serves", "versions"), [(False, [1, 0, 0]), (True, [1, 1, 0])])
+def test_an_open_episode_takes_a_trainers_new_weights_but_not_a_replaced_file(serves, versions):
+    def give_policy(version):
+        server.expect("get_policy")
+        server.send("policy", policy=sample_snapshot(version).to_bytes(), serves=serves)
+
+    def start():
+        started = pool.submit(client.start_episode)
+        server.reply("start")
+        return started.result(PATIENCE)
+
+    def step(episode):
+        client.get_action(episode, READING)
+        request = server.reply("log_action")
+        assert request["latency"] > 0
+        return request["decision"]["version"]
+
+    with (
+        ThreadPoolExecutor(1) as pool,
+        Scripted(COMMANDS, MIXED) as server,
+        PolicyClient(server.address, "local", None, link_timeout=PATIENCE) as client,
+    ):
+        server.welcome()
+        give_policy(1)
+        older = start()
+        first = step(older)
+        updated = pool.submit(client.update_policy_weights)
+        give_policy(0)  # A restored checkpoint's version is lower, too.
+        updated.result(PATIENCE)
+        assert [first, step(older), step(start())] == versions
+        server.disconnect()
+
+
+def test_sigterm_waits_for_the_last_steps_to_arrive():
+    with (
+        local_server(realtime=True) as server,
+        Proxy(server.port, delay=0.1) as proxy,
+        Child("terminated_in_mid_episode", proxy.address, 40) as client,
+    ):
+        assert client.process.wait(PATIENCE) == -signal.SIGTERM
+        eventually(lambda: server.steps and server.steps[-1].last)
+        assert [step.turns[SOLO].reward for step in server.steps[1:]] == list(range(40))
+        assert "SIGTERM" in server.steps[-1].episode.reason

@@ -5,16 +5,18 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import PolicyServer
+from safe_external_env import EpisodeClosedError, LinkError, PolicyClient, PolicyServer
 
 from ...support import samplers
 from ...support.policies import needs
-from ...support.samplers import built, configure, mean_return, needs_ray, needs_runner, steps_sampled
+from ...support.samplers import built, configure, mean_return, needs_ray, needs_runner, sampling, steps_sampled
 from ..ends import ROOT, Child, MultiServer, Server, answering
 
 pytestmark = needs_ray
@@ -103,3 +105,42 @@ def test_a_turn_based_game_trains_two_policies_from_a_client_in_each_mode(port):
     with Child("turn_based", address, "remote"), Child("turn_based", address, "local"), built(config) as algorithm:
         # The players want different actions for one card, so one policy for both could earn 2 at most.
         assert any(mean_return(algorithm.train()) > 3.3 for _ in range(40))
+
+
+def test_rllibs_own_server_is_named_in_the_hint(port):
+    theirs = pytest.importorskip("ray.rllib.env.policy_server_input")
+    context = pytest.importorskip("ray.rllib.offline.io_context").IOContext()
+    context.worker = SimpleNamespace(sampler=None)
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(theirs.PolicyServerInput(context, "127.0.0.1", port))
+        stack.callback(server.shutdown)
+        with PolicyClient(f"http://127.0.0.1:{port}", "remote") as client:
+            pytest.raises(LinkError, client.start_episode).match("HTTP 501.*give the trainer a PolicyServer")
+
+
+@needs_runner
+@needs("onnxruntime", "onnxscript")
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_nan_weights_make_the_trainer_raise_and_a_local_rig_does_not_abort_in_a_loop(port):
+    def rig():
+        while True:
+            with contextlib.suppress(EpisodeClosedError), client.episode() as episode:
+                for _ in range(5):
+                    episode.get_action([0, 0, 0, 0])
+                episode.end(None)
+
+    server = Server(spaces.Discrete(2), CARTPOLE, port=port)
+    with (
+        ThreadPoolExecutor(1) as pool,
+        PolicyClient(server.address, "local", link_timeout=120) as client,
+        sampling("runner", server) as runner,
+    ):
+        pool.submit(rig)
+        runner.sample(num_timesteps=20)
+        weights = {name: np.full_like(own, np.nan) for name, own in runner.module.get_state().items()}
+        runner.set_state({"rl_module": weights, "weights_seq_no": 1})
+        with pytest.raises(ValueError, match="diverged"):
+            for _ in range(1000):  # Steps that the good weights decided come first.
+                runner.sample(num_timesteps=20)
+        assert client.episode_stats().aborted <= 1

@@ -1,0 +1,81 @@
+"""What one connection has sent, and its server has not finished with."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+from ...core.records import Record, Step
+from .admission import Admission
+
+
+class SentRequest(NamedTuple):
+    """A request that has had no reply yet.
+
+    Attributes:
+        weight: The memory that it takes on the server; or 0, if it does not count towards the window.
+        awaited: The step that the reply's action will answer.
+        has_reward: It is a lost step if no reply ever comes.
+        decided_here: Its action is from this client's copy of the policy.
+    """
+
+    weight: int
+    awaited: Step | None = None
+    has_reward: bool = False
+    decided_here: bool = False
+
+
+class RelayedEpisode:
+    """An episode whose start has been sent.
+
+    Attributes:
+        name: Its id on the wire.
+        admission: The start, until the server has answered it.
+        holds_slot: The server has started it, and has not been told that its device is safe.
+        closed: Its ``end`` or ``abort`` has been sent, or the server refused its start. No more steps are sent.
+        safe: Its hook has returned, or it never opened here.
+        unanswered: Oldest first, which is the order of the replies.
+    """
+
+    __slots__ = ("admission", "closed", "holds_slot", "name", "record", "safe", "unanswered")
+
+    def __init__(self, admission: Admission, name: str) -> None:
+        self.record = admission.record
+        self.name = name
+        self.admission: Admission | None = admission
+        self.holds_slot = False
+        self.closed = False
+        self.safe = False
+        self.unanswered: deque[SentRequest] = deque()
+
+
+class InFlight:
+    """The episodes of one connection, and the number and weight of their requests that count towards the window."""
+
+    def __init__(self) -> None:
+        self.by_record: dict[Record, RelayedEpisode] = {}
+        self.by_name: dict[str, RelayedEpisode] = {}
+        self.requests = 0
+        self.weight = 0
+
+    def add(self, episode: RelayedEpisode) -> None:
+        self.by_record[episode.record] = episode
+        self.by_name[episode.name] = episode
+
+    def remove(self, episode: RelayedEpisode) -> None:
+        del self.by_record[episode.record]
+        del self.by_name[episode.name]
+
+    def sent(self, episode: RelayedEpisode, request: SentRequest) -> None:
+        episode.unanswered.append(request)
+        if request.weight:
+            self.requests += 1
+            self.weight += request.weight
+
+    def answered(self, episode: RelayedEpisode) -> SentRequest:
+        """The request to which the episode's next reply belongs."""
+        request = episode.unanswered.popleft()
+        if request.weight:
+            self.requests -= 1
+            self.weight -= request.weight
+        return request

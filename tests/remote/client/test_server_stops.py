@@ -1,0 +1,168 @@
+"""The trainer stops cleanly, is away, or is no PolicyServer."""
+
+import contextlib
+import gc
+import socket
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from safe_external_env import ActionTimeoutError, EpisodeClosedError, LinkError, PolicyClient, connect
+from safe_external_env.core.listeners import Listener
+from safe_external_env.parts import port_of
+from safe_external_env.remote.client import link
+
+from ...support.envs import Rig, eventually, obs
+from ..ends import PATIENCE, Child, Server, answering
+from .scripted import Scripted
+
+OLD_NOTICE = "The server closed the episode: it was aborted because the env was closed."
+
+
+def test_a_lost_server_is_a_closed_episode_and_a_connection_error():
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        with answering(Server()) as server:
+            client = stack.enter_context(PolicyClient(server.address, "remote", link_timeout=PATIENCE))
+            idle, waiting = client.start_episode(), client.start_episode()
+            server.sampling.clear()
+            call = pool.submit(client.get_action, waiting, obs(1))
+            eventually(lambda: any(episode.steps for episode in server.open_episodes()))
+        errors = [call.exception(PATIENCE), pytest.raises(EpisodeClosedError, client.get_action, idle, obs(1)).value]
+    for error in errors:
+        assert isinstance(error, EpisodeClosedError) and isinstance(error, ConnectionError)
+        assert "is lost" in str(error) and ".." not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("request_type", "answer", "fields"),
+    [
+        ("start", "error", {"error": "EnvClosedError", "message": "The env is closed."}),
+        ("get_action", "error", {"error": "EnvClosedError", "message": "The env is closed."}),
+        ("get_action", "error", {"error": "DriverStoppedError", "message": "run() returned."}),
+        ("get_action", "closed", {"outcome": "aborted", "message": OLD_NOTICE}),
+    ],
+)
+def test_an_old_servers_own_close_is_a_broken_link_and_the_rig_goes_on(request_type, answer, fields):
+    def script(env):
+        while True:
+            with contextlib.suppress(ConnectionError), env.episode() as episode:
+                episode.end(obs(episode.get_action(obs(1))))
+                return
+
+    with ThreadPoolExecutor(1) as pool, Scripted() as server:
+        done = pool.submit(connect, Rig(script), server.address, inference_mode="remote", link_timeout=PATIENCE)
+        server.welcome()
+        if request_type != "start":
+            server.reply("start")
+        server.reply(request_type, answer, **fields)
+        server.welcome()
+        server.reply("start")
+        server.reply("get_action", "action", action=1)
+        server.reply("end")
+        assert done.result(PATIENCE).ended == 1
+
+
+def test_a_step_that_a_lost_link_never_answered_leaves_the_port():
+    class Id(str):
+        """Lives for as long as the episode's steps do."""
+
+    class Keep(Listener):
+        def opened(self, record, now):
+            record.memory = memory = Id("memory")
+            kept.add(memory)
+
+    def script(env):
+        with contextlib.suppress(ActionTimeoutError):
+            env.get_action(env.start_episode(), obs(1), timeout=0.2)
+        env.closing.wait()
+
+    env, kept = Rig(script), weakref.WeakSet()
+    port_of(env).listen(Keep())
+    with ThreadPoolExecutor(1) as pool, Scripted() as server, contextlib.closing(env):
+        pool.submit(connect, env, server.address, inference_mode="remote", link_timeout=PATIENCE)
+        server.welcome()
+        server.reply("start")
+        server.expect("get_action")
+        server.expect("abort")
+        server.disconnect()
+        server.welcome()
+        env.reports.clear()  # The error's traceback refers to the episode.
+        eventually(lambda: gc.collect() is None or not kept)
+
+
+def test_a_dismissed_client_raises_at_each_start_and_connect_returns(caplog):
+    def script(env):
+        env.start_episode()
+        env.start_episode()  # It waits for a slot.
+
+    env, reports = Rig(script), []
+    with ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as stack:
+        with answering(Server(max_concurrent=2, on_limit="wait", dismiss_clients=True)) as server:
+            client = stack.enter_context(PolicyClient(server.address, "remote", on_episode_closed=reports.append))
+            episode = client.start_episode()
+            done = pool.submit(connect, env, server.address, inference_mode="remote", link_timeout=PATIENCE)
+            eventually(lambda: server.episode_stats().waiting == 1)
+            start = pool.submit(client.start_episode)
+            eventually(lambda: server.episode_stats().waiting == 2)
+        assert done.result(PATIENCE).aborted == 1
+        assert isinstance(start.exception(PATIENCE), LinkError)
+        pytest.raises(LinkError, client.start_episode).match("dismissed")
+        pytest.raises(ConnectionError, client.get_action, episode, obs(1))
+    assert [isinstance(report.error, LinkError) for report in [*env.reports, *reports]] == [True, True]
+    assert "run() raised" not in caplog.text
+
+
+@pytest.mark.parametrize("was_there", [False, True])
+def test_a_client_that_waits_for_its_server_keeps_saying_so(port, was_there, monkeypatch, caplog):
+    monkeypatch.setattr(link, "WARN_EVERY", 0.01)
+    with PolicyClient(f"127.0.0.1:{port}", "remote") as client:
+        if was_there:
+            with answering(Server(port=port)):
+                client.start_episode()
+            caplog.clear()
+        eventually(lambda: caplog.text.count(f"Waiting for the server at 127.0.0.1:{port}") >= 2)
+
+
+@contextlib.contextmanager
+def answers_with(*answers):
+    """A server that gives each connection the next answer, a byte at a time."""
+
+    def serve():
+        for answer in answers:
+            with listener.accept()[0] as connection, contextlib.suppress(OSError):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                connection.recv(4096)
+                for byte in answer:
+                    connection.send(bytes([byte]))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=serve, daemon=True)
+        thread.start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+        thread.join(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (b"HTTP/1.0 501 Unsupported method ('GET')\r\n\r\n", "HTTP 501"),
+        (b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n", "HTTP 404"),
+        (b"HTTP/1.1 101 Switching Protocols\r\n\r\n", "a faulty handshake"),
+        (b"SSH-2.0-OpenSSH\r\n", "something other than HTTP"),
+    ],
+)
+def test_what_is_no_policy_server_is_named_but_a_proxys_error_or_a_cut_is_waited_out(answer, words, caplog):
+    with (
+        answers_with(b"HTTP/1.0 503 Service Unavailable\r\n\r\n", b"HTT", answer) as address,
+        PolicyClient(address, "remote") as client,
+    ):
+        pytest.raises(LinkError, client.start_episode).match(f"answered with {words}.*PolicyServerInput")
+    assert caplog.text.count("Waiting for the server") == 1
+
+
+def test_a_client_that_holds_the_gil_is_told_that_it_was_the_silent_end():
+    with answering(Server()) as server, Child("holds_the_gil", server.address, 0.5) as client:
+        error = client.hear()["error"]
+    assert "this client was silent for 1." in error and "link_timeout=0.5 s" in error and "GIL" in error

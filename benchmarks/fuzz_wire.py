@@ -13,7 +13,7 @@ import numpy as np
 
 from safe_external_env.remote import wire
 
-_SPLINTERS = [
+_INSERTS = [
     *(b"[", b"{", b'"', b"\\ud800", b"1e999", b"NaN", b"-", b"9" * 5000, b'{"$array":', b'"shape":[-1,0]', b"null"),
     *(b"\x91", b"\x81", b"\xdd\x00\x03\x00\x00", b"\xdf\xff\xff\xff\xff", b"\xc7\x03\x01f4\x09", b"\xd6\xff", b"\xc1"),
 ]
@@ -32,22 +32,22 @@ def seeds():
     return [*frames, (pickle.dumps(messages[0]), True)]
 
 
-def damaged(data, chance):
+def damaged(data, rng):
     data = bytearray(data)
-    for _ in range(chance.choice([1, 1, 2, 8])):
-        at = chance.randrange(min(len(data), chance.choice([100, 10**9])) + 1)
-        splinter = chance.choice([b"", chance.randbytes(1), data[at : at + 20], chance.choice(_SPLINTERS)])
-        data[at : at + chance.choice([0, 1, 1, 4, len(data)])] = splinter * chance.choice([1] * 20 + [40, 2000])
+    for _ in range(rng.choice([1, 1, 2, 8])):
+        at = rng.randrange(min(len(data), rng.choice([100, 10**9])) + 1)
+        insert = rng.choice([b"", rng.randbytes(1), data[at : at + 20], rng.choice(_INSERTS)])
+        data[at : at + rng.choice([0, 1, 1, 4, len(data)])] = insert * rng.choice([1] * 20 + [40, 2000])
     return bytes(data[: wire.MAX_MESSAGE_BYTES])
 
 
 def fuzz(seed, frames=None, seconds=None):
     """Returns the frames read, those refused, and the most processor time that one took."""
-    chance, originals, began = random.Random(seed), seeds(), time.monotonic()
+    rng, originals, began = random.Random(seed), seeds(), time.monotonic()
     read = refused = slowest = 0
     while read + refused != frames and (seconds is None or time.monotonic() - began < seconds):
-        data, binary = chance.choice(originals)
-        data, before = damaged(data, chance), time.thread_time()
+        data, binary = rng.choice(originals)
+        data, before = damaged(data, rng), time.thread_time()
         try:
             for message in wire.decode(data, binary):
                 wire.weigh(message, len(data))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -90,8 +89,6 @@ class Requests:
         # While the learner updates, the reply is held back. The client then soon stops deciding, and so does not
         # pile up steps of weights that are about to be replaced.
         updating = not (self._port.realtime or self._snapshots.sampling)
-        if updating:  # A sampler that has just begun again would otherwise wait for a whole batch of decided steps.
-            asyncio.get_running_loop().call_soon(self._port.wake)
         log = partial(self._driver_port.log_decided, wait_until_read=updating, latency=latency_of(message))
         self._call("log_action", log, episode_id, observation, action, decision)
 

@@ -270,9 +270,6 @@ class BaseConnection(asyncio.Protocol):
             self._timer = self.loop.call_at(max(when, now + 0.001), self._check_silence)
 
 
-Channel = BaseConnection
-
-
 def checked_token(token: object, name: str = "token") -> str | None:
     if token is None or (isinstance(token, str) and 0 < len(token) <= 1024):
         return token

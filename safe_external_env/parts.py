@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any, Callable
 
 from .core.lifecycle import Lifecycle
@@ -40,10 +39,11 @@ def driver_port_of(env: object) -> DriverPort:
     return DriverPort(parts.lifecycle, parts.port)
 
 
-def record_to(env: object, record: object) -> None:
+def record_to(env: object, record: Any) -> None:
     """Act on a ``record=`` argument."""
     if record is not None:
-        recording = importlib.import_module(".recording", __package__)
+        from . import recording  # Only now, so that whoever does not record pays nothing.
+
         recording.attach(port_of(env), record)
 
 

@@ -20,11 +20,15 @@ from ..errors import UnsupportedError
 from ..parts import PRIVATE_NAME, Parts
 from ..rllib import versions
 
+# Classes from these packages are not the user's.
 _LIBRARIES = ("safe_external_env", "gymnasium", "gym", "ray", "threading", "typing", "builtins")
 
 
 class _EnvType(abc.ABCMeta):
-    """Derives from ``ABCMeta`` so that subclasses may mix in ``abc.ABC``."""
+    """The metaclass of the envs. It lets a user's ``close``, ``reset`` or ``step`` win over ours, and guards those.
+
+    It derives from ``ABCMeta`` so that subclasses may mix in ``abc.ABC``.
+    """
 
     def __new__(mcls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kwargs: Any) -> _EnvType:
         if any(isinstance(base, _EnvType) for base in bases):
@@ -33,8 +37,10 @@ class _EnvType(abc.ABCMeta):
         cls = super().__new__(mcls, name, bases, namespace, **kwargs)
         for method in ("close", "reset", "step"):
             own = own_attribute(cls, method)
+            # A function with that attribute is a guard of release 0.1.0, loaded from a checkpoint.
             if inspect.isfunction(own) and method != "step" and not hasattr(own, PRIVATE_NAME):
                 own = _Guard(own, method)
+            # In `class Arm(ExternalEnv, Mixin)`, our method would hide the mixin's, which upstream's class did not.
             if own is not None and own is not inspect.getattr_static(cls, method):
                 setattr(cls, method, own)
         return cls
@@ -50,7 +56,11 @@ EnvType = _EnvType  # Its name in checkpoints of release 0.1.0.
 
 
 class _Guard:
-    """A subclass's own ``close``, which runs after the hooks; or ``reset``, which no trainer may call."""
+    """Wraps a subclass's own ``close`` or ``reset``.
+
+    Its ``close`` may release the device, so the hooks must run first. Its ``reset`` may move the device, so a trainer
+    that takes it for Gymnasium's must not reach it.
+    """
 
     def __init__(self, own: Callable[..., Any], name: str) -> None:
         functools.update_wrapper(self, own)
@@ -63,7 +73,7 @@ class _Guard:
         if self._name == "close" and PRIVATE_NAME in vars(env):
             return vars(env)[PRIVATE_NAME].close(self._own, *args, **kwargs)
         caller = caller_module() if self._name == "reset" else ""
-        if caller == versions.API_PROBE:
+        if caller == versions.API_PROBE:  # RLlib only wants to see the shape of the result.
             return None, {}
         if caller.startswith("gymnasium."):
             raise own_method_refusal(env, "reset")
@@ -74,7 +84,7 @@ class _Guard:
 
 
 class MissingParts:
-    """Stands in for the private attribute until ``__init__`` has set it."""
+    """Stands in for the env's private attribute until ``__init__`` has set it, and says which call is missing."""
 
     def __get__(self, env: object, owner: type) -> Parts:
         if env is None:
@@ -83,7 +93,10 @@ class MissingParts:
 
 
 class CloseMethod:
-    """``close``, for which an instance may have another use. Gymnasium's wrappers still get the method."""
+    """Decorates our ``close``, since an instance may use that name for data, as in ``self.close = closing_prices``.
+
+    The user's code then gets the data. Gymnasium's wrappers still get the method, or the env would never be closed.
+    """
 
     def __init__(self, method: Callable[[Any], None]) -> None:
         self._method = method
@@ -112,7 +125,7 @@ def own_attribute(cls: type, name: str) -> Any:
 
 
 def caller_module() -> str:
-    """The module that called the caller."""
+    """The module of the caller's own caller. Nothing else tells a trainer's call of a method from the driver's."""
     return str(sys._getframe(2).f_globals.get("__name__"))
 
 

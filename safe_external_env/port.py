@@ -251,7 +251,7 @@ class Port:
 
     def listen(self, listener: Listener) -> None:
         with self._lifecycle.lock:
-            self._lifecycle.listening.append(listener)
+            self._lifecycle.listeners.append(listener)
 
     def stats(self) -> EpisodeStats:
         return self._lifecycle.stats()

@@ -44,7 +44,6 @@ class Capabilities:
     trains: bool = True
     episodes: int | None = None
     admit: Callable[[Record, float | None], Operation] | None = None
-    closed: Callable[[Record], object] | None = None
     _stepping: Record | None = field(default=None, init=False, repr=False)
 
     def require(self, feature: Feature, detail: str = "") -> None:

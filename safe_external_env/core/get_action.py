@@ -156,7 +156,7 @@ class ActionRequest:
         for record in self._checked_records():
             observations = self._observations[record.episode_id]
             self._result[record.episode_id] = {}
-            for listener in lifecycle.listening:
+            for listener in lifecycle.listeners:
                 listener.observed(record, observations, self._began)
             turns = record.turn_buffer.observe(observations)
             if not turns:  # Each agent that was observed is done, so nobody acts.
@@ -330,14 +330,14 @@ class ActionRequest:
             if chosen.latency is not None:
                 self._lifecycle.step_queue.note_latency(chosen.latency)
         record.last_action.chosen(actions, weights_version)
-        if self._lifecycle.listening:
+        if self._lifecycle.listeners:
             self._tell_listeners(record, actions, "policy" if chosen is None else chosen.chooser, weights_version, now)
 
     def _tell_listeners(
         self, record: Record, actions: ByAgent, chosen_by: ChosenBy, weights_version: int | None, now: float
     ) -> None:
         latency = now - self._began if self._chosen is None else self._chosen.latency or 0.0
-        for listener in self._lifecycle.listening:
+        for listener in self._lifecycle.listeners:
             listener.acted(record, actions, chosen_by, latency, weights_version, now)
 
     def _hand_over(self, record: Record, actions: ByAgent, now: float) -> None:
@@ -373,11 +373,3 @@ def _copy(action: Any) -> Any:
     if isinstance(action, np.generic):  # A NumPy scalar cannot be changed.
         return action
     return action.copy() if type(action) is np.ndarray else copy.deepcopy(action)
-
-
-class Ask(ActionRequest):
-    """The earlier form, until the server uses the ``DriverPort``."""
-
-    def given(self, actions: ByAgent, chooser: Chooser, decisions: ByAgent, in_step: bool) -> Ask:
-        self._chosen = ChosenActions(actions, chooser, decisions, in_step)
-        return self

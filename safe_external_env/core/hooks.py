@@ -81,8 +81,6 @@ class Hooks:
             self._run(record)
         self.wait(record, HOOK_WAIT)
 
-    run = run_and_wait
-
     def wait(self, record: Record | None, timeout: float) -> bool:
         """Wait for one episode's hook to return, or for all. False if the time ran out."""
         if record is not None:

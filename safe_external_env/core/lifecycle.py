@@ -74,8 +74,7 @@ class Lifecycle:
         self.history = History()
         self.step_queue = StepQueue(self.lock, self.clock)
         self.capabilities = Capabilities()
-        self.listening: list[Listener] = []
-        self.listeners: list[Callable[[Record], object]] = []
+        self.listeners: list[Listener] = []
         # An env stops when it is closed, and also when its run() ends. Then this makes what every call raises.
         self.stopped: ErrorMaker | None = None
         self.closed = False
@@ -96,7 +95,7 @@ class Lifecycle:
             all_kept = record.turn_buffer.credit(rewards, infos)
             if endings:
                 record.turn_buffer.flag_done(endings)
-            for listener in self.listening:
+            for listener in self.listeners:
                 listener.credited(record, rewards, infos, endings)
         if not all_kept:
             self.notices.once("late reward", messages.late_reward(episode_id))
@@ -109,7 +108,7 @@ class Lifecycle:
                 raise messages.nothing_to_replace(episode_id, given)
             record.last_action.replaced(actions)
             record.turn_buffer.credit({}, {key: {PROPOSED: given[key], APPLIED: actions[key]} for key in actions})
-            for listener in self.listening:
+            for listener in self.listeners:
                 listener.replaced(record, actions, False)
 
     def replace_with_fallback(self, episode_id: str, fallback: ByAgent) -> None:
@@ -121,7 +120,7 @@ class Lifecycle:
             if given is None or fallback.keys() != given.keys():
                 raise messages.misplaced_fallback()
             self.note_fallback(record, fallback, self.clock.now())
-            for listener in self.listening:
+            for listener in self.listeners:
                 listener.replaced(record, fallback, True)
 
     def end(self, episode_id: str, observations: ByAgent, truncated: bool) -> None:
@@ -156,10 +155,8 @@ class Lifecycle:
             if record.opened_at is None:
                 if isinstance(error, TooManyEpisodesError):
                     self._counts["rejected"] += 1
-                for listener in self.listening:
+                for listener in self.listeners:
                     listener.start_failed(record)
-                if self.capabilities.closed:
-                    self.capabilities.closed(record)
                 return
         self.abort_and_wait([record], Abort(error))
 
@@ -253,7 +250,7 @@ class Lifecycle:
         return self.hooks.need_this_loop(records)
 
     def tell_listeners_closed(self) -> None:
-        for listener in list(self.listening):
+        for listener in list(self.listeners):
             try:
                 listener.env_closed()
             except Exception:  # The device must still be released.
@@ -274,7 +271,7 @@ class Lifecycle:
         self.hooks.closing.clear()
         self.slots.line.clear()
         self.pauses.waiting.clear()
-        self.listening.clear()
+        self.listeners.clear()
         self.step_queue.unread.clear()
         self.step_queue.unanswered.clear()
         self.step_queue.end(messages.forked)
@@ -359,7 +356,7 @@ class Lifecycle:
         self._counts["started"] += 1
         self.leases.renew(record, now)
         self.slots.opened(record)
-        for listener in self.listening:
+        for listener in self.listeners:
             listener.opened(record, now)
         if record.abort_when_open is not None:
             self._close_as_aborted([record], record.abort_when_open)
@@ -380,9 +377,6 @@ class Lifecycle:
             self.leases.renew(record, now)
         return record
 
-    def mark_late(self, record: Record, fallback: ByAgent) -> None:
-        self.note_fallback(record, fallback, self.clock.now())
-
     def note_fallback(self, record: Record, fallback: ByAgent, since: float) -> None:
         record.last_action.fell_back(fallback, since)
         record.turn_buffer.credit({}, {agent_id: {FALLBACK: True} for agent_id in fallback})
@@ -393,9 +387,10 @@ class Lifecycle:
         record: Record,
         outcome: Outcome,
         reason: str,
+        *,
         error: BaseException | None = None,
-        observations: ByAgent = _NONE,
         raised: bool = False,
+        observations: ByAgent = _NONE,
         terminated: bool = False,
     ) -> None:
         """Move it from open to closing. Every episode closes here. The caller starts its hook, without the lock."""
@@ -419,10 +414,8 @@ class Lifecycle:
 
         self.reaper.unwatch_task(record)
         self.history.add(ending)
-        for listener in self.listening:
+        for listener in self.listeners:
             listener.closed(record, observations, terminated, now)
-        for tell in filter(None, [*self.listeners, self.capabilities.closed]):
-            tell(record)
         self._stop_if_enough_episodes()
 
     def _queue_last_step(self, record: Record, outcome: Outcome, observations: ByAgent, terminated: bool) -> None:
@@ -461,7 +454,7 @@ class Lifecycle:
 
     def _hook_returned(self, record: Record) -> None:
         self.slots.hook_returned(record)
-        for listener in self.listening:
+        for listener in self.listeners:
             listener.hook_returned(record)
 
     def _stop(self, make_error: ErrorMaker) -> None:

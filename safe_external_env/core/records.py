@@ -77,12 +77,6 @@ class Record:
         """Of the policy that chose its latest action, if the sampler said."""
         return self.last_action.weights_version
 
-    # The earlier names, until remote/ asks the ports.
-    pending = property(lambda self: self.progress.pending)
-    began = property(lambda self: self.opened_at)
-    touched = property(lambda self: self.last_call)
-    given = property(lambda self: self.last_action.given)
-
     def describe(self, now: float) -> OpenEpisode:
         age = 0.0 if self.opened_at is None else now - self.opened_at
         idle = 0.0 if self.progress.pending else now - self.last_call

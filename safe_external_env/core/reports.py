@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any
 
 
 class Outcome(str, enum.Enum):
@@ -69,7 +68,7 @@ class EpisodeStats:
     late_actions: int = 0
     lost_steps: int = 0
     unrecorded_steps: int = 0
-    paused: Any = False
+    paused: bool = False
 
 
 @dataclass(frozen=True)

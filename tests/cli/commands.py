@@ -1,0 +1,54 @@
+"""Running the command, in this process or in one that cannot import Ray."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from safe_external_env.cli import main
+
+ROOT = Path(__file__).parents[2]
+NO_RAY = "import sys; sys.modules.update(ray=None, torch=None)\n"
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as exit:
+            status = exit.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def status_of(address):
+    """The reply, with its rigs by name."""
+    result = run("status", address, "--json")
+    assert result.status == 0, result.err
+    status = json.loads(result.out)
+    return {**status, "rigs": {rig["name"]: rig for rig in status["rigs"]}}
+
+
+@contextlib.contextmanager
+def child(code, *arguments, **variables):
+    command = [sys.executable, "-u", "-c", NO_RAY + code, *map(str, arguments)]
+    variables = {**os.environ, **variables}
+    with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def command(*arguments, **variables):
+    return child("import runpy; runpy.run_module('safe_external_env', run_name='__main__')", *arguments, **variables)

@@ -6,10 +6,10 @@ from pathlib import Path
 import nox
 
 nox.options.error_on_missing_interpreters = True
-nox.options.default_venv_backend = "uv|venv"  # uv unpacks PyTorch once, and links it into each environment.
-if "PIP_FIND_LINKS" in os.environ:  # uv reads none of pip's settings, and this is where a CPU build of PyTorch may be.
-    os.environ.setdefault("UV_FIND_LINKS", ",".join(os.environ["PIP_FIND_LINKS"].split()))
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each process would compile Ray anew.
+nox.options.default_venv_backend = "uv|venv"
+# Most of PyTorch and Ray is never imported. Python compiles the rest when it first is, and must keep the result.
+os.environ["PIP_COMPILE"] = "0"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
@@ -67,21 +67,22 @@ PYTEST = ["pytest", "-m", "not slow or every_version", "--durations=10"]
 @nox.session
 def lint(session):
     """Style, strict types, and the direction of imports."""
-    session.install("-c", "constraints.txt", "-e", ".[dev]")
+    session.install("-c", "constraints.txt", "-e", ".[lint,onnx,test]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports", "--no-logo")
 
 
-@nox.session
+# With pip: uv reads none of its settings, and would fetch a CUDA build of PyTorch where they offer a small one.
+@nox.session(venv_backend="venv")
 @nox.parametrize("python,version", [nox.param(python, version, id=version) for version, (python, _) in RAYS.items()])
 def ray(session, version):
     # As in an existing project: its own pins first, and then this package, which must leave Ray alone.
     session.install("-r", f".ci/ray/{version}.txt")
-    session.install("-e", ".[test,torch,onnx]" if version == "2.53.0" else ".[test]")
     if version == "2.9.3":  # It imports what setuptools 70 removed, while PyTorch declares a need for 77.
         session.install("--no-deps", "setuptools==69.5.1")
+    session.install("-e", ".[test,torch,onnx]" if version == "2.53.0" else ".[test]")
     session.run("python", "-W", "ignore", "-c", f"import ray; assert ray.__version__ == '{version}'")
     session.run(*PYTEST, *(session.posargs or RAYS[version][1]))
 

@@ -63,8 +63,6 @@ class Supervisor:
         self._close_tasks: list[asyncio.Task[Any]] = []  # A loop holds its tasks weakly.
         shutdown.register(self)
 
-    keeper = property(fset=lambda self, thread: setattr(self, "owner_thread", thread))  # Until the client has moved.
-
     # Starting
 
     def watch(self) -> None:

@@ -147,7 +147,7 @@ def answers_with(*answers):
 @pytest.mark.parametrize(
     ("answer", "words"),
     [
-        (b"HTTP/1.0 501 Unsupported method ('GET')\r\n\r\n", "HTTP 501"),
+        (b"HTTP/1.0 200 OK\r\n\r\n", "HTTP 200"),
         (b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n", "HTTP 404"),
         (b"HTTP/1.1 101 Switching Protocols\r\n\r\n", "a faulty handshake"),
         (b"SSH-2.0-OpenSSH\r\n", "something other than HTTP"),

@@ -115,7 +115,7 @@ def test_rllibs_own_server_is_named_in_the_hint(port):
         server = stack.enter_context(theirs.PolicyServerInput(context, "127.0.0.1", port))
         stack.callback(server.shutdown)
         with PolicyClient(f"http://127.0.0.1:{port}", "remote") as client:
-            pytest.raises(LinkError, client.start_episode).match("HTTP 501.*give the trainer a PolicyServer")
+            pytest.raises(LinkError, client.start_episode).match("HTTP 200.*give the trainer a PolicyServer")
 
 
 @needs_runner

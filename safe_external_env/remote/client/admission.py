@@ -18,9 +18,9 @@ class Admission:
 
     Args:
         send: Hands this start to the link's loop.
-        is_connected: Whether there is a server that could still answer.
+        answer_is_due: Whether the server has this start, or is about to get it.
         too_late: Makes the error for a start that got no answer in time.
-        grace: How many seconds past the timeout a connected server may take to answer.
+        grace: How many seconds past the timeout the server may then take to answer.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Admission:
         clock: Clock,
         *,
         send: Callable[[Admission], object],
-        is_connected: Callable[[], bool],
+        answer_is_due: Callable[[Record], bool],
         too_late: Callable[[], BaseException],
         grace: float,
     ) -> None:
@@ -39,7 +39,7 @@ class Admission:
         self.deadline = self._timeout_ends
         self._clock = clock
         self._send = send
-        self._is_connected = is_connected
+        self._answer_is_due = answer_is_due
         self._too_late = too_late
         self._grace = grace
         self._waker: Waker = lambda: None
@@ -69,7 +69,7 @@ class Admission:
             return True
         if self.deadline is not None and self._clock.now() >= self.deadline:
             had_grace = self.deadline != self._timeout_ends
-            if had_grace or not self._is_connected():
+            if had_grace or not self._answer_is_due(self.record):
                 raise self._too_late()
             self.deadline += self._grace
         return False

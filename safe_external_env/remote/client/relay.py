@@ -33,6 +33,7 @@ WINDOW_BYTES = 32 * 2**20
 
 # Steps that are decided here wake the loop only in batches. A smaller batch is sent after so many seconds.
 _LONGEST_BATCHING = 0.02
+_LONGEST_ROUND_TRIP = 2.0  # That a start waits for, past its timeout.
 
 
 class Relay:
@@ -70,6 +71,7 @@ class Relay:
         self._unsent_starts: dict[Record, Admission] = {}  # They wait for a connection.
         self._in_flight = InFlight()
         self._local_window = LOCAL_WINDOW
+        self._window_is_full = False
         self._batch_timer: asyncio.TimerHandle | None = None
         self._wake = LoopWaker(loop, self.forward).wake
         self.events = EnvEvents(self._wake)
@@ -172,10 +174,13 @@ class Relay:
             timeout,
             self.port.clock,
             send=self.events.post,
-            is_connected=lambda: self.connection is not None,
+            answer_is_due=self._answer_is_due,
             too_late=self._start_too_late,
-            grace=self._dialer.link_timeout + self.port.hook_grace,
+            grace=self.port.hook_grace + min(self._dialer.link_timeout, _LONGEST_ROUND_TRIP),
         )
+
+    def _answer_is_due(self, record: Record) -> bool:
+        return record in self._in_flight.by_record or (self.connection is not None and not self._window_is_full)
 
     def _start_too_late(self) -> LinkError:
         why = self._dialer.trouble if self.connection is None else "it is behind, perhaps with an update of the learner"
@@ -215,7 +220,8 @@ class Relay:
     def _send_backlog(self) -> None:
         while self._backlog:
             item = self._backlog[0]
-            if isinstance(item, Step) and not self._has_room_for(item):
+            self._window_is_full = isinstance(item, Step) and not self._has_room_for(item)
+            if self._window_is_full:
                 return
             self._backlog.popleft()
             if isinstance(item, Step):

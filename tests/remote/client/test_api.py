@@ -27,6 +27,7 @@ from safe_external_env.core.listeners import Listener
 from safe_external_env.core.threads import ReserveThread
 from safe_external_env.core.turns import SOLO
 from safe_external_env.parts import port_of
+from safe_external_env.port import Port
 from safe_external_env.remote.client import api as client_module
 from safe_external_env.remote.client import relay
 from safe_external_env.remote.client.dialer import Dialer
@@ -424,6 +425,28 @@ def test_a_client_records_under_its_name_and_a_bad_folder_is_refused_at_once(tmp
             episode.end(obs(episode.get_action(obs(7))))
     recorded = [(episode.rig, episode.actions.tolist()) for episode in load_recording(tmp_path / "runs")]
     assert recorded == [("left", [0, 1, 2, 3, 4]), ("right", [7])]
+
+
+def test_a_start_behind_a_full_window_keeps_its_timeout_and_the_rest_is_sent_at_the_close(monkeypatch):
+    monkeypatch.setattr(relay, "WINDOW", 1)
+    monkeypatch.setattr(Port, "hook_grace", 10 * PATIENCE)  # It must not wait for an answer that cannot come.
+
+    def drive():
+        with client.episode() as episode:
+            for t in range(3):
+                episode.log_action(obs(t), 0)
+            episode.end(None)
+        pytest.raises(LinkError, client.start_episode, timeout=0.2).match("it is behind")
+        client.close()
+
+    with Scripted() as server, client_of(server) as client, ThreadPoolExecutor(1) as pool:
+        server.welcome()
+        driven = pool.submit(drive)
+        server.reply("start")
+        for kind in ("log_action", "log_action", "log_action", "end"):
+            server.expect(kind)
+        server.disconnect()
+        driven.result(PATIENCE)
 
 
 def test_a_second_connect_says_to_build_a_new_env():

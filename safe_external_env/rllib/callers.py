@@ -1,7 +1,7 @@
 """Every place where a sampler looks at the code that calls it, since that code says nothing in its arguments.
 
 Each function relies on names inside Ray or Gymnasium, so each says why it is needed, and what happens once a name has
-changed. tests/rllib/test_callers.py tries them on every supported Ray. Most take the frame of the sampler's caller.
+changed. The tests try each on every supported Ray that calls it. Most take the frame of the sampler's caller.
 """
 
 from __future__ import annotations

@@ -162,6 +162,29 @@ def test_a_trainer_other_than_rllib_passes_members_of_a_space_with_a_start():
 
 
 @needs_face
+def test_the_stock_runners_policy_actions_are_shifted_and_its_random_actions_are_not():
+    env = Rig(shifting_gears, actions=GEARS)
+    with sampling("face", env) as runner:
+        for random_actions in (False, True):
+            runner.sample(num_timesteps=100, random_actions=random_actions)
+            assert env.gears == {-1, 0, 1}
+
+
+@needs_face
+def test_a_stock_runner_that_does_not_say_whether_its_action_is_random_moves_nothing():
+    from ray.rllib.env import single_agent_env_runner
+
+    env = Rig(shifting_gears, actions=GEARS)
+    later_ray = {"__name__": single_agent_env_runner.__name__}
+    exec("def sample(env, warm_up=False): env.step(1)", later_ray)
+    with env:
+        env.reset()
+        pytest.raises(UnsupportedError, later_ray["sample"], env).match("a space with no `start`")
+        eventually(lambda: env.reports)
+        assert (env.reports[0].outcome, env.gears) == ("aborted", set())
+
+
+@needs_face
 def test_a_wrapper_that_shifts_for_rllib_and_rllibs_random_actions_are_not_shifted_again():
     class Shift(gymnasium.ActionWrapper):
         action_space = gymnasium.spaces.Discrete(3)

@@ -3,6 +3,7 @@
 import math
 import queue
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ if not HAS_RUNNER:
 import torch
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_v2 import ConnectorV2
-from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter, NumpyToTensor
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -102,8 +103,11 @@ def test_standing_in_for_the_default_connectors_gives_what_they_give(space, expl
         with sampling("runner", Rig(script, actions=space), config(**path).debugging(seed=0)) as runner:
             with torch.no_grad():
                 runner.module.pi.net.mlp[0].bias.copy_(torch.linspace(-1, 0, runner.module.pi.net.mlp[0].out_features))
+            with mock.patch.object(NumpyToTensor, "__call__", autospec=True, side_effect=NumpyToTensor.__call__) as ran:
+                runner.sample(num_timesteps=1, explore=explore)
+            assert ran.called == bool(path)
+            given.clear()
             [episode] = runner.sample(num_timesteps=1500, explore=explore)
-            assert (runner._collector.processor._policy._preprocessors is None) == bool(path)
             if explore:
                 inputs = torch.from_numpy(column([episode], "action_dist_inputs"))
                 dist = runner.module.get_exploration_action_dist_cls().from_logits(inputs)
@@ -312,15 +316,22 @@ def test_num_episodes_gives_that_many_whole_episodes_and_keeps_the_rest():
 
 def test_an_endless_untrained_episode_is_not_kept():
     def script(env):
-        live = env.start_episode(training_enabled=False)
+        live = env.start_episode("untrained", training_enabled=False)
         for _ in range(1050):
             env.get_action(live, obs(-1))
         endless(env)
 
-    with serving(script) as runner:
+    lengths, earlier = [], []
+    made = config().callbacks(
+        on_episode_step=lambda episode, **_: lengths.append(len(episode)),
+        on_episode_end=lambda prev_episode_chunks, **_: earlier.append(len(prev_episode_chunks)),
+    )
+    with sampling("runner", Rig(script), made) as runner:
         assert [row.observation[0] for row in rows(runner.sample(num_timesteps=3))] == [0, 1, 2]
-        untrained = next(iter(runner._collector.processor._builders.values()))
-        assert (len(untrained.episode), len(untrained.earlier_chunks)) == (49, 0)
+        assert (max(lengths), lengths[1048]) == (100, 49)
+        runner.env.end_episode("untrained", None)
+        runner.sample(num_timesteps=1)
+    assert earlier == [0]
 
 
 def test_sample_returns_what_it_has_before_the_timeout_and_silence_is_no_error(clock):

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from ...errors import UnsupportedError
 from ...policies import Snapshot, SnapshotDecider
@@ -18,6 +17,7 @@ from ..export.forward import is_plain_dqn
 from ..export.sources import PolicySource
 from .callbacks import EpisodeCallback
 from .decision_reader import DecisionReader
+from .exploration import require_known_exploration
 
 SWITCH = "SAFE_EXTERNAL_ENV_SNAPSHOTS"
 _REASONS = {
@@ -29,12 +29,6 @@ _REASONS = {
     "not_finite": "the weights hold NaN or infinity",
     "one_step_batches": "each batch is one step, so every action waits for new weights anyway",
 }
-
-# RLlib's own methods that explore with nothing but the outputs of ``_forward_inference``.
-_EXPLORE_AS_THEY_INFER = (
-    "DefaultSACTorchRLModule._forward_exploration",
-    "DefaultTQCTorchRLModule._forward_exploration",
-)
 
 logger = logging.getLogger("safe_external_env")
 
@@ -108,7 +102,7 @@ class SnapshotPublisher:
         self.reason = self._obstacle()
         if self.reason is None:
             try:
-                _require_known_exploration(runner.module)
+                require_known_exploration(runner.module)
                 source = PolicySource(runner.module, runner._env_to_module, runner._module_to_env)
                 self._exporter = Exporter(source, training=True)
                 self.reader = DecisionReader(runner, self._exporter.snapshot(), self._exporter.observation_connectors)
@@ -139,7 +133,7 @@ class SnapshotPublisher:
 
     def _take(self, timestep: int) -> Snapshot:
         assert self._exporter is not None
-        _require_known_exploration(self._runner.module)
+        require_known_exploration(self._runner.module)
         version = int(self._runner._weights_seq_no)
         new = self._exporter.snapshot(version=version, explore=self._explore, epsilon=self._epsilon(timestep))
         self._exporter.spot_check(new)
@@ -158,7 +152,8 @@ class SnapshotPublisher:
         return [(0.0, float(scheduler.update(timestep))), *ahead]
 
     def _give_up(self, error: UnsupportedError) -> None:
-        self._exporter = self._current = None
+        self._exporter = None
+        self._current = None
         self.reason = "not_exportable"
         self._why_not_exportable = str(error)
 
@@ -170,24 +165,3 @@ class SnapshotPublisher:
             why = _REASONS.get(self.reason) or self._why_not_exportable
             level = logging.WARNING if surprising else logging.INFO
             logger.log(level, "Actions come from the connectors, not from a snapshot, because %s.", why)
-
-
-def _require_known_exploration(module: Any) -> None:
-    """A snapshot explores by drawing from the outputs for inference, or as DQN does. Raise unless the module does too.
-
-    Comparing outputs cannot show that of an override, which may differ once in fifty steps, or only later on.
-    """
-    if not isinstance(module, TorchRLModule):
-        return  # The exporter says what is wrong with it.
-    names = ("forward_exploration", "forward_inference", "_forward_exploration", "_forward_inference")
-    if not any(name in vars(module) for name in names):
-        overridden = {name for name in names if getattr(type(module), name) is not getattr(TorchRLModule, name)}
-        if not overridden or is_plain_dqn(module):
-            return
-        only_private = overridden <= {"_forward_exploration", "_forward_inference"}
-        if only_private and type(module)._forward_exploration.__qualname__ in _EXPLORE_AS_THEY_INFER:
-            return
-    raise UnsupportedError(
-        f"{type(module).__name__} explores in a way of its own, or may: it overrides the forward pass for exploration "
-        "or for inference. If the two are the same, define only `_forward`"
-    )

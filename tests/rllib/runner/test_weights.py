@@ -129,7 +129,7 @@ def play_steps(client, steps):
 @pytest.mark.slow
 @pytest.mark.usefixtures("ray_cluster", "with_snapshots")
 @pytest.mark.parametrize("realtime", [False, True])
-def test_a_rollback_reaches_a_local_client(realtime, tmp_path):
+def test_a_rollback_reaches_a_local_client_whose_latencies_are_reported(realtime, tmp_path):
     with with_a_local_client(realtime) as (algorithm, client):
 
         def train():
@@ -141,6 +141,7 @@ def test_a_rollback_reaches_a_local_client(realtime, tmp_path):
 
         health = train()
         assert health["actions_from_connectors"] == 0
+        assert 0 < health["action_latency_p50_ms"] <= health["action_latency_max_ms"]
         algorithm.save_to_path(tmp_path)
         good = best_action(client)
         train()

@@ -89,17 +89,27 @@ def test_a_rollback_reaches_a_remote_rig_and_lasts(algorithm_config, local_runne
     def train_until_it_differs_from(action):
         assert any(algorithm.train() and best() != pytest.approx(action, abs=1e-3) for _ in range(100))
 
+    def wait_for_the_learner():
+        """APPO's has a thread, which goes on with the batches that it has after train() has returned."""
+
+        def weights():
+            return np.concatenate([own.ravel() for own in algorithm.get_weights()["default_policy"].values()])
+
+        before = None
+        while not np.array_equal(before, before := weights()):
+            time.sleep(1 if algorithm_config is APPOConfig else 0)
+
     config = configure("runner", lambda _: Rig(more_is_better, actions=TORQUE, realtime=True), algorithm_config)
     config.env_runners(num_env_runners=1, create_local_env_runner=local_runner).reporting(min_time_s_per_iteration=0.3)
     with built(config.training(lr=0.01, train_batch_size_per_learner=100)) as algorithm:
         algorithm.train()
         train_until_it_differs_from(best())
-        time.sleep(1)  # APPO's learner goes on with the batches that it has.
+        wait_for_the_learner()
         algorithm.save_to_path(tmp_path)
         algorithm.restore_from_path(tmp_path)
         good = best()
         train_until_it_differs_from(good)
-        time.sleep(1)
+        wait_for_the_learner()
         if local_runner:  # While a call with this tag is in flight, RLlib sends no weights.
             algorithm.env_runner_group.foreach_env_runner_async(lambda runner: time.sleep(2), tag="set_state")
         algorithm.restore_from_path(tmp_path)

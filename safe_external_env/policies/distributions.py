@@ -11,9 +11,9 @@ import numpy as np
 from . import structure
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-_TWO = np.float32(2)
-_EDGE = np.float32(1 - 1e-6)  # RLlib's bound on a squashed action, whose inverse would be infinite at 1.
-_LOG_STD = np.float32(-5), np.float32(2)  # And on a squashed Gaussian's logarithm of the deviation.
+# RLlib's bounds on a squashed action, whose inverse would be infinite at 1, and on the logarithm of its deviation.
+_LARGEST_SQUASHED = np.float32(1 - 1e-6)
+_MIN_LOG_STD, _MAX_LOG_STD = np.float32(-5), np.float32(2)
 
 
 class Categorical:
@@ -79,12 +79,13 @@ class SquashedGaussian(Gaussian):
         return np.tanh(super().sample(inputs, random))
 
     def logp(self, inputs: Any, actions: Any) -> Any:
-        raw = np.arctanh(np.clip(actions, -_EDGE, _EDGE))
-        slope = _TWO * (math.log(2) - raw - np.logaddexp(np.float32(0), -_TWO * raw))
-        return super().logp(inputs, raw) - slope.sum(axis=1)
+        unsquashed = np.arctanh(np.clip(actions, -_LARGEST_SQUASHED, _LARGEST_SQUASHED))
+        # The logarithm of tanh's slope, in a form that stays exact far from zero.
+        log_slope = 2 * (math.log(2) - unsquashed - np.logaddexp(0, -2 * unsquashed))
+        return super().logp(inputs, unsquashed) - log_slope.sum(axis=1)
 
     def _log_std(self, inputs: Any) -> Any:
-        return np.minimum(np.maximum(inputs[:, self._size :], _LOG_STD[0]), _LOG_STD[1])
+        return np.minimum(np.maximum(inputs[:, self._size :], _MIN_LOG_STD), _MAX_LOG_STD)
 
 
 _KINDS: dict[str, Any] = {
@@ -110,8 +111,6 @@ class ActionDistribution:
         self._parts = list(zip(parts, _slices([part.width for part in parts])))
 
     def sample(self, inputs: Any, random: np.random.Generator) -> list[Any]:
-        if len(self._parts) == 1:
-            return [self._parts[0][0].sample(inputs, random)]
         return [part.sample(inputs[:, columns], random) for part, columns in self._parts]
 
     def best(self, inputs: Any) -> list[Any]:
@@ -119,7 +118,7 @@ class ActionDistribution:
 
     def logp(self, inputs: Any, actions: Sequence[Any]) -> Any:
         terms = [part.logp(inputs[:, columns], leaf) for (part, columns), leaf in zip(self._parts, actions)]
-        return np.asarray(sum(terms[1:], terms[0]), np.float32)
+        return np.asarray(sum(terms), np.float32)
 
 
 def epsilon_greedy(q_values: Any, epsilon: float, random: np.random.Generator) -> Any:
@@ -134,7 +133,7 @@ def epsilon_greedy(q_values: Any, epsilon: float, random: np.random.Generator) -
 
 
 def refuse_nan(output: Any) -> None:
-    if math.isnan(output.item(output.argmax())):  # NaN counts as the greatest.
+    if np.isnan(output).any():
         raise ValueError("The module's output holds NaN, so it has no action. Training has diverged.")
 
 

@@ -15,11 +15,20 @@ from ..errors import InvalidPolicyError
 
 FORMAT = 1
 _KEYS = tuple(f"safe_external_env.{name}".encode() for name in ("format", "sha256", "policy"))
-_METADATA = 14  # The number of ModelProto.metadata_props.
-_AGAIN = "Copy it again, or export it again."
+
+# The numbers of fields in onnx.proto.
+_METADATA = 14  # Of a model. Each entry has a key and a value.
+_KEY, _VALUE = 1, 2
+_EXTERNAL_DATA, _DATA_LOCATION = 13, 14  # Of a tensor. Location 0 is inside the file.
+_DOMAIN = 7  # Of a node: whose operator it is.
+
+# Protocol Buffers' wire types, which are the lowest three bits of a field's tag.
+_VARINT, _FIXED_64, _WITH_LENGTH, _FIXED_32 = 0, 1, 2, 5
+
+_REMEDY = "Copy it again, or export it again."
 
 # For each message of onnx.proto that can lead to a tensor or an operator, the fields that do.
-_INSIDE: dict[str, dict[int, str]] = {
+_NESTED: dict[str, dict[int, str]] = {
     "model": {7: "graph", 20: "training", 25: "function"},
     "training": {1: "graph", 2: "graph"},
     "function": {7: "node", 11: "attribute"},
@@ -34,19 +43,20 @@ _INSIDE: dict[str, dict[int, str]] = {
 def pack(description: dict[str, Any], model: bytes) -> bytes:
     text = json.dumps(description, allow_nan=False, separators=(",", ":")).encode()
     values = (b"%d" % FORMAT, _digest(text, model), text)
-    entries = [_field(_METADATA, _field(1, key) + _field(2, value)) for key, value in zip(_KEYS, values)]
-    return b"".join([*entries, model])  # To join two messages is to merge them.
+    entries = [_field(_METADATA, _field(_KEY, key) + _field(_VALUE, value)) for key, value in zip(_KEYS, values)]
+    return b"".join([*entries, model])  # A reader takes messages that follow each other for one message.
 
 
 def unpack(data: bytes, name: str) -> tuple[bytes, bytes]:
     """The description's JSON, and the model. ``name`` is what errors call the data."""
     ours: dict[bytes, bytes] = {}
-    rest, whole = [], True
+    rest = []
+    whole = True
     try:
         for number, value, span in _fields(memoryview(data)):
-            entry = {n: bytes(v) for n, v, _ in _fields(value)} if number == _METADATA else {}
-            if entry.get(1) in _KEYS:
-                ours[entry[1]] = entry.get(2, b"")
+            entry = {field: bytes(content) for field, content, _ in _fields(value)} if number == _METADATA else {}
+            if entry.get(_KEY) in _KEYS:
+                ours[entry[_KEY]] = entry.get(_VALUE, b"")
             else:
                 rest.append(span)
     except ValueError:
@@ -58,7 +68,7 @@ def unpack(data: bytes, name: str) -> tuple[bytes, bytes]:
             "observations or scale actions. Export the algorithm or its checkpoint with export_policy."
         )
     if not version:
-        raise InvalidPolicyError(f"{name} is not a policy file, or is cut short. {_AGAIN}")
+        raise InvalidPolicyError(f"{name} is not a policy file, or is cut short. {_REMEDY}")
     if version.isdigit() and len(version) < 10 and int(version) > FORMAT:
         raise InvalidPolicyError(
             f"{name} has format version {int(version)}, and this release reads up to {FORMAT}. "
@@ -66,26 +76,26 @@ def unpack(data: bytes, name: str) -> tuple[bytes, bytes]:
         )
     model = b"".join(rest)
     try:
-        foreign = whole and _reaches_outside(memoryview(model), "model")
+        reaches_outside = whole and _reaches_outside(memoryview(model), "model")
     except (ValueError, RecursionError):
-        whole = foreign = False
-    if foreign:
+        whole = reaches_outside = False
+    if reaches_outside:
         raise InvalidPolicyError(
             f"{name} refers to other files, or has operators from outside standard ONNX, which could. "
             "A policy is one file. Export it again with export_policy, and do not convert it."
         )
     if not whole or version != b"%d" % FORMAT or digest != _digest(text, model):
-        raise InvalidPolicyError(f"{name} is cut short or was changed: its checksum does not match. {_AGAIN}")
+        raise InvalidPolicyError(f"{name} is cut short or was changed: its checksum does not match. {_REMEDY}")
     return text, model
 
 
 def _reaches_outside(message: memoryview, kind: str) -> bool:
     for number, value, _ in _fields(message):
-        if kind == "tensor" and (number == 13 or (number == 14 and _varint(value, 0)[0])):  # External data.
+        if kind == "tensor" and (number == _EXTERNAL_DATA or (number == _DATA_LOCATION and _varint(value, 0)[0] != 0)):
             return True
-        if kind == "node" and number == 7 and bytes(value) not in (b"", b"ai.onnx"):  # The operator's domain.
+        if kind == "node" and number == _DOMAIN and bytes(value) not in (b"", b"ai.onnx"):
             return True
-        if number in _INSIDE[kind] and _reaches_outside(value, _INSIDE[kind][number]):
+        if number in _NESTED[kind] and _reaches_outside(value, _NESTED[kind][number]):
             return True
     return False
 
@@ -102,32 +112,38 @@ def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]
     while end < len(message):
         began = end
         tag, start = _varint(message, began)
-        if tag & 7 == 0:
+        number, wire_type = divmod(tag, 8)
+        if wire_type == _VARINT:
             end = _varint(message, start)[1]
-        elif tag & 7 == 2:
+        elif wire_type == _WITH_LENGTH:
             length, start = _varint(message, start)
             end = start + length
-        elif tag & 7 in (1, 5):
-            end = start + (8 if tag & 7 == 1 else 4)
+        elif wire_type == _FIXED_64:
+            end = start + 8
+        elif wire_type == _FIXED_32:
+            end = start + 4
         else:
             raise ValueError("unknown wire type")
-        if end > len(message) or not 0 < tag >> 3 < 2**29:
+        if end > len(message) or not 0 < number < 2**29:
             raise ValueError("broken field")
-        yield tag >> 3, message[start:end], message[began:end]
+        yield number, message[start:end], message[began:end]
 
 
 def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    """The number that begins at ``at``, and where it ends. A byte holds seven bits, and its top bit if more follow."""
     number = 0
     for count, byte in enumerate(message[at : at + 10]):
-        number |= (byte & 127) << 7 * count
+        number |= (byte & 127) << (7 * count)
         if byte < 128:
             return number, at + count + 1
     raise ValueError("broken number")
 
 
 def _field(number: int, value: bytes) -> bytes:
-    head, length = [number << 3 | 2], len(value)
+    """The encoding of a field that holds bytes. ``number`` is below 16, so that its tag is one byte."""
+    head = [number * 8 + _WITH_LENGTH]
+    length = len(value)
     while length > 127:
-        head.append(length & 127 | 128)
+        head.append((length & 127) | 128)
         length >>= 7
     return bytes([*head, length]) + value

@@ -11,7 +11,7 @@ from ..core.turns import SOLO, AgentId
 from ..errors import InvalidPolicyError
 from ..values.converters import converter
 from ..values.schema import Schema
-from . import plain
+from ..values.space_codec import same_space
 from .preprocessing import Preprocessor
 from .snapshot import Snapshot
 
@@ -37,8 +37,8 @@ class LoadedPolicy:
     def __init__(self, snapshot: Snapshot, name: str) -> None:
         self.observation_space, self.action_space = snapshot.observation_space, snapshot.action_space
         self.snapshot, self._name = snapshot, name
-        self._convert = converter(self.observation_space, "observation", lambda *_: None)
-        self._check_action = converter(self.action_space, "action from the policy", lambda *_: None)
+        self._check_observation = converter(self.observation_space, "observation", _no_warning)
+        self._check_action = converter(self.action_space, "action from the policy", _no_warning)
         self._memory: dict[AgentId, Any] = {}
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class LoadedPolicy:
 
     def __call__(self, observation: Any, agent_id: AgentId = None) -> Any:
         """The best action. A recurrent policy remembers its calls, for each ``agent_id``, until ``reset``."""
-        action = self.act({agent_id: self._convert(observation)}, self._memory)[agent_id]
+        action = self.act({agent_id: self._check_observation(observation)}, self._memory)[agent_id]
         return self._check_action(action)
 
     def reset(self) -> None:
@@ -58,12 +58,15 @@ class LoadedPolicy:
         if not observations:
             return {}
         snapshot = self.snapshot
-        outputs = snapshot.network(
-            [[*self._preprocessor(a)(own), *memory.get(a, snapshot.state)] for a, own in observations.items()]
-        )
+        rows = [
+            [*self._preprocessor(agent_id)(observation), *memory.get(agent_id, snapshot.state)]
+            for agent_id, observation in observations.items()
+        ]
+        outputs = snapshot.network(rows)
         actions = snapshot.scaling(snapshot.choose(outputs))
         if snapshot.recurrent:
-            memory.update(zip(observations, zip(*outputs[-len(snapshot.state) :])))
+            for row, agent_id in enumerate(observations):
+                memory[agent_id] = [leaf[row] for leaf in outputs[-len(snapshot.state) :]]
         return dict(zip(observations, actions))
 
     def check(self, schema: Schema) -> None:
@@ -72,7 +75,7 @@ class LoadedPolicy:
             whose = "the env's" if agent_id == SOLO else f"agent {agent_id!r}'s"
             for name in ("observation", "action"):
                 space, own = getattr(schema, name).space_of(agent_id), getattr(self, f"{name}_space")
-                if space is not None and not plain.same_space(own, space):
+                if space is not None and not same_space(own, space):
                     raise InvalidPolicyError(
                         f"{self._name} was trained with the {name} space {own}, but {whose} is {space}. "
                         "Load the policy that was trained for this env, or restore its spaces."
@@ -91,3 +94,7 @@ class LoadedPolicy:
                 "trained in."
             )
         return preprocessors[agent_id]
+
+
+def _no_warning(*_: Any) -> None:
+    """For a value outside its Box, which an env would warn of. A policy that is called directly has no env."""

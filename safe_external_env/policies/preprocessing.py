@@ -8,10 +8,10 @@ from typing import Any, Union
 
 import numpy as np
 
-from ..values.spaces import kind
-from . import plain, structure
+from ..values.space_codec import array_from_json, array_to_json
+from . import structure
 
-_SMALL = 1e-6  # What RLlib adds to a standard deviation.
+_ADDED_TO_STD = np.float32(1e-6)  # As in RLlib, so that a constant input is not divided by zero.
 
 
 class Flatten:
@@ -19,19 +19,18 @@ class Flatten:
 
     def __init__(self, parts: Sequence[tuple[int, Sequence[int] | None]]) -> None:
         self._parts = [(index, None if sizes is None else [int(n) for n in sizes]) for index, sizes in parts]
-        self._plan = [
-            (index, 0, None) if sizes is None else (index, sum(sizes), np.cumsum([0, *sizes[:-1]]))
-            for index, sizes in self._parts
-        ]
+        # For a leaf of categories, where the one-hot code of each of its numbers begins.
+        self._offsets = {index: np.cumsum([0, *sizes[:-1]]) for index, sizes in self._parts if sizes is not None}
 
     def __call__(self, leaves: list[Any], learn: bool) -> list[Any]:
         pieces = []
-        for index, width, offsets in self._plan:
-            if offsets is None:
+        for index, sizes in self._parts:
+            if sizes is None:
                 pieces.append(leaves[index].ravel())
             else:
-                pieces.append(np.zeros(width, np.float32))
-                pieces[-1][offsets + leaves[index]] = 1
+                one_hot = np.zeros(sum(sizes), np.float32)
+                one_hot[self._offsets[index] + leaves[index]] = 1
+                pieces.append(one_hot)
         return [np.concatenate(pieces).astype(np.float32, copy=False)]
 
     def describe(self) -> dict[str, Any]:
@@ -42,24 +41,29 @@ class Moments:
     """A leaf's count, mean and sum of squared deviations."""
 
     def __init__(self, count: int, mean: Any, squares: Any) -> None:
-        self.count, self.mean, self.squares = int(count), np.array(mean, np.float64), np.array(squares, np.float64)
-        self._measure()
+        self.count = int(count)
+        self.mean = np.array(mean, np.float64)
+        self.squares = np.array(squares, np.float64)
+        self._update_std()
 
     def push(self, value: Any) -> None:
-        # New arrays each time, so that a shallow copy is a copy.
+        # Not in place: a shallow copy shares these arrays with the snapshot, which must not change.
         self.count += 1
         deviation = value - self.mean
         self.mean = self.mean + deviation / self.count
         self.squares = self.squares + deviation * (value - self.mean)
-        self._measure()
+        self._update_std()
 
-    def _measure(self) -> None:
+    def describe(self) -> dict[str, Any]:
+        return {"count": self.count, "mean": array_to_json(self.mean), "squares": array_to_json(self.squares)}
+
+    def _update_std(self) -> None:
         variance = self.squares / (self.count - 1) if self.count > 1 else np.zeros_like(self.squares)
-        self.spread = np.sqrt(variance.astype(np.float32)) + np.float32(_SMALL)
+        self.std = np.sqrt(variance.astype(np.float32)) + _ADDED_TO_STD
 
 
 class Normalize:
-    """``MeanStdFilter``. ``moments`` has None for each leaf that it leaves alone."""
+    """``MeanStdFilter``. ``moments`` has None for each leaf that it leaves alone. If ``running``, it learns."""
 
     def __init__(
         self, moments: Sequence[Moments | None], center: bool, scale: bool, clip: float | None, running: bool
@@ -77,7 +81,7 @@ class Normalize:
                 if self._center:
                     value = value - moments.mean
                 if self._scale:
-                    value = value / moments.spread
+                    value = value / moments.std
                 if self._clip:
                     value = np.minimum(np.maximum(value, -self._clip), self._clip)
                 value = value.astype(leaf.dtype)
@@ -88,10 +92,7 @@ class Normalize:
         return Normalize(list(map(copy.copy, self.moments)), self._center, self._scale, self._clip, self.running)
 
     def describe(self) -> dict[str, Any]:
-        moments = [
-            m and {"count": m.count, "mean": plain.from_array(m.mean), "squares": plain.from_array(m.squares)}
-            for m in self.moments
-        ]
+        moments = [None if own is None else own.describe() for own in self.moments]
         settings = {"center": self._center, "scale": self._scale, "clip": self._clip, "running": self.running}
         return {"type": "normalize", "moments": moments, **settings}
 
@@ -106,9 +107,8 @@ class Preprocessor:
         self.space, self.stages = space, list(stages)
         self.learns = any(isinstance(stage, Normalize) and stage.running for stage in stages)
         self._split = structure.splitter(space)
-        starts = [start_of(leaf) for leaf in structure.leaves(space)]
+        starts = [structure.start_of(leaf) for leaf in structure.leaves(space)]
         self._starts = [(index, start) for index, start in enumerate(starts) if start is not None]
-        self.is_idle = not (stages or self._starts or kind(space) in ("Dict", "Tuple"))  # It only wraps in a list.
 
     def __call__(self, observation: Any, learn: bool = False) -> list[Any]:
         """With ``learn``, which is not thread-safe, a running filter first takes the observation in."""
@@ -119,28 +119,24 @@ class Preprocessor:
             leaves = stage(leaves, learn)
         return leaves
 
-    def fork(self) -> Preprocessor:
+    def describe(self) -> list[dict[str, Any]]:
+        return [stage.describe() for stage in self.stages]
+
+    def copy(self) -> Preprocessor:
         """One that can learn without changing this one."""
-        twin = copy.copy(self)
-        twin.stages = list(map(copy.copy, self.stages))
-        return twin
-
-
-def start_of(leaf: Any) -> Any:
-    """Where a space's categories start, or None if that is zero."""
-    start = getattr(leaf, "start", 0) if kind(leaf) in ("Discrete", "MultiDiscrete") else 0
-    return start if np.any(start) else None
+        other = copy.copy(self)
+        other.stages = list(map(copy.copy, self.stages))
+        return other
 
 
 def to_stage(described: dict[str, Any]) -> Stage:
+    """The inverse of a stage's ``describe``."""
     if described["type"] == "flatten":
         return Flatten(described["parts"])
     if described["type"] != "normalize":
         raise ValueError(f"{described['type']!r} is not a type of stage")
     moments = [
-        m and Moments(m["count"], plain.to_array(m["mean"]), plain.to_array(m["squares"])) for m in described["moments"]
+        None if own is None else Moments(own["count"], array_from_json(own["mean"]), array_from_json(own["squares"]))
+        for own in described["moments"]
     ]
     return Normalize(moments, described["center"], described["scale"], described["clip"], described["running"])
-
-
-Observer = Preprocessor  # Former name.

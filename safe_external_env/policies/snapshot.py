@@ -11,8 +11,8 @@ import numpy as np
 
 from ..core.turns import AgentId
 from ..errors import InvalidPolicyError, InvalidStepError
-from ..values.spaces import kind
-from . import file_format, plain, structure
+from ..values.space_codec import array_from_json, array_to_json, key_to_json, space_from_json, space_to_json
+from . import file_format, structure
 from .distributions import ActionDistribution, epsilon_greedy, refuse_nan
 from .network import Network
 from .preprocessing import Normalize, Preprocessor, to_stage
@@ -33,10 +33,10 @@ class Snapshot:
 
     Attributes:
         preprocessors: By agent id, or under None for every agent.
-        distribution: Turns the network's first output into actions. If None, its first outputs are the actions' leaves.
+        distribution: Over the network's first output. If None, its first outputs are the actions' leaves.
         state: The leaves of the recurrent state at the start of an episode.
         explore: Whether the trainer wants draws, rather than best actions.
-        epsilon: For DQN, points of ``(steps since the snapshot, chance of a random action)``. It replaces the draw.
+        epsilon: For DQN, which draws by these points of ``(steps since the snapshot, chance of a random action)``.
     """
 
     def __init__(
@@ -53,14 +53,14 @@ class Snapshot:
         epsilon: Sequence[Sequence[float]] = (),
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
-        self.preprocessors, self.network, self.distribution, self.scaling = (
-            preprocessors,
-            network,
-            distribution,
-            scaling,
-        )
-        self.state, self.version, self.explore, self.epsilon = list(state), version, explore, epsilon
-        self.observers, self.draw = preprocessors, distribution  # Former names.
+        self.preprocessors = preprocessors
+        self.network = network
+        self.distribution = distribution
+        self.scaling = scaling
+        self.state = list(state)
+        self.version = version
+        self.explore = explore
+        self.epsilon = epsilon
         self.recurrent = bool(self.state)
         self._action_leaves = structure.leaves(action_space)
 
@@ -81,20 +81,24 @@ class Snapshot:
 
     def same_as(self, other: Snapshot) -> bool:
         """For two snapshots of one module. A filter counts as a difference, since it is costly to compare."""
-        filtered = any(isinstance(stage, Normalize) for own in self.preprocessors.values() for stage in own.stages)
-        settings = [(own.network, own.version, own.explore, own.epsilon) for own in (self, other)]
-        return not filtered and settings[0] == settings[1] and all(map(np.array_equal, self.state, other.state))
+        if any(isinstance(stage, Normalize) for own in self.preprocessors.values() for stage in own.stages):
+            return False
+        return (
+            self.network is other.network
+            and (self.version, self.explore, self.epsilon) == (other.version, other.explore, other.epsilon)
+            and all(map(np.array_equal, self.state, other.state))
+        )
 
     def to_bytes(self) -> bytes:
         description = {
-            "observation_space": plain.from_space(self.observation_space),
-            "action_space": plain.from_space(self.action_space),
+            "observation_space": space_to_json(self.observation_space),
+            "action_space": space_to_json(self.action_space),
             "agents": [
-                {"id": None if key is None else plain.from_key(key), "stages": [s.describe() for s in own.stages]}
+                {"id": None if key is None else key_to_json(key), "stages": own.describe()}
                 for key, own in self.preprocessors.items()
             ],
-            "state": [plain.from_array(leaf) for leaf in self.state],
-            "draw": self.distribution and self.distribution.kinds,
+            "state": [array_to_json(leaf) for leaf in self.state],
+            "draw": None if self.distribution is None else self.distribution.kinds,
             "scaling": self.scaling.mode,
             "weights_version": self.version,
             "explore": self.explore,
@@ -107,7 +111,7 @@ class Snapshot:
         text, model = file_format.unpack(data, name)
         try:
             described = json.loads(text)
-            observations, actions = (plain.to_space(described[f"{own}_space"]) for own in ("observation", "action"))
+            observations, actions = (space_from_json(described[f"{own}_space"]) for own in ("observation", "action"))
             snapshot = Snapshot(
                 observations,
                 actions,
@@ -118,12 +122,12 @@ class Snapshot:
                 Network(model),
                 None if described["draw"] is None else ActionDistribution(described["draw"], actions),
                 Scaling(described["scaling"], actions),
-                list(map(plain.to_array, described["state"])),
+                list(map(array_from_json, described["state"])),
                 int(described["weights_version"]),
                 bool(described["explore"]),
                 [(float(steps), float(chance)) for steps, chance in described["epsilon"]],
             )
-            snapshot._example  # noqa: B018 (a first run, which also spares the driver its cost)
+            snapshot._example = snapshot._try_out()  # The first run is slow too, and should not be the driver's.
         except ImportError:
             raise
         except Exception as error:  # ONNX Runtime's have no other common base.
@@ -134,8 +138,12 @@ class Snapshot:
 
     def pack(self, decision: SnapshotDecision) -> dict[str, Any]:
         """A decision as a dict of lists of arrays, and an integer."""
-        parts = {field: [np.asarray(leaf) for leaf in leaves] for field, leaves in zip(decision._fields, decision[:3])}
-        return {**parts, "version": decision.version}
+        return {
+            "action": [np.asarray(leaf) for leaf in decision.action],
+            "seen": [np.asarray(leaf) for leaf in decision.seen],
+            "outputs": [np.asarray(leaf) for leaf in decision.outputs],
+            "version": decision.version,
+        }
 
     def unpack(self, packed: Any) -> SnapshotDecision:
         """The inverse of ``pack``, for data from the network. Raises ``InvalidStepError``."""
@@ -143,11 +151,11 @@ class Snapshot:
             raise InvalidStepError(f"Bad decision: expected a dict with the keys {list(SnapshotDecision._fields)}.")
         if type(packed["version"]) is not int or not 0 <= packed["version"] < 2**31:
             raise InvalidStepError("Bad decision: its version must be that of a snapshot from this server.")
-        action, seen, outputs = (
-            _like(packed[field], like, field) for field, like in zip(SnapshotDecision._fields[:3], self._example)
-        )
+        action = _checked_arrays(packed["action"], self._example.action, "action")
+        seen = _checked_arrays(packed["seen"], self._example.seen, "seen")
+        outputs = _checked_arrays(packed["outputs"], self._example.outputs, "outputs")
         for leaf, space in zip(action, self._action_leaves):
-            sizes = space.n if kind(space) == "Discrete" else getattr(space, "nvec", None)
+            sizes = structure.categories(space)
             if sizes is not None and not np.all((leaf >= 0) & (leaf < sizes)):
                 raise InvalidStepError(f"Bad decision: its action, counted from zero, is outside {space}.")
         if self.distribution and not self.epsilon:
@@ -158,8 +166,12 @@ class Snapshot:
         return SnapshotDecision(action, seen, outputs, packed["version"])
 
     @cached_property
-    def _example(self) -> tuple[list[Any], list[Any], list[Any]]:
-        """The arrays of a decision, for their shapes and types."""
+    def _example(self) -> SnapshotDecision:
+        """A decision whose arrays have the shapes and types that all must have."""
+        return self._try_out()
+
+    def _try_out(self) -> SnapshotDecision:
+        """Decide on an observation of zeros, which raises if the parts do not fit together."""
         zeros = [
             np.zeros(leaf.shape, leaf.dtype) + getattr(leaf, "start", leaf.dtype.type(0))
             for leaf in structure.leaves(self.observation_space)
@@ -172,18 +184,17 @@ class Snapshot:
             raise ValueError(f"an output of shape {outputs[0].shape} does not fit {self.action_space}")
         action = self.choose([np.nan_to_num(output) for output in outputs])
         self.scaling(action)
-        return [leaf[0] for leaf in action], seen if preprocessor.stages else [], [output[0] for output in outputs]
+        seen = seen if preprocessor.stages else []
+        return SnapshotDecision([leaf[0] for leaf in action], seen, [output[0] for output in outputs], self.version)
 
     def _epsilon_after(self, steps: int) -> float:
-        before, chance = self.epsilon[0]
-        for after, then in self.epsilon[1:]:
-            if steps < after:
-                return chance + (then - chance) * (steps - before) / (after - before)
-            before, chance = after, then
-        return chance
+        for (start, first), (end, last) in zip(self.epsilon, self.epsilon[1:]):
+            if steps < end:
+                return first + (last - first) * (steps - start) / (end - start)
+        return self.epsilon[-1][1]
 
 
-def _like(given: Any, examples: list[Any], field: str) -> list[Any]:
+def _checked_arrays(given: Any, examples: Sequence[Any], field: str) -> list[Any]:
     if not isinstance(given, (list, tuple)) or len(given) != len(examples):
         raise InvalidStepError(f"Bad decision: its {field} must be a list of {len(examples)} arrays.")
     for index, (leaf, like) in enumerate(zip(given, examples)):
@@ -191,7 +202,8 @@ def _like(given: Any, examples: list[Any], field: str) -> list[Any]:
             raise InvalidStepError(
                 f"Bad decision: {field}[{index}] must be a {like.dtype} array of shape {like.shape}."
             )
-        masks = field == "outputs" and index == 0  # Minus infinity is the logit of a masked action.
-        if not np.all(np.less(leaf, np.inf) if masks else np.isfinite(leaf)):
+        may_mask = field == "outputs" and index == 0  # Minus infinity is the logit of a masked action.
+        if not np.all(np.less(leaf, np.inf) if may_mask else np.isfinite(leaf)):
             raise InvalidStepError(f"Bad decision: {field}[{index}] holds NaN or infinity.")
-    return [np.array(leaf)[()] for leaf in given]  # Copies: a view would keep its whole message alive.
+    # Copies, since a view would keep its whole message alive. [()] makes a scalar of an array with no axes.
+    return [np.array(leaf)[()] for leaf in given]

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any, Callable
 
+import numpy as np
+
 from ..values.spaces import kind
 
 
@@ -14,34 +16,47 @@ def leaves(space: Any) -> list[Any]:
     return [space] if children is None else [leaf for _, child in children for leaf in leaves(child)]
 
 
+def start_of(leaf: Any) -> Any:
+    """Where a space's categories start, or None if that is zero."""
+    start = getattr(leaf, "start", 0) if kind(leaf) in ("Discrete", "MultiDiscrete") else 0
+    return start if np.any(start) else None
+
+
+def categories(leaf: Any) -> Any:
+    """How many there are in each of a space's parts, or None if it is not a Discrete or a MultiDiscrete."""
+    return [leaf.n] if kind(leaf) == "Discrete" else getattr(leaf, "nvec", None)
+
+
 def splitter(space: Any) -> Callable[[Any], list[Any]]:
-    """A function from a member of ``space`` to its leaves."""
+    """A function from a member of ``space`` to its leaves. The space is walked once, here, and not at each step."""
     children = _children(space)
     if children is None:
         return lambda value: [value]
-    parts = [(itemgetter(key), splitter(child)) for key, child in children]
-    return lambda value: [leaf for get, split in parts for leaf in split(get(value))]
+    parts = [(key, splitter(child)) for key, child in children]
+    return lambda value: [leaf for key, split in parts for leaf in split(value[key])]
 
 
 def joiner(space: Any) -> Callable[[Sequence[Any]], Any]:
     """The inverse of ``splitter``."""
     if _children(space) is None:
         return itemgetter(0)
-    take = _taker(space)
-    return lambda parts: take(iter(parts))
+    build = _builder(space)
+    return lambda leaves: build(iter(leaves))
 
 
-def _taker(space: Any) -> Callable[[Iterator[Any]], Any]:
+def _builder(space: Any) -> Callable[[Iterator[Any]], Any]:
+    """A function that makes a member of ``space`` from the next leaves of an iterator."""
     children = _children(space)
     if children is None:
         return next
-    parts = [(key, _taker(child)) for key, child in children]
+    parts = [(key, _builder(child)) for key, child in children]
     if kind(space) == "Dict":
-        return lambda rest: {key: take(rest) for key, take in parts}
-    return lambda rest: tuple([take(rest) for _, take in parts])
+        return lambda leaves: {key: build(leaves) for key, build in parts}
+    return lambda leaves: tuple(build(leaves) for _, build in parts)
 
 
 def _children(space: Any) -> list[tuple[Any, Any]] | None:
+    """Each child with its key or index, or None for a leaf."""
     name = kind(space)
     if name == "Dict":
         return sorted(space.spaces.items(), key=itemgetter(0))

@@ -12,8 +12,9 @@ from gymnasium import spaces
 from safe_external_env import InvalidPolicyError, InvalidStepError, load_policy, play
 from safe_external_env.core.clock import Clock
 from safe_external_env.core.notices import Notices
-from safe_external_env.policies import file_format, plain
+from safe_external_env.policies import file_format
 from safe_external_env.values.schema import MultiAgentSchema, Schema
+from safe_external_env.values.space_codec import space_from_json, space_to_json
 
 from ..support.envs import MultiRig, Rig
 from ..support.policies import COMMANDS, MIXED, SAMPLE, TORQUE, assert_same, needs, sample_episode
@@ -210,6 +211,6 @@ def test_an_env_must_have_the_spaces_of_the_file():
     ],
 )
 def test_spaces_survive_in_a_few_bytes_of_strict_json(space):
-    text = json.dumps(plain.from_space(space), allow_nan=False)
-    assert plain.to_space(json.loads(text)) == space
+    text = json.dumps(space_to_json(space), allow_nan=False)
+    assert space_from_json(json.loads(text)) == space
     assert len(text) < 300

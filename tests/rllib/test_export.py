@@ -299,7 +299,7 @@ def test_an_export_that_differs_or_cannot_be_written_leaves_the_old_file(tmp_pat
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", full)
             pytest.raises(OSError, export_policy, algorithm, tmp_path / "policy").match("No space")
-        monkeypatch.setattr(Moments, "_measure", lambda self: setattr(self, "spread", 1.0))
+        monkeypatch.setattr(Moments, "_update_std", lambda self: setattr(self, "std", 1.0))
         pytest.raises(UnsupportedError, export_policy, algorithm, tmp_path / "policy").match("observations differ")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 

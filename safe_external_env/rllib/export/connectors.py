@@ -8,41 +8,42 @@ from typing import Any
 
 import tree
 from gymnasium import spaces
-from ray.rllib.connectors import env_to_module as into
-from ray.rllib.connectors import module_to_env as out
+from ray.rllib.connectors import env_to_module as to_module
+from ray.rllib.connectors import module_to_env as to_env
 
 from ...core.turns import AgentId
 from ...errors import UnsupportedError
 from ...policies import structure
 from ...policies.preprocessing import Flatten, Moments, Normalize, Stage
 
-# Some Rays export a partial under the class's name.
-FLATTEN = getattr(into.FlattenObservations, "func", into.FlattenObservations)
+# In some versions of Ray, this name is a functools.partial of the class.
+FLATTEN = getattr(to_module.FlattenObservations, "func", to_module.FlattenObservations)
+# RLlib's default connectors before and after the module, in their order.
 _BATCHING = [
-    into.AddObservationsFromEpisodesToBatch,
-    into.AddTimeDimToBatchAndZeroPad,
-    into.AddStatesFromEpisodesToBatch,
-    into.BatchIndividualItems,
-    into.NumpyToTensor,
+    to_module.AddObservationsFromEpisodesToBatch,
+    to_module.AddTimeDimToBatchAndZeroPad,
+    to_module.AddStatesFromEpisodesToBatch,
+    to_module.BatchIndividualItems,
+    to_module.NumpyToTensor,
 ]
 _UNBATCHING = [
-    out.GetActions,
-    out.TensorToNumpy,
-    out.UnBatchToIndividualItems,
-    out.RemoveSingleTsTimeRankFromBatch,
-    out.NormalizeAndClipActions,
-    out.ListifyDataForVectorEnv,
+    to_env.GetActions,
+    to_env.TensorToNumpy,
+    to_env.UnBatchToIndividualItems,
+    to_env.RemoveSingleTsTimeRankFromBatch,
+    to_env.NormalizeAndClipActions,
+    to_env.ListifyDataForVectorEnv,
 ]
+_MAPPINGS = [to_module.AgentToModuleMapping, to_env.ModuleToAgentUnmapping]  # Only with several agents.
 
 
 def observation_connectors(env_to_module: Any, module_to_env: Any) -> list[Any]:
     """The connectors that rewrite observations, if all the others are RLlib's defaults."""
-    mappings = (into.AgentToModuleMapping, out.ModuleToAgentUnmapping)
     before, after = (
-        [c for c in pipeline.connectors if type(c) not in mappings] for pipeline in (env_to_module, module_to_env)
+        [c for c in pipeline.connectors if type(c) not in _MAPPINGS] for pipeline in (env_to_module, module_to_env)
     )
     for connector in (*before, *after):
-        if type(connector) not in (FLATTEN, into.MeanStdFilter, *_BATCHING, *_UNBATCHING):
+        if type(connector) not in (FLATTEN, to_module.MeanStdFilter, *_BATCHING, *_UNBATCHING):
             raise UnsupportedError(
                 f"the connector {type(connector).__name__} is code, and a snapshot can hold only FlattenObservations "
                 "and MeanStdFilter. Move its work into the module, or into the env"
@@ -50,18 +51,24 @@ def observation_connectors(env_to_module: Any, module_to_env: Any) -> list[Any]:
     own = before[: -len(_BATCHING)]
     if list(map(type, before[len(own) :])) != _BATCHING or list(map(type, after)) != _UNBATCHING:
         raise UnsupportedError("RLlib's default connectors are not all in their usual places")
-    if len({type(connector) for connector in own} & {FLATTEN, into.MeanStdFilter}) != len(own):
+    if len({type(connector) for connector in own} & {FLATTEN, to_module.MeanStdFilter}) != len(own):
         raise UnsupportedError("a connector appears twice")
     return own
 
 
-def scaler(module_to_env: Any) -> Any:
-    return next(c for c in module_to_env.connectors if type(c) is out.NormalizeAndClipActions)
+def added_by_user(pipeline: Any) -> list[Any]:
+    """The connectors that are not among RLlib's defaults."""
+    return [own for own in pipeline.connectors if type(own) not in (*_BATCHING, *_UNBATCHING, *_MAPPINGS)]
 
 
 def scaling_mode(module_to_env: Any) -> str:
-    own = scaler(module_to_env)
-    return "unsquash" if own.normalize_actions else "clip" if own.clip_actions else "none"
+    for connector in module_to_env.connectors:
+        if type(connector) is to_env.NormalizeAndClipActions:
+            if connector.normalize_actions:
+                return "unsquash"
+            if connector.clip_actions:
+                return "clip"
+    return "none"
 
 
 def stages(connectors: Sequence[Any], agent_id: AgentId) -> list[Stage]:
@@ -88,7 +95,7 @@ def of_agent(space: Any, agent_id: AgentId) -> Any:
 
 
 def with_starts(space: Any) -> Any:
-    """The env's own space, from the one that RLlib was shown."""
+    """The env's own space, from the one that RLlib was shown, whose categories ``zero_based`` made start at 0."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict({key: with_starts(child) for key, child in space.spaces.items()})
     if isinstance(space, spaces.Tuple):
@@ -100,23 +107,20 @@ def with_starts(space: Any) -> Any:
 
 
 def _flatten(connector: Any, space: Any) -> Flatten:
-    removed = getattr(connector, "_keys_to_remove", ())
+    removed = getattr(connector, "_keys_to_remove", ())  # Keys of the outermost Dict, which it leaves out.
     groups = sorted(space.spaces.items()) if isinstance(space, spaces.Dict) else [(None, space)]
     leaves = [(key, leaf) for key, child in groups for leaf in structure.leaves(child)]
-    return Flatten([(index, _categories(leaf)) for index, (key, leaf) in enumerate(leaves) if key not in removed])
-
-
-def _categories(leaf: Any) -> Any:
-    return [leaf.n] if isinstance(leaf, spaces.Discrete) else getattr(leaf, "nvec", None)
+    kept = [(index, leaf) for index, (key, leaf) in enumerate(leaves) if key not in removed]
+    return Flatten([(index, structure.categories(leaf)) for index, leaf in kept])
 
 
 def _normalize(connector: Any, space: Any, agent_id: AgentId) -> Normalize:
-    moments = [
-        None if _categories(leaf) is not None else Moments(own.num_pushes, own.mean_array, own.sum_sq_diff_array)
-        for leaf, own in zip(structure.leaves(space), statistics(connector, agent_id))
-    ]
+    moments: list[Moments | None] = []
+    for leaf, statistic in zip(structure.leaves(space), statistics(connector, agent_id)):
+        if structure.categories(leaf) is None:
+            moments.append(Moments(statistic.num_pushes, statistic.mean_array, statistic.sum_sq_diff_array))
+        else:
+            moments.append(None)
     own = connector._filters[agent_id]
-    return Normalize(moments, bool(own.demean), bool(own.destd), float(own.clip or 0) or None, connector._update_stats)
-
-
-preprocessors = observation_connectors  # Former name.
+    clip = float(own.clip) if own.clip else None
+    return Normalize(moments, bool(own.demean), bool(own.destd), clip, connector._update_stats)

@@ -27,6 +27,7 @@ _FORWARDS = ("forward_inference", "_forward_inference", "forward_exploration", "
 
 
 def is_plain_dqn(module: Any) -> bool:
+    """Whether it chooses actions as RLlib's DQN does: the greatest Q-value, or with some chance a random one."""
     return all(getattr(type(module), name) is getattr(DefaultDQNTorchRLModule, name) for name in _FORWARDS)
 
 
@@ -40,6 +41,7 @@ def numpy_distribution(distribution: Any, space: Any) -> ActionDistribution | No
 
 
 def _leaf_classes(distribution: Any) -> list[Any]:
+    """The distribution of each leaf. RLlib binds a nested one's parts in a subclass that it makes on the fly."""
     if distribution.__qualname__.endswith("get_partial_dist_cls.<locals>.DistributionPartial"):
         parent, bound = distribution.__base__, distribution._merge_kwargs()
         if parent is distributions.TorchMultiDistribution:
@@ -56,17 +58,21 @@ def initial_state(module: Any) -> list[Any]:
 class FlatForward(torch.nn.Module):
     """Takes the leaves of the observations and of the state, with no axis of time.
 
-    Returns, by name: the distribution's inputs if there is a ``draw`` for them, or else the leaves of the best
-    actions; with ``columns``, the module's other outputs; and the leaves of the next state.
+    Returns, by name: with ``has_distribution`` its inputs, or else the leaves of the best actions; with
+    ``all_columns``, the module's other outputs; and the leaves of the next state.
     """
 
-    def __init__(self, module: Any, draws: bool, columns: bool) -> None:
+    def __init__(self, module: Any, has_distribution: bool, all_columns: bool) -> None:
         super().__init__()
         self.module = module
-        self._draws, self._columns, self._dqn = draws, columns, is_plain_dqn(module)
-        self._observed = len(structure.leaves(module.observation_space))
+        self._has_distribution = has_distribution
+        self._all_columns = all_columns
+        self._dqn = is_plain_dqn(module)
+        self._observation_leaves = len(structure.leaves(module.observation_space))
         self._join = structure.joiner(module.observation_space)
-        self._state = tree.map_structure(lambda _: 0, module.get_initial_state()) if module.is_stateful() else None
+        self._state_layout = None  # Only its nesting. Tensors here would be traced as constants.
+        if module.is_stateful():
+            self._state_layout = tree.map_structure(lambda _: 0, module.get_initial_state())
 
     def forward(self, *leaves: Any) -> tuple[Any, ...]:
         return tuple(self.named(leaves).values())
@@ -80,7 +86,7 @@ class FlatForward(torch.nn.Module):
         else:
             output = dict(module.forward_inference(batch) if t is None else module.forward_exploration(batch, t=t))
         state = output.pop(Columns.STATE_OUT, None)
-        if self._draws and Columns.ACTIONS not in output:
+        if self._has_distribution and Columns.ACTIONS not in output:
             first = QF_PREDS if self._dqn else Columns.ACTION_DIST_INPUTS
             named = {first: output.pop(first)}
         else:
@@ -88,30 +94,31 @@ class FlatForward(torch.nn.Module):
                 distribution = module.get_inference_action_dist_cls().from_logits(output[Columns.ACTION_DIST_INPUTS])
                 output[Columns.ACTIONS] = distribution.to_deterministic().sample()
             named = {f"action_{i}": leaf for i, leaf in enumerate(tree.flatten(output.pop(Columns.ACTIONS)))}
-        if self._columns:
+        if self._all_columns:
             named.update(output)
         for name, value in named.items():
             if not isinstance(value, torch.Tensor):
                 raise TypeError(f"its output {name!r} is a {type(value).__name__}, not a tensor")
-        if self._state:
+        if self._state_layout:
             named = {name: value.squeeze(1) for name, value in named.items()}
             named.update({f"state_out_{i}": leaf for i, leaf in enumerate(tree.flatten(state))})
-        return {name: _narrow(value) for name, value in named.items()}
+        return {name: _as_stored(value) for name, value in named.items()}
 
     def batch(self, leaves: Sequence[Any]) -> dict[str, Any]:
-        observed = leaves[: self._observed]
-        if not self._state:
+        """The leaves as the module takes them."""
+        observed = leaves[: self._observation_leaves]
+        if not self._state_layout:
             return {Columns.OBS: self._join(observed)}
         return {
             Columns.OBS: self._join([leaf.unsqueeze(1) for leaf in observed]),
-            Columns.STATE_IN: tree.unflatten_as(self._state, leaves[self._observed :]),
+            Columns.STATE_IN: tree.unflatten_as(self._state_layout, leaves[self._observation_leaves :]),
         }
 
 
-def _narrow(value: Any) -> Any:
-    """The type in which RLlib stores it."""
-    wanted = torch.float32 if value.is_floating_point() else torch.int32 if value.dtype == torch.int64 else value.dtype
-    return value if value.dtype == wanted else value.to(wanted)
-
-
-draw_of = numpy_distribution  # Former name.
+def _as_stored(value: Any) -> Any:
+    """In the type in which RLlib stores it. A cast to the same type would still add a node to the graph."""
+    if value.is_floating_point() and value.dtype != torch.float32:
+        return value.to(torch.float32)
+    if value.dtype == torch.int64:
+        return value.to(torch.int32)
+    return value

@@ -46,14 +46,14 @@ class TracedGraph:
         RemoveUnusedNodesPass()(program.model)
         ClearMetadataAndDocStringPass()(program.model)  # They hold paths and lines of source.
         self._model = program.model_proto
-        own = _tensors(forward)
+        own = _tensors_by_name(forward)
         for tensor in self._model.graph.initializer:
             if tensor.name in own:
                 tensor.ClearField("raw_data")
         self._names = [tensor.name for tensor in self._model.graph.initializer if tensor.name in own]
 
     def weights(self, forward: FlatForward) -> list[bytes]:
-        own = _tensors(forward)
+        own = _tensors_by_name(forward)
         return [own[name].numpy(force=True).tobytes() for name in self._names]
 
     def fill(self, weights: Sequence[bytes]) -> bytes:
@@ -64,7 +64,7 @@ class TracedGraph:
         return model.SerializeToString()  # type: ignore[no-any-return]
 
 
-def _tensors(forward: FlatForward) -> dict[str, Any]:
+def _tensors_by_name(forward: FlatForward) -> dict[str, Any]:
     return dict([*forward.named_parameters(remove_duplicate=False), *forward.named_buffers(remove_duplicate=False)])
 
 
@@ -72,17 +72,17 @@ class _UnrolledLSTM(torch.nn.LSTM):
     """For one step, ONNX Runtime multiplies matrices in a third of the time that its LSTM operator takes."""
 
     def forward(self, inputs: Any, hx: Any = None) -> Any:
-        time = 1 if self.batch_first else 0
-        if hx is None or not isinstance(inputs, torch.Tensor) or inputs.dim() != 3 or inputs.shape[time] != 1:
+        time_axis = 1 if self.batch_first else 0
+        if hx is None or not isinstance(inputs, torch.Tensor) or inputs.dim() != 3 or inputs.shape[time_axis] != 1:
             return super().forward(inputs, hx)
-        value, hidden, cells = inputs.squeeze(time), [], []
+        value, hidden, cells = inputs.squeeze(time_axis), [], []
         for layer in range(self.num_layers):
             gates = self._linear(value, f"ih_l{layer}") + self._linear(hx[0][layer], f"hh_l{layer}")
-            enter, forget, candidate, emit = gates.chunk(4, dim=1)
-            cells.append(forget.sigmoid() * hx[1][layer] + enter.sigmoid() * candidate.tanh())
-            value = emit.sigmoid() * cells[-1].tanh()
+            input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
+            cells.append(forget_gate.sigmoid() * hx[1][layer] + input_gate.sigmoid() * candidate.tanh())
+            value = output_gate.sigmoid() * cells[-1].tanh()
             hidden.append(value)
-        return value.unsqueeze(time), (torch.stack(hidden), torch.stack(cells))
+        return value.unsqueeze(time_axis), (torch.stack(hidden), torch.stack(cells))
 
     def _linear(self, value: Any, name: str) -> Any:
         return torch.nn.functional.linear(value, getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None))

@@ -26,7 +26,7 @@ _TRIES = 32  # A mapping may choose by chance, or by the episode's id.
 
 class PolicySource(NamedTuple):
     module: Any
-    env_to_module: Any  # The two pipelines of connectors.
+    env_to_module: Any  # A pipeline of connectors, as is the next.
     module_to_env: Any
     agents: Sequence[AgentId] = (None,)  # Those that the module plays; None for a single-agent env's.
 
@@ -34,7 +34,8 @@ class PolicySource(NamedTuple):
 def find(origin: Any, module_id: str | None) -> PolicySource:
     if isinstance(origin, Algorithm):
         return _in_algorithm(origin, module_id)
-    directory = getattr(origin, "checkpoint", origin)  # What Algorithm.save() and Tune return hold one.
+    # Algorithm.save() and Tune return a result that has a checkpoint, which has a path.
+    directory = getattr(origin, "checkpoint", origin)
     directory = getattr(directory, "path", directory)
     if not isinstance(directory, (str, os.PathLike)):
         raise TypeError(f"export_policy needs an algorithm or a checkpoint's directory, but got {origin!r}.")
@@ -88,9 +89,9 @@ def _for_inference(module: Any, weights: dict[str, Any]) -> Any:
     """A module of our own, as a runner would build it."""
     arguments, keywords = module.get_ctor_args_and_kwargs()
     with torch.random.fork_rng(devices=[]):  # An export must not change the course of a seeded run.
-        twin = type(module)(*arguments, **{**keywords, "inference_only": True})
-    twin.set_state(weights)
-    return twin
+        fresh = type(module)(*arguments, **{**keywords, "inference_only": True})
+    fresh.set_state(weights)
+    return fresh
 
 
 def _source(module: Any, env_to_module: Any, module_to_env: Any, module_id: str) -> PolicySource:
@@ -103,8 +104,12 @@ def _source(module: Any, env_to_module: Any, module_to_env: Any, module_id: str)
             env_to_module = copy.deepcopy(env_to_module)
             env_to_module.prepend(FLATTEN())
         return PolicySource(module, env_to_module, module_to_env)
-    seen, acted = mapping.input_observation_space, env_to_module.input_action_space
-    fitting = [a for a in seen.spaces if (seen[a], acted[a]) == (module.observation_space, module.action_space)]
+    observation_spaces, action_spaces = mapping.input_observation_space, env_to_module.input_action_space
+    fitting = [
+        agent_id
+        for agent_id, space in observation_spaces.items()
+        if space == module.observation_space and action_spaces[agent_id] == module.action_space
+    ]
     if not fitting:
         raise UnsupportedError(f"no agent of the env has the spaces of module {module_id!r}")
     mapped = [agent_id for agent_id in fitting if _plays(mapping._agent_to_module_mapping_fn, agent_id, module_id)]
@@ -112,10 +117,8 @@ def _source(module: Any, env_to_module: Any, module_to_env: Any, module_id: str)
 
 
 def _plays(mapping: Any, agent_id: AgentId, module_id: str) -> bool:
+    """Whether the mapping may give the agent to the module."""
     try:
         return any(mapping(agent_id, MultiAgentEpisode()) == module_id for _ in range(_TRIES))
-    except Exception:  # It needs a real episode, or the ids stand in for undeclared agents.
+    except Exception:  # It needs a real episode, or the env declares no agents and these ids are the modules'.
         return True
-
-
-Source = PolicySource  # Former name.

@@ -61,7 +61,9 @@ class Gaussian:
         return inputs[:, : self._size] + np.exp(self._log_std(inputs)) * noise
 
     def best(self, inputs: Any) -> Any:
-        return inputs[:, : self._size].copy()
+        means = inputs[:, : self._size].copy()
+        refuse_infinite(means)
+        return means
 
     def logp(self, inputs: Any, actions: Any) -> Any:
         log_std = self._log_std(inputs)
@@ -135,6 +137,12 @@ def epsilon_greedy(q_values: Any, epsilon: float, random: np.random.Generator) -
 def refuse_nan(output: Any) -> None:
     if np.isnan(output).any():
         raise ValueError("The module's output holds NaN, so it has no action. Training has diverged.")
+
+
+def refuse_infinite(actions: Any) -> None:
+    """Scaling would clip such an action to a bound, which is the full-scale command."""
+    if not np.isfinite(actions).all():
+        raise ValueError("The module's action is NaN or infinite. Training has diverged.")
 
 
 def _slices(widths: Sequence[int]) -> list[slice]:

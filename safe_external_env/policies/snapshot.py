@@ -13,7 +13,7 @@ from ..core.turns import AgentId
 from ..errors import InvalidPolicyError, InvalidStepError
 from ..values.space_codec import array_from_json, array_to_json, key_to_json, space_from_json, space_to_json
 from . import file_format, structure
-from .distributions import ActionDistribution, epsilon_greedy, refuse_nan
+from .distributions import ActionDistribution, epsilon_greedy, refuse_infinite, refuse_nan
 from .network import Network
 from .preprocessing import Normalize, Preprocessor, to_stage
 from .scaling import Scaling
@@ -69,7 +69,7 @@ class Snapshot:
         if self.distribution is None:
             actions = outputs[: len(self._action_leaves)]
             for leaf in actions:
-                refuse_nan(leaf)
+                refuse_infinite(leaf)
             return actions
         inputs = outputs[0]
         refuse_nan(inputs)

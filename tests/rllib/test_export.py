@@ -4,6 +4,8 @@ import copy
 import os
 import subprocess
 import sys
+import threading
+import warnings
 
 import gymnasium
 import numpy as np
@@ -302,6 +304,87 @@ def test_an_export_that_differs_or_cannot_be_written_leaves_the_old_file(tmp_pat
         monkeypatch.setattr(Moments, "_update_std", lambda self: setattr(self, "std", 1.0))
         pytest.raises(UnsupportedError, export_policy, algorithm, tmp_path / "policy").match("observations differ")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_an_export_keeps_a_link_and_the_mode_and_names_a_missing_folder(tmp_path):
+    (tmp_path / "policy").write_bytes(b"old")
+    (tmp_path / "policy").chmod(0o600)
+    (tmp_path / "current").symlink_to("policy")
+    with built(CASES["PPO, LSTM"]()) as algorithm:
+        export_policy(algorithm, tmp_path / "current")
+        missing = pytest.raises(FileNotFoundError, export_policy, algorithm, tmp_path / "missing" / "policy").value
+        pytest.raises(IsADirectoryError, export_policy, algorithm, tmp_path).match("the name of a file")
+    assert missing.filename == str(tmp_path / "missing")
+    assert os.readlink(tmp_path / "current") == "policy"
+    assert (tmp_path / "policy").stat().st_mode & 0o777 == 0o600
+    assert load_policy(tmp_path / "policy").action_space == TORQUE
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_a_bias_that_is_not_finite_is_refused(value, tmp_path):
+    with built(config_for(module=Linear)) as algorithm:
+        weights = algorithm.learner_group.get_weights()
+        weights["default_policy"]["layer.bias"][0] = value
+        algorithm.learner_group.set_weights(weights)
+        pytest.raises(UnsupportedError, export_policy, algorithm, tmp_path / "policy").match("'layer.bias'.*diverged")
+
+
+class Overflowing(Linear):
+    def _forward(self, batch, **kwargs):
+        return {"action_dist_inputs": -self.layer(batch["obs"] / 50).square() * batch["obs"][:, :1] ** 30}
+
+
+@slow
+def test_a_loaded_policy_raises_rather_than_turn_an_infinite_output_into_the_full_scale_command(tmp_path):
+    with built(config_for(module=Overflowing)) as algorithm:
+        export_policy(algorithm, tmp_path / "policy")
+    policy = load_policy(tmp_path / "policy")
+    assert policy([1, 0, 0]) in TORQUE
+    pytest.raises(ValueError, policy, [50, 0, 0]).match("infinite")
+
+
+class Interrupted(Linear):
+    """Has another thread report something in the middle of the trace."""
+
+    def _forward(self, batch, **kwargs):
+        def report():
+            print("The hook failed.", file=sys.stderr)
+            warnings.warn("The motor is hot.", stacklevel=1)
+
+        if torch.compiler.is_exporting():
+            (thread := threading.Thread(target=report)).start()
+            thread.join()
+        return super()._forward(batch)
+
+
+@slow
+def test_a_trace_hides_nothing_that_other_threads_report_and_adds_nothing(tmp_path, capsys):
+    with built(config_for(module=Interrupted)) as algorithm, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        capsys.readouterr()
+        export_policy(algorithm, tmp_path / "policy")
+    assert capsys.readouterr().err == "The hook failed.\n"
+    assert [str(own.message) for own in caught if own.category is not DeprecationWarning] == ["The motor is hot."]
+
+
+class RarelyBranching(Linear):
+    """No sample observation takes the second branch, so a check cannot tell that it is missing."""
+
+    def _forward(self, batch, **kwargs):
+        return {"action_dist_inputs": self.layer(batch["obs"]) * (1 if batch["obs"].max() < 40 else 0)}
+
+
+@slow
+def test_a_branch_is_refused_even_where_pytorch_would_freeze_it(tmp_path, monkeypatch, capsys):
+    from torch.onnx._internal.exporter import _capture_strategies as strategies
+
+    # What TORCH_ONNX_ENABLE_DRAFT_EXPORT=1 does when PyTorch is imported.
+    with_draft = (*strategies.CAPTURE_STRATEGIES, strategies.TorchExportDraftExportStrategy)
+    monkeypatch.setattr(strategies, "CAPTURE_STRATEGIES", with_draft)
+    with built(config_for(module=RarelyBranching)) as algorithm:
+        capsys.readouterr()
+        pytest.raises(UnsupportedError, export_policy, algorithm, tmp_path / "policy").match("Use torch.where")
+    assert capsys.readouterr().err == ""
 
 
 def test_only_an_algorithm_or_its_checkpoint_is_taken(tmp_path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -34,13 +36,18 @@ def export_policy(algorithm_or_checkpoint: Any, path: str | os.PathLike[str], *,
 
     if missing_packages():
         raise ImportError(f"export_policy needs {missing_packages()}: pip install 'safe_external_env[onnx]'")
+    target = Path(os.path.realpath(path))  # A symbolic link stays, and the file that it leads to is replaced.
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "There is no such folder to export into", str(target.parent))
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "export_policy needs the name of a file, not of a folder", str(target))
     try:
         exporter = Exporter(sources.find(algorithm_or_checkpoint, module_id), training=False)
         data = exporter.snapshot().to_bytes()
         exporter.check(Snapshot.from_bytes(data))
     except UnsupportedError as error:
         raise UnsupportedError(f"The policy cannot be exported: {error}.") from error.__cause__
-    _replace(Path(path), data)
+    _replace(target, data)
 
 
 def _replace(path: Path, data: bytes) -> None:
@@ -48,9 +55,15 @@ def _replace(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None  # The user has not heard of the partial file.
     finally:
         partial.unlink(missing_ok=True)

@@ -46,6 +46,8 @@ class Exporter:
         self.observation_connectors = connectors.observation_connectors(source.env_to_module, source.module_to_env)
         if not isinstance(module, TorchRLModule):
             raise UnsupportedError(f"{self._name} is not a TorchRLModule")
+        if not training:  # A runner looks for itself, each time that the weights change.
+            _refuse_diverged(module)
         module.eval()
         self._observation_space = self._shared_space(source.env_to_module.input_observation_space)
         self._action_space = self._shared_space(source.env_to_module.input_action_space)
@@ -170,3 +172,10 @@ class Exporter:
             cause = error.__cause__ or error  # PyTorch's own error is a page of advice.
             line = next(iter(str(cause).strip().splitlines()), "")[:300]
             raise UnsupportedError(f"{self._name} cannot be {what} ({type(cause).__name__}: {line})") from error
+
+
+def _refuse_diverged(module: Any) -> None:
+    """The checks would not notice an infinite bias: both sides agree on the full-scale command that it gives."""
+    for name, weights in module.named_parameters():
+        if not weights.isfinite().all():
+            raise UnsupportedError(f"the weights {name!r} hold NaN or infinity. Training has diverged")

@@ -13,6 +13,7 @@ from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQ
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.distribution.torch import torch_distribution as distributions
 from ray.rllib.utils.numpy import convert_to_numpy
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...policies import structure
 from ...policies.distributions import ActionDistribution
@@ -55,6 +56,10 @@ def initial_state(module: Any) -> list[Any]:
     return list(tree.flatten(convert_to_numpy(module.get_initial_state()))) if module.is_stateful() else []
 
 
+class BranchError(Exception):
+    """While tracing: what the module does next depends on a tensor's value, which a graph cannot follow."""
+
+
 class FlatForward(torch.nn.Module):
     """Takes the leaves of the observations and of the state, with no axis of time.
 
@@ -75,7 +80,10 @@ class FlatForward(torch.nn.Module):
             self._state_layout = tree.map_structure(lambda _: 0, module.get_initial_state())
 
     def forward(self, *leaves: Any) -> tuple[Any, ...]:
-        return tuple(self.named(leaves).values())
+        try:
+            return tuple(self.named(leaves).values())
+        except GuardOnDataDependentSymNode:  # If this one got out, PyTorch would print the graph so far.
+            raise BranchError("it has a data-dependent branch, such as an `if` on a tensor. Use torch.where") from None
 
     def named(self, leaves: Sequence[Any], t: int | None = None) -> dict[str, Any]:
         """With ``t``, what the module gives for exploration at that step."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import io
 import logging
 import threading
 import warnings
@@ -13,9 +12,11 @@ from typing import Any
 
 import torch
 
-from .forward import FlatForward
+from .forward import BranchError, FlatForward
 
 _TRACING = threading.Lock()  # A trace changes PyTorch's global state.
+# PyTorch blames some of its warnings on the standard modules that it is called through.
+_NOISY_MODULES = r"(torch|onnx|onnx_ir|onnxscript|contextlib|copyreg)(\.|$)"
 
 
 class TracedGraph:
@@ -31,14 +32,11 @@ class TracedGraph:
         for part in forward.modules():
             if type(part) is torch.nn.LSTM and not (part.bidirectional or part.proj_size):
                 part.__class__ = _UnrolledLSTM
-        rows = tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
         with _TRACING, _quiet(), torch.random.fork_rng(devices=[]):
             program = torch.onnx.export(
-                forward,
-                tuple(leaf.cpu() for leaf in inputs),
+                _capture(forward, tuple(leaf.cpu() for leaf in inputs)),
                 input_names=names,
                 output_names=outputs,
-                dynamic_shapes=(rows,) if len(inputs[0]) > 1 else None,
                 dynamo=True,
                 optimize=False,  # It would fold weights into constants. ONNX Runtime does that for itself.
                 verbose=False,
@@ -62,6 +60,24 @@ class TracedGraph:
             if tensor.name in by_name:
                 tensor.raw_data = by_name[tensor.name]
         return model.SerializeToString()  # type: ignore[no-any-return]
+
+
+def _capture(forward: FlatForward, inputs: tuple[Any, ...]) -> Any:
+    """The forward pass as a graph, by the two ways that refuse a Python ``if`` on a tensor.
+
+    Given a module, ``torch.onnx.export`` would go on to ways that keep only the branch that the samples took. Which of
+    those it tries depends on the version of PyTorch and on environment variables.
+    """
+    any_rows = tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
+    shapes = (any_rows,) if len(inputs[0]) > 1 else None
+    try:
+        return torch.export.export(forward, inputs, dynamic_shapes=shapes, strict=False)
+    except BranchError:
+        raise
+    except Exception:
+        with contextlib.suppress(Exception):  # The first error is the plainer.
+            return torch.export.export(forward, inputs, dynamic_shapes=shapes, strict=True)
+        raise
 
 
 def _tensors_by_name(forward: FlatForward) -> dict[str, Any]:
@@ -90,14 +106,14 @@ class _UnrolledLSTM(torch.nn.LSTM):
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter talks of its own affairs, and prints a graph when it fails. Its error says enough."""
+    """Silences the exporter's talk of its own affairs, and nothing else: other threads may be reporting on a rig."""
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "torch._dynamo", "torch.fx")]
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:
             logger.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=_NOISY_MODULES)
             yield
     finally:
         for logger, level in zip(loggers, levels):

@@ -97,7 +97,12 @@ def test_returns_go_on_past_a_time_limit_and_stop_at_the_end_of_the_task():
     assert discounted_returns([0, 4, 2], 1.0, terminated=False).tolist() == [6, 6, 2]
 
 
-QUICK = {"train_batch_size": 32, "rollout_fragment_length": 16, "min_sample_timesteps_per_iteration": 128}
+QUICK = {
+    "train_batch_size": 32,
+    "rollout_fragment_length": 16,
+    "min_sample_timesteps_per_iteration": 128,
+    "num_learners": 0,
+}
 FLOW_CASES = {
     "PPO on the face": lambda: config_for(sampler="face"),
     "PPO, not normalised": lambda: config_for(normalize_actions=False, clip_actions=True),

@@ -17,6 +17,8 @@ def linear_snapshot(observation_space, action_space, version=0):
     observed, chosen = structure.leaves(observation_space), structure.leaves(action_space)
     if not (all(kind(leaf) in _OBSERVABLE for leaf in observed) and all(kind(leaf) in _DRAWS for leaf in chosen)):
         return None
+    if any(kind(leaf) == "MultiDiscrete" and leaf.nvec.ndim > 1 for leaf in chosen):
+        return None
     inputs = sum(math.prod(leaf.shape) for leaf in observed)
     weights = np.random.default_rng(version).normal(0, 1e-4 / inputs, (inputs, sum(map(_logits, chosen))))
     flatten = {"type": "flatten", "parts": [(index, None) for index in range(len(observed))]}

@@ -32,6 +32,7 @@ from ..support.policies import needs
 from . import trainers
 
 PATIENCE = 30
+FILLER = [-1, 0, 0]
 LINK_TIMEOUT = 60  # A busy machine must not look like a broken link.
 
 
@@ -70,9 +71,12 @@ SNAPSHOT = rllib("snapshot", "runner", samplers.needs_runner, needs("onnxruntime
 CONNECT_REMOTE, CONNECT_LOCAL = _link("connect", "remote"), _link("connect", "local")
 CLIENT_REMOTE, CLIENT_LOCAL = _link("client", "remote"), _link("client", "local")
 
-IN_PROCESS = [PLAY, FACE, BASE_ENV, RUNNER, SNAPSHOT]
+RUNNERS = [RUNNER, SNAPSHOT]
+WITH_RAY = [BASE_ENV, *RUNNERS]
 LINKS = [CONNECT_REMOTE, CONNECT_LOCAL, CLIENT_REMOTE, CLIENT_LOCAL]
-PLACES = [*IN_PROCESS, *LINKS]
+PLACES = [PLAY, FACE, *WITH_RAY, *LINKS]
+TRAINING = PLACES[1:]  # Those that keep rows.
+CONNECTS = [CONNECT_REMOTE, CONNECT_LOCAL]
 
 SEVERAL_AGENTS = "several agents"
 CONCURRENT_EPISODES = "episodes that step side by side"
@@ -111,13 +115,16 @@ def able(*features, among=PLACES):
     return [place for place in among if not CANNOT.get(place.name, {}).keys() & set(features)]
 
 
+def case(place, *values, slow=False, name=""):
+    """For ``parametrize``. The quick run has each kind of client and each mode, and the slow run their other pairs."""
+    slow = slow or place in (CONNECT_REMOTE, CLIENT_LOCAL)
+    marks = [*place.marks, *([pytest.mark.slow] if slow else [])]
+    return pytest.param(place, *values, id=f"{place.name}-{name}" if name else place.name, marks=marks)
+
+
 def everywhere(*features, among=PLACES, slow=()):
     """Run the test with each ``place`` that has these features."""
-    cases = [
-        pytest.param(place, id=place.name, marks=[*place.marks, *([pytest.mark.slow] if place in slow else [])])
-        for place in able(*features, among=among)
-    ]
-    return pytest.mark.parametrize("place", cases)
+    return pytest.mark.parametrize("place", [case(place, slow=place in slow) for place in able(*features, among=among)])
 
 
 class Site:
@@ -189,20 +196,23 @@ class Site:
         finally:
             self.trainer.awake.set()
 
-    def rows(self, filler, is_filler, width=1):
-        """All that the trainer has got. Episodes that observe ``filler`` push the last steps out of its fragments."""
-        action_for = (lambda value: {0: value}) if self.multi else (lambda value: value)
+    def rows(self, width=1):
+        """All that the trainer has got, in the default spaces.
+
+        RLlib holds back a fragment that is not full, for each of the ``width`` episodes that were open together. So
+        this first plays as many episodes of filler, until enough of their rows have come.
+        """
         rows, wanted = self.trainer.rows, 3 * width * max(self.trainer.fragment, 3)
-        before = sum(map(is_filler, rows))
+        filler, reward = ({0: FILLER}, {0: 0}) if self.multi else (FILLER, 0)
         for _ in range(1000):
-            if sum(map(is_filler, rows[:])) - before >= wanted:
-                return [row for row in rows[:] if not is_filler(row)]
+            if sum(row.observation == FILLER for row in rows[:]) >= wanted:
+                return [row for row in rows[:] if row.observation != FILLER]
             episodes = [self.driver.start_episode() for _ in range(width)]
             for episode in episodes * 3:
-                self.driver.get_action(episode, action_for(filler))
-                self.driver.log_returns(episode, action_for(0))
+                self.driver.get_action(episode, filler)
+                self.driver.log_returns(episode, reward)
             for episode in episodes:
-                self.driver.end_episode(episode, action_for(filler))
+                self.driver.end_episode(episode, filler)
         raise AssertionError("the trainer gets no rows")
 
     def _sample(self):

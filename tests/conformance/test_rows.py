@@ -8,13 +8,14 @@ import pytest
 from gymnasium import spaces
 
 from ..support import conformance, samplers
-from ..support.conformance import FILLER, Actor
+from ..support.conformance import Actor
 from ..support.envs import ACTIONS
 from . import places
 from .places import BASE_ENV, CONNECT_LOCAL, CONNECT_REMOTE, FACE, LINKS, PLAY, RUNNER, SNAPSHOT, everywhere
 
 STOCK_RUNNER = places.rllib("stock_runner", "face", samplers.needs_face)
 BASE_ENVS = [BASE_ENV, *(places.rllib("base_env_without_connectors", name) for name in samplers.BASE_ENVS[1:])]
+EVERY_ENDING = conformance.SERIAL[0]
 NEWEST = RUNNER if samplers.HAS_RUNNER else BASE_ENV
 
 
@@ -23,7 +24,7 @@ def conforms(place, script, actions=ACTIONS, **trainer):
     expected, actual = defaultdict(list), defaultdict(list)
     with place.open(actions=actions, multi=script.multi, trainer=trainer) as site:
         script.run(lambda number, **options: Actor(site.driver, number, expected, script.multi, **options))
-        rows = site.rows([FILLER, 0, 0], lambda row: row.observation[0] == FILLER, script.width)
+        rows = site.rows(script.width)
     assert rows
     for row in rows:
         number, agent, _ = map(int, row.observation)
@@ -42,12 +43,7 @@ def on_the_envs_scale(action, space):
 def cases(among, scripts, quick=None):
     """With ``quick``, the other scripts are slow. Several agents have no snapshot, so it would add nothing there."""
     return [
-        pytest.param(
-            place,
-            script,
-            id=f"{place.name}-{script.name}",
-            marks=[*place.marks, *([] if quick is None or script in quick else [pytest.mark.slow])],
-        )
+        places.case(place, script, name=script.name, slow=quick is not None and script not in quick)
         for place in among
         for script in scripts
         if not (script.multi and place.trainer is SNAPSHOT.trainer)
@@ -56,19 +52,25 @@ def cases(among, scripts, quick=None):
 
 def rllib_cases(quick=None):
     side_by_side = conformance.CONCURRENT + conformance.GAMES
-    serial = cases([STOCK_RUNNER, *BASE_ENVS, RUNNER, SNAPSHOT], conformance.SERIAL, quick)
-    return serial + cases([*BASE_ENVS, RUNNER, SNAPSHOT], side_by_side, quick)
+    serial = cases([STOCK_RUNNER, *BASE_ENVS, RUNNER], conformance.SERIAL, quick)
+    return serial + cases([*BASE_ENVS, RUNNER], side_by_side, quick)
 
 
 @pytest.mark.parametrize(
-    ("place", "script"), cases([FACE], conformance.SERIAL) + rllib_cases() + cases(LINKS, conformance.SCRIPTS)
+    ("place", "script"),
+    cases([FACE], conformance.SERIAL)
+    + rllib_cases()
+    + cases([SNAPSHOT], conformance.SCRIPTS, quick=[EVERY_ENDING, conformance.CONCURRENT[3], *conformance.LATE])
+    + cases(LINKS, conformance.SCRIPTS, quick=[EVERY_ENDING, conformance.CONCURRENT[2], *conformance.LATE]),
 )
 def test_the_batch_holds_what_the_driver_did(place, script):
     conforms(place, script)
 
 
 @pytest.mark.parametrize(
-    ("place", "script"), rllib_cases(quick=[conformance.SERIAL[0], conformance.CONCURRENT[0], conformance.GAMES[0]])
+    ("place", "script"),
+    rllib_cases(quick=[EVERY_ENDING, conformance.CONCURRENT[0], conformance.GAMES[0]])
+    + cases([SNAPSHOT], conformance.SERIAL + conformance.CONCURRENT, quick=[]),
 )
 def test_so_does_a_batch_of_complete_episodes(place, script):
     conforms(place, script, batch_mode="complete_episodes")
@@ -76,7 +78,7 @@ def test_so_does_a_batch_of_complete_episodes(place, script):
 
 @pytest.mark.parametrize(
     ("place", "script"),
-    cases([CONNECT_REMOTE.behind(STOCK_RUNNER)], conformance.SERIAL[:1], quick=[])
+    cases([CONNECT_REMOTE.behind(STOCK_RUNNER)], [EVERY_ENDING], quick=[])
     + cases(
         [CONNECT_REMOTE.behind(NEWEST)],
         [s for s in conformance.SCRIPTS if s not in conformance.LATE],

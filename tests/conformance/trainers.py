@@ -19,13 +19,18 @@ FRAGMENT = 7
 
 
 class Trainer:
-    """While ``awake`` is clear, it stops at its next chance, as for an update. Then it sets ``asleep``."""
+    """While ``awake`` is clear, it stops at its next chance, as for an update. Then it sets ``asleep``.
+
+    Attributes:
+        rows: What it has to train on.
+        choices: Each observation that it was shown, with the action for it. RLlib's samplers keep none.
+    """
 
     sampler = None  # Its name in ``support.conformance.compare``.
     fragment = 1  # The most steps of one episode that it holds back from ``rows``.
 
     def __init__(self, env):
-        self.env, self.rows = env, []
+        self.env, self.rows, self.choices = env, [], []
         self.multi = isinstance(env, SafeExternalMultiAgentEnv)
         self.awake, self.asleep = threading.Event(), threading.Event()
         self.awake.set()
@@ -36,7 +41,8 @@ class Trainer:
         try:
             self._sample()
         except Exception as error:
-            if not isinstance(error, STOPS) and not isinstance(error.__cause__, STOPS):  # The stock runner wraps it.
+            stop = error if isinstance(error, STOPS) else error.__cause__  # The stock runner wraps it.
+            if not isinstance(stop, STOPS) or stop.__cause__ is not None:  # The cause is what the env's run() raised.
                 raise
 
     def release(self):
@@ -61,7 +67,9 @@ class Play(Trainer):
 
     def _choose(self, observation):
         self._wait_until_awake()
-        return self.policy(observation)
+        action = self.policy(observation)
+        self.choices.append((observation, action))
+        return action
 
     def _random(self, observation):
         return {agent: self._actions.sample() for agent in observation} if self.multi else self._actions.sample()
@@ -78,6 +86,7 @@ class Gymnasium(Trainer):
             while not done:
                 self._wait_until_awake()
                 action = self._actions.sample()
+                self.choices.append((observation, action))
                 following, reward, terminated, truncated, info = self.env.step(action)
                 values = (plain(observation), plain(action), reward, plain(following))
                 self.rows.append(Row(*values, terminated, truncated, info))
@@ -133,6 +142,7 @@ class Port(Trainer):
                 if step.episode.training_enabled and not turn.padding:
                     self.rows.append(row)
             if not turn.done:
+                self.choices.append((turn.observation, actions[agent]))
                 self._unfinished[step.episode, agent] = (plain(turn.observation), plain(actions[agent]))
 
 

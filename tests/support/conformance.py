@@ -4,20 +4,14 @@ An observation is (episode, agent, time), so every row names itself. A reward an
 """
 
 import asyncio
-import contextlib
 import random
 import threading
 from collections import defaultdict
 from typing import Callable, NamedTuple
 
 import numpy as np
-import pytest
-from gymnasium import spaces
 
-from .envs import ACTIONS, MultiRig, Rig
-from .samplers import RAY, configure, rows, sampling
-
-FILLER = -1
+from .samplers import RAY
 
 
 class Actor:
@@ -142,62 +136,6 @@ class Script(NamedTuple):
     @property
     def name(self):
         return self.run.__name__
-
-
-def fill(env, script):
-    """Push the script's last steps out of each half-full fragment, until the env closes."""
-    while True:
-        actors = [Actor(env, FILLER, defaultdict(list), script.multi) for _ in range(script.width)]
-        for _ in range(3):
-            for actor in actors:
-                actor.step()
-        for actor in actors:
-            actor.end()
-
-
-def conforms(sampler, script, mode="truncate_episodes", fragment=7, link=contextlib.nullcontext, **options):
-    """Sample until all that ``script`` did has arrived, and compare. Returns the rows that were expected.
-
-    Args:
-        link: ``link(env)`` is a context manager that gives the env to be sampled, if that is not the driver's own.
-        options: The env's ``actions``; ``adjust(config)``; and ``inspect(worker, sample)``, for each sample.
-    """
-    expected, finished = defaultdict(list), threading.Event()
-
-    def drive(env):
-        script.run(lambda number, **options: Actor(env, number, expected, script.multi, **options))
-        finished.set()
-        fill(env, script)
-
-    settings = {"batch_mode": mode, "rollout_fragment_length": fragment}
-    if script.multi:
-        settings.update(policies={"even", "odd"}, mapping=lambda agent: ("even", "odd")[agent % 2])
-    config, space = configure(sampler, **settings), options.get("actions", ACTIONS)
-    options.get("adjust", id)(config)
-    actual, filler_rows = defaultdict(list), 0
-    rig = (MultiRig if script.multi else Rig)(drive, actions=space)
-    with link(rig) as env, sampling(sampler, env, config) as worker:
-        while filler_rows < 3 * script.width * max(fragment, 3):
-            sample = worker.sample()
-            for row in rows(sample):
-                number, agent, _ = map(int, row.observation)
-                if number == FILLER:
-                    filler_rows += 1
-                else:
-                    actual[number, agent].append(row._replace(action=_on_the_envs_scale(row.action, space)))
-            if "inspect" in options:
-                options["inspect"](worker, sample)
-    assert finished.is_set()
-    for key in {*expected, *actual}:
-        compare(sampler, actual[key], expected[key])
-    assert sum(map(len, actual.values())) > 0
-    return [row for own in expected.values() for row in own]
-
-
-def _on_the_envs_scale(action, space):
-    if not isinstance(space, spaces.Box):
-        return action
-    return pytest.approx(np.interp(action, [-1, 1], [space.low[0], space.high[0]]).item(), abs=1e-5)
 
 
 def compare(sampler, actual, expected):

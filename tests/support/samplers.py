@@ -168,5 +168,5 @@ def plain(value):
     if isinstance(value, dict):
         return {key: plain(part) for key, part in value.items()}
     if isinstance(value, (list, tuple)):
-        return type(value)(map(plain, value))
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
     return np.asarray(value).tolist()

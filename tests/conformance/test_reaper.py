@@ -1,0 +1,74 @@
+"""An episode with no call for ``idle_timeout`` is reaped, and no other is."""
+
+import contextlib
+import time
+
+import pytest
+
+from safe_external_env import EpisodeClosedError, InvalidStepError
+
+from ..support.clock import Call
+from ..support.envs import obs
+from .driving import outcomes, report_of, step
+from .places import (
+    CONNECTS,
+    FACE,
+    PATIENCE,
+    RUNNER,
+    everywhere,
+)
+
+SHORT = 0.1
+LONG = 0.6  # For tests that a pause of the machine as long as the timeout would fail.
+
+
+@everywhere()
+def test_an_idle_episode_is_reaped_for_good_while_the_trainer_is_busy(place):
+    with place.open(idle_timeout=SHORT) as site, site.stalled():
+        began = time.monotonic()
+        site.driver.start_episode("idle")
+        assert outcomes(site.driver, 1) == {"idle": "reaped"}
+        assert time.monotonic() - began >= SHORT
+        pytest.raises(EpisodeClosedError, site.driver.get_action, "idle", obs(0)).match("reaped")
+        assert site.driver.episode_stats().reaped == 1
+        assert outcomes(site.env, 1) == {"idle": "reaped"}
+
+
+@everywhere(among=CONNECTS)
+def test_the_servers_idle_timeout_reaches_the_hook_of_a_connected_env(place):
+    with place.open(server={"idle_timeout": SHORT}) as site:
+        site.driver.start_episode("idle")
+        assert outcomes(site.env, 1) == outcomes(site.driver, 1) == {"idle": "reaped"}
+
+
+@everywhere(slow=[FACE, RUNNER])
+def test_each_kind_of_call_renews_the_lease_and_so_does_waiting_for_the_policy(place):
+    def refused_call():
+        with contextlib.suppress(InvalidStepError):
+            refused.get_action([0])
+
+    def step_until_woken():
+        while not site.trainer.awake.is_set():
+            step(waiting)
+
+    with place.open(idle_timeout=LONG) as site, contextlib.ExitStack() as stack:
+        names = ["kept", "rewarded", "refused", "waiting"]
+        kept, rewarded, refused, waiting = (stack.enter_context(site.driver.episode(name)) for name in names)
+        with site.stalled():
+            stepping, until = Call(step_until_woken), time.monotonic() + 1.5 * LONG
+            while time.monotonic() < until:
+                kept.keep_alive()
+                rewarded.log_returns(0)
+                refused_call()
+                time.sleep(0.01)
+        assert site.driver.reports == site.env.reports == []
+        stepping.result(PATIENCE)
+
+
+@everywhere()
+def test_a_reaped_episode_reports_what_it_did(place):
+    with place.open(idle_timeout=LONG / 2) as site, site.driver.episode("idle") as episode:
+        step(episode, 3)
+        for env in (site.driver, site.env):
+            report = report_of(env, "idle")
+            assert (report.outcome, report.steps, report.total_reward) == ("reaped", 3, 3)

@@ -1,0 +1,166 @@
+"""A driver is never kept waiting beyond its timeouts, and a dead policy ends in the safe stop."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+
+import pytest
+
+from safe_external_env import ActionTimeoutError, EpisodeClosedError
+
+from ..support.clock import Call
+from ..support.envs import eventually, obs
+from .driving import outcomes, play_episode, report_of, step, still_blocked
+from .places import (
+    CONNECTS,
+    FALLBACKS,
+    PATIENCE,
+    PLACES,
+    RUNNERS,
+    everywhere,
+)
+
+ACTION_TIMEOUT = 0.2
+FALLBACK = 3
+
+
+def for_patience():
+    """Counts, and fails the test once it has gone on for too long."""
+    give_up = time.monotonic() + PATIENCE / 3
+    for number in itertools.count():
+        assert time.monotonic() < give_up, "the driver was never stopped"
+        yield number
+
+
+@everywhere()
+def test_a_timeout_with_no_fallback_aborts_only_when_it_passes(place):
+    with place.open() as site:
+        with site.driver.episode("served") as episode:
+            episode.get_action(obs(0), timeout=60)
+            episode.end(obs(1))
+        with site.stalled(), site.driver.episode("late") as episode:
+            with pytest.raises(ActionTimeoutError):
+                for _ in for_patience():
+                    began = time.monotonic()
+                    episode.get_action(obs(0), timeout=0.05)
+            assert time.monotonic() - began >= 0.05
+            assert isinstance(report_of(site.driver, "late").error, ActionTimeoutError)
+            pytest.raises(EpisodeClosedError, episode.get_action, obs(1))
+        play_episode(site.driver, "afterwards")
+        assert outcomes(site.env, 3) == {"served": "ended", "late": "aborted", "afterwards": "ended"}
+
+
+@everywhere()
+def test_action_timeout_aborts_a_call_that_has_no_timeout_of_its_own(place):
+    with place.open(action_timeout=ACTION_TIMEOUT) as site, site.stalled(), site.driver.episode("late") as episode:
+        with pytest.raises(ActionTimeoutError):
+            for _ in for_patience():
+                step(episode)
+        assert isinstance(report_of(site.driver, "late").error, ActionTimeoutError)
+
+
+@everywhere(among=CONNECTS)
+def test_so_does_the_servers(place):
+    with place.open(server={"action_timeout": ACTION_TIMEOUT}) as site, site.stalled():
+        with pytest.raises(ActionTimeoutError), site.driver.episode("late") as episode:
+            for _ in for_patience():
+                step(episode)
+        assert isinstance(report_of(site.driver, "late").error, ActionTimeoutError)
+
+
+@everywhere(FALLBACKS)
+def test_fallbacks_carry_an_episode_through_a_stall_and_are_counted(place):
+    def late():
+        return site.driver.episode_stats().late_actions
+
+    def is_late(timeout):
+        before = late()
+        action = episode.get_action(obs(0), timeout=timeout, fallback=FALLBACK)
+        episode.log_returns(1)
+        assert late() == before or action == FALLBACK
+        return late() > before
+
+    with place.open() as site, site.driver.episode("a") as episode:
+        with site.stalled():
+            eventually(lambda: is_late(0.005) and late() >= 5 and site.trainer.asleep.is_set())
+        assert not is_late(PATIENCE)
+        episode.end(obs(1))
+        assert outcomes(site.driver, 1) == outcomes(site.env, 1) == {"a": "ended"}
+        assert site.env.episode_stats().late_actions == late()
+
+
+@everywhere(FALLBACKS, among=PLACES[:-1])
+@pytest.mark.parametrize("length", [3, 10**9], ids=["short episodes", "one long episode"])
+def test_a_dead_policy_reaches_the_safe_stop(place, length):
+    def drive():
+        while True:
+            with site.driver.episode() as episode:
+                for _ in range(length):
+                    episode.get_action(obs(0), timeout=0.005, fallback=FALLBACK)
+                    episode.log_returns(1)
+                episode.end(obs(1))
+
+    def cannot_start():
+        """As safe: a local client that is a whole window ahead of the trainer."""
+        before = site.driver.episode_stats()
+        return (
+            place.mode == "local"
+            and before.late_actions
+            and still_blocked(driving)
+            and before.open == 0
+            and site.driver.episode_stats() == before
+        )
+
+    with place.open(action_timeout=ACTION_TIMEOUT) as site, site.stalled():
+        driving = Call(drive)
+        eventually(lambda: not driving.blocked or cannot_start(), PATIENCE / 2)
+        if not driving.blocked:
+            pytest.raises(ActionTimeoutError, driving.result)
+            eventually(lambda: any(isinstance(report.error, ActionTimeoutError) for report in site.driver.reports[:]))
+            assert site.driver.episode_stats().open == 0
+
+
+@everywhere(FALLBACKS, slow=RUNNERS)
+def test_a_policy_that_is_only_late_now_and_then_is_not_taken_for_dead(place):
+    with place.open(action_timeout=0.6) as site, site.driver.episode() as episode:
+        until = time.monotonic() + 0.8
+        while time.monotonic() < until:
+            episode.get_action(obs(0), timeout=0, fallback=FALLBACK)
+            episode.get_action(obs(1), timeout=PATIENCE, fallback=FALLBACK)
+            time.sleep(0.05)
+        assert site.driver.episode_stats().late_actions and not site.driver.reports
+
+
+@everywhere()
+@pytest.mark.parametrize("timeout", ["action_timeout", "idle_timeout"])
+def test_a_frozen_loop_does_not_keep_the_motor_on(place, timeout):
+    """Under ``action_timeout`` the task's action never comes. Under ``idle_timeout`` it comes, and is never read."""
+
+    async def drive():
+        with contextlib.suppress(ActionTimeoutError, EpisodeClosedError):
+            async with site.driver.episode() as episode:
+                while True:
+                    await episode.get_action(obs(0))
+                    steps.append(time.monotonic())
+
+    def is_ready():
+        if timeout == "idle_timeout":
+            return steps or stopped.is_set()
+        return site.trainer.asleep.is_set() and time.monotonic() > max([began, *steps]) + ACTION_TIMEOUT / 2
+
+    async def main():
+        task = asyncio.ensure_future(drive())
+        while not is_ready():
+            await asyncio.sleep(0.005)
+        in_time = stopped.wait(PATIENCE / 6)  # Freezes the loop.
+        task.cancel()
+        await asyncio.wait([task])
+        assert in_time
+
+    stopped, steps = threading.Event(), []
+    with place.open(hook=lambda report: stopped.set(), **{timeout: ACTION_TIMEOUT}) as site:
+        began = time.monotonic()
+        with site.stalled() if timeout == "action_timeout" else contextlib.nullcontext():
+            asyncio.run(main())

@@ -111,6 +111,9 @@ def open_file(path: Path) -> InputFile | None:
             return None
         metadata = None
         if place.opcode == Opcode.METADATA:
+            stream.seek(place.end - 1)
+            if stream.read(2) == b"\0\0":  # Ours ends in text, and no record begins with a zero.
+                return None
             with contextlib.suppress(Exception):
                 metadata = Metadata.read(_content(stream, place))
         if metadata is None or metadata.name != HEADER_NAME:

@@ -52,12 +52,12 @@ class _AgentSteps:
         observed = steps if self._following is None else [*steps, self._following]
         return {
             "observations": channel.observation.stack([step["observation"] for step in observed]),
-            "actions": channel.action.stack([step["action"] for step in steps]),
+            "actions": channel.action.stack([step.get("applied", step["action"]) for step in steps]),
             "rewards": [step.get("reward", 0.0) for step in steps],
             "infos": [step.get("info", {}) for step in steps],
             "times": [step["time"] for step in steps],
             "latencies": [step["latency"] for step in steps],
-            "chosen_by": [step["chosen_by"] for step in steps],
+            "chosen_by": [_chosen_by(step) for step in steps],
             "weights_versions": [step["weights_version"] for step in steps],
             "step_numbers": [step["step"] for step in steps],
             "initial_info": self._initial_info,
@@ -77,15 +77,19 @@ class _AgentSteps:
 def _amend(step: Fields, fields: Fields) -> None:
     """Add to ``step`` what was logged after its action."""
     if "applied" in fields:
-        if fields.get("chosen_by") == "fallback":
+        step["applied"] = fields["applied"]
+        if fields.get("chosen_by") == "fallback":  # On a server, which learns of a client's fallback afterwards.
             step["chosen_by"] = "fallback"
-        elif step["chosen_by"] == "policy" and fields["applied"] != step["action"]:
-            step["chosen_by"] = "driver"
-        step["action"] = fields["applied"]
     if "reward" in fields:
         step["reward"] = step["reward"] + fields["reward"] if "reward" in step else fields["reward"]
     if "info" in fields:
         step.setdefault("info", {}).update(json_values.restore(fields["info"]))
+
+
+def _chosen_by(step: Fields) -> Any:
+    """A driver may call ``log_applied`` at every step. It has overruled the policy only if the action changed."""
+    overruled = step["chosen_by"] == "policy" and step.get("applied", step["action"]) != step["action"]
+    return "driver" if overruled else step["chosen_by"]
 
 
 def assemble(entry: IndexEntry, messages: list[StepMessage]) -> RecordedEpisode:

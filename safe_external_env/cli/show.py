@@ -23,7 +23,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("show", help=summary, description=summary)
     parser.add_argument("folder", metavar="FOLDER", help="what record= was given, or one file in it")
     parser.add_argument("--at", metavar="TIME", help="the episode at this time: local 03:12, or 2026-03-01T03:12:30Z")
-    parser.add_argument("--episode", metavar="ID", help="the episode with this id, or with one that begins so")
+    parser.add_argument("--episode", metavar="ID", help="the episode with this id, or with this as a part of its id")
     parser.add_argument("--rig", metavar="NAME", help="only this rig's episodes")
     parser.add_argument("--steps", metavar="N", type=int, default=20, help="how many of its last steps to print")
     parser.add_argument("--plot", metavar="FILE", help="draw the episode in this .png, .svg or .pdf")
@@ -35,6 +35,8 @@ def show(options: argparse.Namespace) -> int:
     if options.steps < 0:
         raise ValueError(f"--steps must be 0 or more, but it is {options.steps}.")
     if options.plot is not None:
+        if typed is None and options.episode is None:
+            raise ValueError("--plot draws one episode. Choose it with --at or --episode.")
         require("matplotlib", "--plot")
     index = open_index(Path(options.folder).expanduser())
     if typed is not None:
@@ -45,8 +47,6 @@ def show(options: argparse.Namespace) -> int:
             print(_listing(others[:_MOST_OTHERS]))
     elif options.episode is not None:
         _show_episode(show_choice.by_id(index, options.episode, options.rig), options)
-    elif options.plot is not None:
-        raise ValueError("--plot draws one episode. Choose it with --at or --episode.")
     elif index.series:
         print(_listing(show_choice.of_rig(index.entries(), options.rig)))
     else:

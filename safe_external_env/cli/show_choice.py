@@ -50,8 +50,8 @@ def by_time(index: Index, typed: TypedTime, episode_id: str | None, rig: str | N
 
 
 def _with_id(entries: Iterable[IndexEntry], text: str) -> list[IndexEntry]:
-    """Those with that id or, if there are none, those whose id begins so."""
-    found = [entry for entry in entries if str(entry.id).startswith(text)]
+    """Those with that id or, if there are none, those whose id contains it, as a server's contains its client's."""
+    found = [entry for entry in entries if text in str(entry.id)]
     return [entry for entry in found if str(entry.id) == text] or found
 
 

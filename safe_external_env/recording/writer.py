@@ -26,6 +26,7 @@ CLOSE_WAIT = 2.0  # Seconds that closing the env waits for the disk.
 
 _LARGEST_BATCH = 4 * 2**20
 _GATHER = 0.02  # Seconds between looks at the queue. Waking for each event would cost more than writing it.
+_EVENTS_AT_ONCE = 12  # Between two looks at the clock.
 _WARN_EVERY = 60.0
 
 
@@ -176,21 +177,26 @@ class BackgroundWriter:
 
     def _gather(self) -> None:
         """Move events from the queue to the batch, until that is due to be written."""
-        queue, batch = self._queue, self._batch
         due, largest = self._clock.now() + WRITE_EVERY, min(_LARGEST_BATCH, self._quota.file_size)
         while True:
-            while queue and batch.size < largest:
-                event = queue[0]  # It is removed last, so that ``wait`` finds it in one or the other.
-                batch.add(event)
-                queue.popleft()
-                self._bytes_taken += event.size
-                self._pauses.pause_if_due()
-                if self._clock.now() >= due:
-                    return
-            if queue or self._stopping or self._clock.now() >= due:
+            self._take_a_few()
+            if self._batch.size >= largest or self._clock.now() >= due:
                 return
-            time.sleep(_GATHER)
-            self._pauses.restart()
+            if self._queue:
+                self._pauses.pause_if_due()
+            elif self._stopping:
+                return
+            else:
+                time.sleep(_GATHER)
+                self._pauses.restart()
+
+    def _take_a_few(self) -> None:
+        queue = self._queue
+        for _ in range(min(len(queue), _EVENTS_AT_ONCE)):
+            event = queue[0]  # It is removed last, so that ``wait`` finds it in the queue or in the batch.
+            self._batch.add(event)
+            queue.popleft()
+            self._bytes_taken += event.size
 
     def _write(self) -> None:
         batch = self._batch

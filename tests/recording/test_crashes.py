@@ -1,0 +1,84 @@
+"""What is left of a recording after a kill, a cut or damage."""
+
+import io
+import random
+
+import pytest
+from mcap.records import Message
+from mcap.stream_reader import StreamReader
+
+from safe_external_env import load_recording
+
+from ..support.envs import eventually, obs
+from .kills import kill_and_read
+from .support import assert_driven, drive, recording, steps_in
+
+
+@pytest.mark.parametrize("pause", [0.01, pytest.param(0, marks=pytest.mark.slow)], ids=["paced", "flat out"])
+def test_sigkill_takes_less_than_the_last_second(tmp_path, pause):
+    steps, oldest_lost = kill_and_read(tmp_path, random.uniform(1.1, 1.4), pause)
+    assert steps > 0
+    assert oldest_lost < 1
+
+
+@pytest.fixture
+def whole(tmp_path, quick_writes):
+    """The path and bytes of a file of several writes, with two episodes of 6 steps."""
+    with recording(tmp_path) as env:
+        names = [env.start_episode(name) for name in "ab"]
+        for first in (0, 2, 4):
+            for name in names:
+                drive(env, name, 2, first)
+            eventually(lambda: steps_in(tmp_path) == 2 * first + 4)  # noqa: B023
+        for name in names:
+            env.end_episode(name, obs(6))
+    (path,) = tmp_path.iterdir()
+    return path, path.read_bytes()
+
+
+def actions_that_mcap_finds(data):
+    count = 0
+    try:
+        for record in StreamReader(io.BytesIO(data), validate_crcs=True).records:
+            count += isinstance(record, Message) and b'"action"' in record.data
+    except Exception:
+        pass  # It has come to the cut.
+    return count
+
+
+@pytest.mark.parametrize("stride", [97, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_file_cut_at_any_byte_gives_all_that_is_whole(whole, stride):
+    path, data = whole
+    totals = set()
+    for size in range(len(data), -1, -stride):
+        path.write_bytes(data[:size])
+        recorded = load_recording(path)
+        episodes = list(recorded)
+        for episode in episodes:
+            assert_driven(episode, whole_last_step=episode.outcome is not None)
+            assert episode.step_numbers.tolist() == list(range(6 if episode.outcome else len(episode)))
+        if episodes:
+            assert len(recorded.at(episodes[0].began)) == len(episodes[0])
+        totals.add(sum(map(len, episodes)))
+        assert sum(map(len, episodes)) == actions_that_mcap_finds(data[:size]), size
+    assert totals >= {0, 4, 8, 12}
+
+
+def test_zeros_in_place_of_the_end_are_as_a_cut(whole):
+    path, data = whole
+    totals = set()
+    for size in range(0, len(data), 53):
+        path.write_bytes(data[:size].ljust(len(data), b"\0"))
+        totals.add(steps_in(path.parent))
+    assert totals >= {0, 4, 8, 12}
+
+
+def test_a_damaged_chunk_is_skipped_with_a_warning(whole, caplog):
+    path, data = whole
+    chunks = [record for record in StreamReader(io.BytesIO(data), emit_chunks=True).records if hasattr(record, "data")]
+    middle = chunks[2].data
+    path.write_bytes(data.replace(middle, middle[:-20] + bytes(20)))
+    episodes = list(load_recording(path))
+    assert f"damaged part of {str(path)!r}" in caplog.text
+    assert [len(episode) + episode.missing_steps for episode in episodes] == [6, 6]
+    assert 0 < sum(map(len, episodes)) < 12

@@ -1,0 +1,149 @@
+"""A disk that is full, slow or gone costs recorded steps, each counted, and nothing else."""
+
+import errno
+import shutil
+import threading
+
+import pytest
+
+from safe_external_env import load_recording
+from safe_external_env.recording import output, writer
+
+from ..support.envs import eventually, obs
+from .support import assert_driven, drive, recording, run_episode, steps_in
+
+pytestmark = pytest.mark.usefixtures("quick_writes")
+
+
+class Disk:
+    """While it is ``full``, a write stores all but its last byte. While ``ready`` is clear, a write hangs."""
+
+    def __init__(self, write_at):
+        self._write_at = write_at
+        self.full = False
+        self.ready, self.hanging = threading.Event(), threading.Event()
+        self.ready.set()
+
+    def __call__(self, path, position, data):
+        if not self.ready.is_set():
+            self.hanging.set()
+            self.ready.wait()
+        if self.full:
+            self._write_at(path, position, data[:-1])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        self._write_at(path, position, data)
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    disk = Disk(output.write_at)
+    monkeypatch.setattr(output, "write_at", disk)
+    yield disk
+    disk.ready.set()
+
+
+def unrecorded(env):
+    return env.episode_stats().unrecorded_steps
+
+
+def wait_until_written(folder, steps):
+    """Until the last step's reward is there too."""
+    eventually(lambda: any(steps - 1 in episode.rewards for episode in load_recording(folder)))
+
+
+def test_a_full_disk_loses_its_steps_and_recording_goes_on_after_it(tmp_path, disk, caplog):
+    with recording(tmp_path) as env:
+        drive(env, env.start_episode("e"), 5)
+        wait_until_written(tmp_path, 5)
+        disk.full = True
+        drive(env, "e", 4, first=5)
+        run_episode(env, 3, "never seen")
+        env.log_action(env.start_episode("open"), obs(0), 0)
+        eventually(lambda: unrecorded(env) == 8)
+        assert len(list(tmp_path.iterdir())) <= 2  # The first, and perhaps an attempt that is under way.
+        disk.full = False
+        drive(env, "e", 2, first=9)
+        env.end_episode("e", obs(11))
+    episodes = {episode.id: episode for episode in load_recording(tmp_path)}
+    assert episodes["e"].step_numbers.tolist() == [0, 1, 2, 3, 4, 9, 10]
+    assert_driven(episodes["e"])
+    assert (episodes["e"].missing_steps, episodes["open"].missing_steps, unrecorded(env)) == (4, 1, 8)
+    eventually(lambda: "No space left on device" in caplog.text and "unrecorded_steps" in caplog.text)
+
+
+def test_a_step_whose_reward_was_lost_is_left_out_and_the_close_is_written_later(tmp_path, disk):
+    with recording(tmp_path) as env:
+        drive(env, env.start_episode("e"), 2)
+        env.log_action("e", obs(2), 2)
+        eventually(lambda: steps_in(tmp_path) == 3)
+        disk.full = True
+        env.log_returns("e", 2.0)
+        env.end_episode("e", obs(3))
+        eventually(lambda: unrecorded(env) == 1)
+        disk.full = False
+        run_episode(env, 1)
+    episode, _ = load_recording(tmp_path)
+    assert (episode.outcome, episode.missing_steps, unrecorded(env)) == ("ended", 1, 1)
+    assert episode.observations[:, 0].tolist() == episode.rewards.tolist() == [0, 1]
+
+
+def test_a_disk_that_hangs_holds_up_neither_the_driver_nor_the_hook(tmp_path, disk, monkeypatch, caplog):
+    monkeypatch.setattr(writer, "MAX_BACKLOG", 50_000)
+    disk.ready.clear()
+    with recording(tmp_path) as env:
+        env.start_episode("e")
+        assert disk.hanging.wait(30)
+        drive(env, "e", 200)
+        env.end_episode("e", obs(200))
+        run_episode(env, 10, "never seen")
+        assert [report.episode_id for report in env.reports] == ["e", "never seen"]
+        eventually(lambda: "the disk does not keep up" in caplog.text)
+        assert 100 < unrecorded(env) < 210
+        disk.ready.set()
+    (episode,) = load_recording(tmp_path)
+    assert_driven(episode)
+    assert episode.outcome == "ended"
+    assert unrecorded(env) == 210 - len(episode) == episode.missing_steps + 10
+
+
+def test_a_close_gives_up_on_a_disk_that_hangs_and_counts_what_is_not_written_yet(tmp_path, disk, monkeypatch, caplog):
+    monkeypatch.setattr(writer, "CLOSE_WAIT", 0.05)
+    disk.ready.clear()
+    with recording(tmp_path) as env:
+        drive(env, env.start_episode("e"), 3)
+        assert disk.hanging.wait(30)
+        drive(env, "e", 4, first=3)
+    assert (len(env.reports), unrecorded(env)) == (1, 7)
+    assert "at the close" in caplog.text
+    disk.ready.set()
+    eventually(lambda: unrecorded(env) == 0)
+    assert steps_in(tmp_path) == 7
+
+
+def test_a_vanished_disk_is_not_replaced_by_a_folder_and_is_used_again_when_it_returns(tmp_path):
+    mount, unplugged = tmp_path / "usb", tmp_path / "unplugged"
+    with recording(mount / "runs") as env:
+        drive(env, env.start_episode("e"), 3)
+        wait_until_written(mount / "runs", 3)
+        mount.rename(unplugged)
+        drive(env, "e", 3, first=3)
+        env.log_action("e", obs(6), 6)
+        eventually(lambda: unrecorded(env) == 4)
+        assert not mount.exists()
+        unplugged.rename(mount)
+        drive(env, "e", 2, first=7)
+    (episode,) = load_recording(mount / "runs")
+    assert (episode.step_numbers.tolist(), unrecorded(env)) == ([0, 1, 2, 7, 8], 4)
+
+
+def test_moving_the_folder_away_loses_nothing(tmp_path):
+    runs, archive = tmp_path / "runs", tmp_path / "archive"
+    with recording(runs) as env:
+        drive(env, env.start_episode("e"), 3)
+        wait_until_written(runs, 3)
+        runs.rename(archive)
+        drive(env, "e", 3, first=3)
+    shutil.copytree(runs, archive, dirs_exist_ok=True)
+    (episode,) = load_recording(archive)
+    assert (len(episode), unrecorded(env)) == (6, 0)
+    assert_driven(episode)

@@ -9,5 +9,6 @@ def quick_writes(monkeypatch):
 
 @pytest.fixture
 def small_files(monkeypatch):
-    """A file ends after about 40 steps."""
-    monkeypatch.setattr("safe_external_env.recording.quota.LARGEST_FILE", 3000)
+    """A file has one batch, of at most about 40 steps, however well they compress."""
+    monkeypatch.setattr("safe_external_env.recording.writer._LARGEST_BATCH", 4000)
+    monkeypatch.setattr("safe_external_env.recording.output.MOST_CHUNKS", 1)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import copy
 import random
 import secrets
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Callable
@@ -24,6 +22,7 @@ from .dialer import ClientConnection, Dialer, DismissedError
 from .link_thread import LinkThread
 from .local import LocalPolicy
 from .relay import Relay
+from .shared_event import SharedEvent, finish
 from .welcome import check_env
 
 DRAIN_WAIT = 10.0  # How long a client that closes normally waits for the server to take its last steps.
@@ -61,10 +60,9 @@ class Link:
         self._env = env
         self._relay: Relay | None = None
         self._client_id = secrets.token_hex(16)
-        self._ready = False  # Episodes can start, or ``failure`` says why they never will.
+        self._ready = SharedEvent()  # Episodes can start, or ``failure`` says why they never will.
         self._hanging_up = False
         self._forked = False
-        self._on_ready: set[Callable[[], object]] = set()
         self._updates: set[threading.Event] = set()  # One for each call of ``update_policy`` that is waiting.
         self._ended = threading.Event()
         self._thread = LinkThread()
@@ -81,11 +79,7 @@ class Link:
     def wait_until_ready(self, timeout: float | None) -> Port:
         """The env's port. Raises ``LinkError`` if the server refused the connection, or was not reached in time."""
         self.refuse_if_forked()
-        if not self._ready:
-            ready = threading.Event()
-            with self._calling_when_ready(ready.set):
-                wait_for_event(ready, timeout)
-        if not self._ready:
+        if not self._ready.wait(timeout):
             raise LinkError(
                 f"The server at {self._dialer.name} could not be reached in time: {self._dialer.trouble}. See that "
                 "the trainer runs, or pass a longer timeout."
@@ -98,32 +92,8 @@ class Link:
     async def await_ready(self, timeout: float | None) -> Port:
         """As ``wait_until_ready``, for a task on any loop."""
         self.refuse_if_forked()
-        if not self._ready:
-            loop = asyncio.get_running_loop()
-            ready = loop.create_future()
-
-            def wake() -> None:
-                with contextlib.suppress(RuntimeError):  # That loop has closed.
-                    loop.call_soon_threadsafe(_finish, ready)
-
-            with self._calling_when_ready(wake):
-                await asyncio.wait([ready], timeout=timeout)
+        await self._ready.wait_in_task(timeout)
         return self.wait_until_ready(0)
-
-    @contextlib.contextmanager
-    def _calling_when_ready(self, callback: Callable[[], object]) -> Iterator[None]:
-        self._on_ready.add(callback)
-        try:
-            if self._ready:  # It became so just before the callback was added.
-                callback()
-            yield
-        finally:
-            self._on_ready.discard(callback)
-
-    def _become_ready(self) -> None:
-        self._ready = True
-        for callback in list(self._on_ready):
-            callback()
 
     # Weights
 
@@ -183,8 +153,8 @@ class Link:
 
     def _begin_drain(self, patience: float) -> None:
         """Of several calls, the one whose patience ends first counts."""
-        _finish(self._drain_begun)
-        self._loop.call_later(patience, _finish, self._drain_overdue)
+        finish(self._drain_begun)
+        self._loop.call_later(patience, finish, self._drain_overdue)
 
     # The link's life
 
@@ -257,13 +227,13 @@ class Link:
             if relay.local is not None and not connection.ended:  # The first episode should not be a remote one.
                 updated = self._loop.create_future()
                 tasks.append(relay.local.follow(connection))
-                relay.local.update(partial(_finish, updated))
+                relay.local.update(partial(finish, updated))
                 await asyncio.wait([updated, lost], return_when=asyncio.FIRST_COMPLETED)
             if not connection.ended:
                 if connection.welcome["idle_timeout"]:
                     tasks.append(asyncio.ensure_future(_keep_alive(relay, connection.welcome["idle_timeout"] / 4)))
                 relay.connected(connection)
-                self._become_ready()
+                self._ready.set()
                 done, _ = await asyncio.wait([lost, *tasks], return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()  # Raises what a task raised.
         finally:
@@ -284,7 +254,7 @@ class Link:
         if connection.refusal is not None:
             self._fail(connection.refusal)
         relay.lost(self._loss(connection))
-        _finish(lost)
+        finish(lost)
 
     def _loss(self, connection: ClientConnection) -> LinkError:
         return LinkError(f"The link to the server at {self._dialer.name} is lost: {connection.reason.rstrip('.')}.")
@@ -328,7 +298,7 @@ class Link:
                 relay.fail_starts(error)
             if relay.connection is not None:
                 relay.connection.close("the link failed")
-        self._become_ready()
+        self._ready.set()
         self.finished.set()
 
 
@@ -336,11 +306,6 @@ async def _keep_alive(relay: Relay, interval: float) -> None:
     while True:
         await asyncio.sleep(interval)
         relay.keep_alive(1.1 * interval)  # A little more, or a call between two looks could be missed by both.
-
-
-def _finish(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
 
 
 def _jittered(pause: float) -> float:

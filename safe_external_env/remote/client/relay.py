@@ -22,6 +22,7 @@ from .dialer import ClientConnection, Dialer
 from .events import EnvEvent, EnvEvents, EpisodeClosed
 from .in_flight import InFlight, RelayedEpisode, SentRequest
 from .local import LocalPolicy
+from .shared_event import finish
 
 # The window: how many requests may be unanswered before further steps wait here.
 WINDOW = 4096
@@ -197,8 +198,7 @@ class Relay:
         try:
             self._backlog.extend(self.port.take(0, bulk=True))
         except STOPS as stop:
-            if not self.stopped.done():
-                self.stopped.set_result(None)
+            finish(self.stopped)
             self.fail_starts(stop)
         except Exception as error:  # The local policy gave a driver's thread a bad action, which aborted its episode.
             assert self.local is not None
@@ -214,8 +214,8 @@ class Relay:
     def _see_if_drained(self) -> None:
         # To disconnect frees the server's slots, so it must wait for the hooks too.
         busy = self._backlog or self.events or self._in_flight.requests or not self.events.hooks_finished.is_set()
-        if not busy and not self.drained.done():
-            self.drained.set_result(None)
+        if not busy:
+            finish(self.drained)
 
     def _send_backlog(self) -> None:
         while self._backlog:

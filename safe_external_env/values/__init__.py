@@ -1,1 +1,1 @@
-"""Spaces and values as people pass them, made into what RLlib needs."""
+"""Spaces and values as people pass them: checked, copied into the types that RLlib needs, and described as data."""

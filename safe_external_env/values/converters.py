@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import copy
+import operator
 import reprlib
 from collections import OrderedDict
 from collections.abc import Mapping
-from math import hypot
 from typing import Any, Callable
 
 import numpy as np
 
 from ..errors import InvalidStepError
-from .arrays import MaskedError, has_gap, numbers_of
+from .arrays import MaskedError, has_non_finite, numbers_of
 from .spaces import kind
 
 Converter = Callable[[Any], Any]
-OnOvershoot = Callable[[str, Any, Any], None]  # The component's name, the value and its Box.
+# Told of a value outside its Box, which is accepted, since sensors overshoot: its name, the value and the Box.
+OnOvershoot = Callable[[str, Any, Any], None]
 
 _INTEGERS = (int, np.integer)
-_USUAL_INTEGERS = frozenset({int, np.int32, np.int64})
-_LOOP_UP_TO = 24  # Below this size a Python loop checks bounds faster than NumPy does.
+_LOOP_UP_TO = 24  # Up to this size, Python checks bounds faster than NumPy does.
 
 
 def converter(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
-    """Compile ``space``. ``name`` is what errors call the value, such as ``observation['arm'][0]``."""
+    """The converter for ``space``. ``name`` is what errors call the value, such as ``observation['arm'][0]``."""
     space_kind = kind(space)
     if space_kind == "Box":
         return _box(space, name, on_overshoot)
@@ -55,7 +55,8 @@ def clip(value: Any, space: Any) -> Any:
     return value
 
 
-def snapshot(value: Any, name: str) -> Any:
+def deep_copy(value: Any, name: str) -> Any:
+    """The driver may reuse its own object while a sampler still holds the step."""
     try:
         return copy.deepcopy(value)
     except Exception as error:
@@ -63,11 +64,12 @@ def snapshot(value: Any, name: str) -> Any:
 
 
 def refusal(name: str, expected: str, value: Any, remedy: str) -> InvalidStepError:
-    came = f"{type(value).__name__} {reprlib.repr(value)}"
+    """The error for a bad argument: what was ``expected``, what was given, and what to do."""
+    given = f"{type(value).__name__} {reprlib.repr(value)}"
     if isinstance(value, np.ndarray):
         with np.printoptions(threshold=8):
-            came = f"a {value.dtype} array of shape {value.shape}, {value!s}"
-    return InvalidStepError(f"Bad {name}: expected {expected}, but got {came}. {remedy}")
+            given = f"a {value.dtype} array of shape {value.shape}, {value!s}"
+    return InvalidStepError(f"Bad {name}: expected {expected}, but got {given}. {remedy}")
 
 
 def as_numbers(value: Any, name: str) -> Any:
@@ -87,6 +89,7 @@ def _array(value: Any, space: Any, name: str) -> Any:
     if given.dtype.kind not in "biuf":
         raise refusal(name, f"numbers for {space}", value, "Pass numbers, or a regular array of them.")
     if given.shape != space.shape:
+        # A number may stand for an array of one, and the reverse.
         if {given.shape, space.shape} != {(), (1,)}:
             expected = f"shape {space.shape} for {space}"
             raise refusal(name, expected, value, f"Its shape is {given.shape}; reshape it, or change the space.")
@@ -95,7 +98,9 @@ def _array(value: Any, space: Any, name: str) -> Any:
         raise refusal(name, "finite numbers", value, "Replace NaN and infinity, or read the sensor again.")
     with np.errstate(all="ignore"):
         array = given.astype(space.dtype)
-    if not (np.isfinite(array) if array.dtype.kind == "f" else array == given).all():
+    # A float may be rounded, but must not overflow. An integer must stay the same.
+    survived = np.isfinite(array) if array.dtype.kind == "f" else array == given
+    if not survived.all():
         expected = f"values that {array.dtype} can hold, for {space}"
         raise refusal(name, expected, value, "The cast would change them; round or scale, or change the dtype.")
     return array
@@ -111,7 +116,7 @@ def _box(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
         else:
             array = _array(value, space, name)
         if not within(array):
-            _array(array, space, name)  # Tells NaN and infinity from a sensor that overshoots.
+            _array(array, space, name)  # Raises if the cause is NaN or infinity.
             on_overshoot(name, array, space)
         return array
 
@@ -119,7 +124,7 @@ def _box(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
 
 
 def _bounds_test(low: Any, high: Any, dtype: np.dtype[Any]) -> Callable[[Any], bool]:
-    """A test that also fails on NaN and infinity."""
+    """A function that says whether an array is within the bounds. NaN and infinity never are."""
     if dtype.kind == "f":
         low, high = np.maximum(low, np.finfo(dtype).min), np.minimum(high, np.finfo(dtype).max)
     elif dtype.kind in "iu" and (low == np.iinfo(dtype).min).all() and (high == np.iinfo(dtype).max).all():
@@ -127,29 +132,20 @@ def _bounds_test(low: Any, high: Any, dtype: np.dtype[Any]) -> Callable[[Any], b
     if low.size > _LOOP_UP_TO:
         return lambda array: bool(((array >= low) & (array <= high)).all())
     lows, highs = low.ravel().tolist(), high.ravel().tolist()
-    radius = min(-max(lows, default=0), min(highs, default=0))  # Of a ball around zero that is inside the box.
 
     def within(array: Any) -> bool:
         numbers = array.ravel().tolist()
-        if hypot(*numbers) < radius:
-            return True
-        for lowest, number, highest in zip(lows, numbers, highs):  # noqa: SIM110 (faster than all())
-            if not lowest <= number <= highest:
-                return False
-        return True
+        return all(map(operator.le, lows, numbers)) and all(map(operator.le, numbers, highs))
 
     return within
 
 
 def _discrete(space: Any, name: str) -> Converter:
     first = int(getattr(space, "start", 0))
-    last, scalar = first + int(space.n) - 1, np.dtype(space.dtype).type
-
-    members = {number: scalar(number) for number in range(first, min(last, first + 1023) + 1)}
+    last = first + int(space.n) - 1
+    scalar = np.dtype(space.dtype).type
 
     def convert(value: Any) -> Any:
-        if type(value) in _USUAL_INTEGERS and (member := members.get(value)) is not None:
-            return member
         number = int(value) if isinstance(value, _INTEGERS) else _array(value, space, name).item()
         if not first <= number <= last:
             expected = f"an integer from {first} to {last}, for {space}"
@@ -160,6 +156,7 @@ def _discrete(space: Any, name: str) -> Converter:
 
 
 def _categories(space: Any, name: str) -> Converter:
+    """For MultiDiscrete, and for MultiBinary, which has two categories from 0."""
     first = getattr(space, "start", 0)
     beyond = first + getattr(space, "nvec", 2)
 
@@ -174,7 +171,8 @@ def _categories(space: Any, name: str) -> Converter:
 
 def _dict(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
     parts = {key: converter(child, f"{name}[{key!r}]", on_overshoot) for key, child in space.spaces.items()}
-    # RLlib's preprocessor sorts a plain dict, and then pairs it with the space's own order.
+    # RLlib's preprocessor sorts a plain dict's keys, and then pairs the values with the subspaces in the space's
+    # order. Where the two orders differ, only an OrderedDict keeps the parts from being mixed up.
     container = dict if list(parts) == sorted(parts, key=str) else OrderedDict
 
     def convert(value: Any) -> Any:
@@ -227,10 +225,10 @@ def _unknown(space: Any, name: str) -> Converter:
     def convert(value: Any) -> Any:
         if value is None and space is not None:
             raise refusal(name, f"a member of {space}", value, "Pass one.")
-        if has_gap(value):
+        if has_non_finite(value):
             remedy = "Replace NaN, infinity and masked values, or read the sensor again."
             raise refusal(name, "finite numbers and no masked value", value, remedy)
-        return snapshot(value, name)
+        return deep_copy(value, name)
 
     return convert
 

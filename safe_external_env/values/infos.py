@@ -10,14 +10,18 @@ from typing import Any, Callable
 import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
-from .converters import snapshot
+from .converters import deep_copy
 
 _IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), np.float32, np.float64, np.int64, np.bool_})
 _DEEPEST = 32
 
 
 class InfoCopier:
-    """A part that cannot travel is replaced by text, with a warning, since it would take its batch with it."""
+    """Call it with an info to get a copy, which is always a dict.
+
+    A part that cannot be pickled is replaced by text, with a warning, or else Ray would fail to send its whole batch.
+    In the methods, ``name`` is what a warning calls the value, and ``within`` has the ids of the containers around it.
+    """
 
     #: Whether batches leave this process. Where they do not, a callback gets even what cannot be pickled.
     in_worker = False
@@ -30,7 +34,7 @@ class InfoCopier:
             empty = info is None or (isinstance(info, (str, bytes, list, tuple, set)) and not info)
             return {} if empty else {"info": self._part(info, "info", ())}
         if _IMMUTABLE.issuperset(map(type, info.values())) and _IMMUTABLE.issuperset(map(type, info)):
-            return dict(info)
+            return dict(info)  # The usual case: flat, and so quick to copy.
         return self._mapping(info, "info", (id(info),))
 
     def _mapping(self, mapping: Mapping[Any, Any], name: str, within: tuple[int, ...]) -> dict[Any, Any]:
@@ -48,7 +52,9 @@ class InfoCopier:
         if cls is np.ndarray and not value.dtype.hasobject:
             return value.copy()
         if cls not in (dict, list, tuple):
-            return self._picklable(snapshot(value.detach() if _has_gradient(value) else value, name), name)
+            if _has_gradient(value):  # PyTorch refuses to copy such a tensor.
+                value = value.detach()
+            return self._picklable(deep_copy(value, name), name)
         if id(value) in within or len(within) > _DEEPEST:
             return self._replace(name, f"refers to itself, or is nested over {_DEEPEST} deep", "...")
         within = (*within, id(value))
@@ -59,7 +65,7 @@ class InfoCopier:
     def _picklable(self, value: Any, name: str) -> Any:
         try:
             if self.in_worker:
-                _pickle(value)
+                _check_picklable(value)
         except Exception as error:
             cause = f"holds a {type(value).__name__} that cannot be pickled ({type(error).__name__})"
             return self._replace(name, cause, reprlib.repr(value))
@@ -74,7 +80,7 @@ def _has_gradient(value: Any) -> bool:
     return hasattr(type(value), "detach") and getattr(value, "requires_grad", False) is True
 
 
-def _pickle(value: Any) -> None:
+def _check_picklable(value: Any) -> None:
     try:
         pickle.dumps(value, protocol=5)
     except Exception:

@@ -20,13 +20,20 @@ _LARGEST = 3.4e38  # RLlib trains on float32, in which a larger number is infini
 
 
 class Field:
-    """One kind of value, in a space that all agents share or in one space for each."""
+    """The converters for one kind of value, such as observations.
+
+    Attributes:
+        space: The env's, as it was given.
+        table: The space of each agent, by id; None if all agents share ``space``.
+    """
 
     def __init__(self, name: str, space: Any, table: Mapping[AgentId, Any] | None, on_overshoot: OnOvershoot) -> None:
         self.space = space
         self.table = table
         self._name = name
-        self._shared = converter(space, name, on_overshoot) if spaces.kind(space) or table is None else None
+        self._shared: Converter | None = None  # For agents that are not in the table.
+        if table is None or spaces.kind(space):  # A plain dict of spaces has none for them.
+            self._shared = converter(space, name, on_overshoot)
         self._own = {
             agent_id: converter(own, f"{name} of agent {agent_id!r}", on_overshoot)
             for agent_id, own in (table or {}).items()
@@ -53,7 +60,7 @@ class Field:
             try:
                 converted[agent_id] = convert(value)
             except InvalidStepError as error:
-                if agent_id in self._own:
+                if agent_id in self._own:  # Its converter has named the agent already.
                     raise
                 raise InvalidStepError(f"Agent {agent_id!r}: {error}") from None
         return converted
@@ -68,11 +75,13 @@ class Schema:
         self._notices = notices
         self._info = InfoCopier(notices.once)
         self.overshot = False  # An observation has been outside its Box.
-        tables = spaces.by_agent(observation_space, action_space) if self.multi_agent else (None, None)
-        self.observation = Field("observation", observation_space, tables[0], self._observation_overshoots)
-        self.action = Field("action", action_space, tables[1], self._action_overshoots)
-        # Whether the policy keeps within bounds is for the config's normalize_actions and clip_actions.
-        self.policy_action = Field("action from the policy", action_space, tables[1], lambda *_: None)
+        observation_table = action_table = None
+        if self.multi_agent:
+            observation_table, action_table = spaces.by_agent(observation_space, action_space)
+        self.observation = Field("observation", observation_space, observation_table, self._observation_overshoots)
+        self.action = Field("action", action_space, action_table, self._action_overshoots)
+        # No warning if the policy leaves the bounds: the config's normalize_actions and clip_actions decide that.
+        self.policy_action = Field("action from the policy", action_space, action_table, lambda *_: None)
         if not self.multi_agent:
             self._observation, self._action = self.observation.converter(SOLO), self.action.converter(SOLO)
             self._policy_action = self.policy_action.converter(SOLO)
@@ -90,15 +99,17 @@ class Schema:
         return {SOLO: self._policy_action(actions[SOLO])} if actions else {}
 
     def rewards(self, reward: Any) -> dict[AgentId, float]:
-        return {SOLO: reward if type(reward) is float and abs(reward) <= _LARGEST else _reward(reward, "reward")}
+        return {SOLO: _reward(reward, "reward")}
 
     def infos(self, info: Any) -> dict[AgentId, dict[Any, Any]]:
         return {} if info is None else {SOLO: self._info(info)}
 
     def for_driver(self, actions: dict[AgentId, Any]) -> Any:
+        """Values by agent, in the form in which the driver's calls take and return them."""
         return actions[SOLO]
 
     def within_bounds(self, agent_id: AgentId, observation: Any) -> Any:
+        """For the parts of RLlib that raise on an observation outside its Box."""
         return clip(observation, self.observation.space_of(agent_id)) if self.overshot else observation
 
     def _observation_overshoots(self, name: str, value: Any, space: Any) -> None:
@@ -108,10 +119,10 @@ class Schema:
     def _action_overshoots(self, name: str, value: Any, space: Any) -> None:
         self._overshoots(name, value, space, "It is stored as it is")
 
-    def _overshoots(self, name: str, value: Any, space: Any, fate: str) -> None:
+    def _overshoots(self, name: str, value: Any, space: Any, consequence: str) -> None:
         if not self._notices.said(name):
             shown = np.array2string(value, threshold=8)
-            self._notices.once(name, f"The {name} {shown} is outside {space}. {fate}. Widen the bounds.")
+            self._notices.once(name, f"The {name} {shown} is outside {space}. {consequence}. Widen the bounds.")
 
 
 class MultiAgentSchema(Schema):
@@ -138,7 +149,7 @@ class MultiAgentSchema(Schema):
         return {agent_id: _reward(r, f"reward of agent {agent_id!r}") for agent_id, r in reward.items()}
 
     def infos(self, info: Any) -> dict[AgentId, dict[Any, Any]]:
-        if not isinstance(info, Mapping) and not self._info(info):
+        if not isinstance(info, Mapping) and not self._info(info):  # None, or an empty list or string.
             return {}
         return {agent_id: self._info(own) for agent_id, own in _by_agent(info, "info").items()}
 
@@ -149,18 +160,22 @@ class MultiAgentSchema(Schema):
 def endings(done: Any, terminated: Any, truncated: Any) -> dict[AgentId, bool]:
     """The agents that finish: True if terminated, False if truncated. A bare done is terminated."""
     flagged = {}
+    # Where an agent has several flags, the later in this order wins.
     for flags, name, ending in (
         (done, "done", True),
         (truncated, "truncated", False),
         (terminated, "terminated", True),
     ):
-        for agent_id, value in ({} if flags is None else _by_agent(flags, f"{name} flags")).items():
+        if flags is None:
+            continue
+        for agent_id, value in _by_agent(flags, f"{name} flags").items():
             if flag(value, f"{name} flag of agent {agent_id!r}"):
                 flagged[agent_id] = ending
     return flagged
 
 
 def flag(value: Any, name: str) -> bool:
+    """Stricter than ``bool()``, which would take the text "False", or a dict of flags, for True."""
     if value is None or isinstance(value, (bool, np.bool_, numbers.Real)):
         return bool(value)
     if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
@@ -175,15 +190,20 @@ def _by_agent(values: Any, name: str) -> Mapping[AgentId, Any]:
 
 
 def _reward(value: Any, name: str) -> float:
-    number = value
-    if type(value) is not float:
-        if not isinstance(value, (int, float, np.floating, np.integer)):
-            array = as_numbers(value, name)
-            number = array.item() if array.size == 1 and array.dtype.kind in "biuf" else math.nan
-        try:
-            number = float(number)
-        except (OverflowError, TypeError):
-            number = math.nan
-    if not abs(number) <= _LARGEST:
+    number = value if type(value) is float else _as_float(value, name)
+    if not abs(number) <= _LARGEST:  # So written that NaN fails too.
         raise refusal(name, "one finite number", value, "Check how it is computed.")
-    return number  # type: ignore[no-any-return]
+    return number
+
+
+def _as_float(value: Any, name: str) -> float:
+    """NaN for what is not one number."""
+    if not isinstance(value, (int, float, np.floating, np.integer)):
+        array = as_numbers(value, name)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            return math.nan
+        value = array.item()
+    try:
+        return float(value)
+    except (OverflowError, TypeError):
+        return math.nan

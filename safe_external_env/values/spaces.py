@@ -57,11 +57,15 @@ def by_agent(observation_space: Any, action_space: Any) -> tuple[Mapping[Any, An
 
     A plain dict holds one space for each agent. A ``Dict`` space does if the other has the same keys.
     """
-    spaces = (observation_space, action_space)
-    tables = [s.spaces if kind(s) == "Dict" else s if isinstance(s, Mapping) else None for s in spaces]
-    if tables[0] is not None and tables[1] is not None and tables[0].keys() == tables[1].keys():
-        return tuple(tables)
-    return tuple(table if kind(space) is None else None for space, table in zip(spaces, tables))
+    observations, actions = _parts_by_key(observation_space), _parts_by_key(action_space)
+    if observations is not None and actions is not None and observations.keys() == actions.keys():
+        return observations, actions
+    return (None if kind(observation_space) else observations), (None if kind(action_space) else actions)
+
+
+def _parts_by_key(space: Any) -> Mapping[Any, Any] | None:
+    parts = space.spaces if kind(space) == "Dict" else space
+    return parts if isinstance(parts, Mapping) else None
 
 
 def zero_based(space: Any) -> Any:
@@ -72,12 +76,12 @@ def zero_based(space: Any) -> Any:
     """
     name = kind(space)
     if name in ("Discrete", "MultiDiscrete") and np.any(getattr(space, "start", 0)):
-        # A checkpoint holds only the spaces that RLlib saw, and an export must still find the start.
-        return _with(space, start=space.start * 0, env_start=space.start)
+        # A checkpoint holds only the spaces that RLlib saw, so the real start goes with them, for export_policy.
+        return _copy_with(space, start=space.start * 0, env_start=space.start)
     if name in ("Dict", "Tuple"):
         parts = zero_based(space.spaces)
-        return space if parts is space.spaces else _with(space, spaces=parts)
-    if name is None and isinstance(space, (dict, tuple, list)):
+        return space if parts is space.spaces else _copy_with(space, spaces=parts)
+    if name is None and isinstance(space, (dict, tuple, list)):  # Subspaces, or spaces by agent.
         old = list(space.values() if isinstance(space, dict) else space)
         new = [zero_based(part) for part in old]
         if any(a is not b for a, b in zip(old, new)):
@@ -107,7 +111,7 @@ def _shifted(value: Any, space: Any, shift: Callable[[Any, Any], Any]) -> Any:
     return value
 
 
-def _with(space: Any, **attributes: Any) -> Any:
+def _copy_with(space: Any, **attributes: Any) -> Any:
     changed = copy.copy(space)  # The constructors differ by library and by version.
     vars(changed).update(attributes)
     return changed

@@ -5,7 +5,6 @@ import json
 import signal
 import socket
 import threading
-import time
 
 import pytest
 
@@ -148,10 +147,11 @@ connect(Rig(drive), sys.argv[1], name=sys.argv[2], inference_mode="remote", link
 
 @samplers.needs_runner
 @pytest.mark.slow
-def test_three_rigs_that_train_are_shown_during_an_update_after_a_kill_and_after_the_return():
-    server, updating, go_on, done = Server(), threading.Event(), threading.Event(), threading.Event()
+def test_three_rigs_that_train_are_shown_during_an_update_after_a_kill_and_after_the_return(ray_cluster):
+    updating, go_on, done = threading.Event(), threading.Event(), threading.Event()
     with contextlib.ExitStack() as stack:
-        algorithm = stack.enter_context(samplers.built(samplers.configure("runner", lambda context: server)))
+        algorithm = stack.enter_context(samplers.built(samplers.configure("runner", lambda context: Server())))
+        server = algorithm.env_runner.env.port.env
         update = algorithm.learner_group.update
 
         def held_update(*args, **kwargs):
@@ -179,13 +179,12 @@ def test_three_rigs_that_train_are_shown_during_an_update_after_a_kill_and_after
         assert run("resume", server.address).status == 0
 
         assert updating.wait(100)
-        eventually(lambda: server.episode_stats().unread_steps >= 3 and server.episode_stats().open == 3)
-        time.sleep(0.3)
+        eventually(lambda: all((rig["since_last_step"] or 0) > 1 for rig in rigs().values()))  # They wait for it.
         status = status_of(server.address)
         assert (status["trains"], status["counts"]["open"], list(status["rigs"])) == (True, 3, ["a", "b", "c"])
         for rig in status["rigs"].values():
             assert (rig["connected"], rig["mode"], rig["open_episodes"]) == (True, "remote", 1)
-            assert rig["steps"] > 0 and rig["since_last_step"] >= 0.2
+            assert rig["steps"] > 0
 
         processes["b"].kill()
         eventually(lambda: not rigs()["b"]["connected"] and rigs()["b"]["last_abort"])

@@ -127,6 +127,11 @@ class Port:
             raise self._supervisor.failure
         return self.stats()
 
+    @property
+    def closed_in_order(self) -> bool:
+        """Whether the env's work is over, as opposed to cut short by a signal or an exception."""
+        return self._lifecycle.closed_in_order
+
     def on_stop(self, waker: Waker) -> None:
         """Call ``waker`` once, when the env is closed or its ``run()`` ends."""
         self._lifecycle.on_stop(waker)

@@ -78,6 +78,7 @@ class Lifecycle:
         # An env stops when it is closed, and also when its run() ends. Then this makes what every call raises.
         self.stopped: ErrorMaker | None = None
         self.closed = False
+        self.closed_in_order = False  # By a call of close(), and not by a signal or an exception.
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._stop_wakers: list[Waker] = []
 
@@ -218,6 +219,8 @@ class Lifecycle:
         """Abort every episode, and answer all blocked and later calls with ``EnvClosedError``."""
         why = Abort(cause, "because the env was closed")
         with self.lock:
+            if not self.stopped:
+                self.closed_in_order = cause is None
             self.closed = True
             self._stop(messages.env_closed)
             self._close_as_aborted(list(self.open.values()), why)
@@ -469,6 +472,6 @@ class Lifecycle:
         """For ``play(episodes=n)``. To stop a moment later would let the driver begin one more."""
         enough, closed_so_far = self.capabilities.episodes, self._counts["started"] - len(self.open)
         if enough is not None and closed_so_far >= enough and not self.stopped:
-            self.closed = True
+            self.closed = self.closed_in_order = True
             self._stop(messages.env_closed)
             self.step_queue.end(messages.env_closed)

@@ -37,7 +37,8 @@ class PolicyServer(SafeExternalEnv):
             refuses them without it.
         ssl: A server's context with its certificate loaded, for TLS.
         origins: The web pages that may connect, such as ``["https://game.example"]``.
-        dismiss_clients: When it closes, tell the connected clients not to wait for it to come back.
+        dismiss_clients: At a clean close, tell the connected clients not to wait for it to come back. After a
+            signal or an uncaught exception they still wait, since the trainer may be restarted.
         env_arguments: As for ``SafeExternalEnv``.
     """
 
@@ -58,7 +59,8 @@ class PolicyServer(SafeExternalEnv):
     ) -> None:
         # The names are mangled, so that a subclass may use any of its own.
         access = Access(token, operator_token, origins)
-        self.__listener = SocketListener(host, port, ssl, access, arguments.switch(dismiss_clients, "dismiss_clients"))
+        self.__listener = SocketListener(host, port, ssl, access)
+        self.__dismiss_clients = arguments.switch(dismiss_clients, "dismiss_clients")
         self.__starting = threading.RLock()
         self.__socket: socket.socket | None = None
         super().__init__(action_space, observation_space, max_concurrent, **env_arguments)
@@ -101,12 +103,15 @@ class PolicyServer(SafeExternalEnv):
         """End the pause of one rig, even while all others stay paused; or, with no ``rig``, every pause."""
         port_of(self).resume(arguments.rig_name(rig, "rig"))
 
+    def __dismisses(self) -> bool:
+        return self.__dismiss_clients and port_of(self).closed_in_order
+
     async def run(self) -> None:
         listening = self.__socket
         assert listening is not None, "A sampler starts the server. By hand, call start() and not run()."
         with listening, contextlib.closing(Sessions(self, self.__rigs)) as sessions:
             warn = partial(port_of(self).notices.rationed, "refused connection")
-            serving = asyncio.ensure_future(self.__listener.serve(listening, sessions.admit, warn))
+            serving = asyncio.ensure_future(self.__listener.serve(listening, sessions.admit, warn, self.__dismisses))
             stopped = asyncio.ensure_future(sessions.env_stopped.wait())
             try:
                 await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)

@@ -40,9 +40,7 @@ _sockets_by_port: weakref.WeakValueDictionary[int, socket.socket] = weakref.Weak
 class SocketListener:
     """Checks its arguments when it is made, and takes the port only in ``bind``."""
 
-    def __init__(
-        self, host: str, port: int, ssl: SSLContext | None, access: Access, dismiss_clients: bool = False
-    ) -> None:
+    def __init__(self, host: str, port: int, ssl: SSLContext | None, access: Access) -> None:
         if not isinstance(host, str):
             raise TypeError(f"host must be a name or an address, such as '127.0.0.1', but it is {host!r}.")
         if isinstance(port, bool) or not hasattr(port, "__index__") or not 0 <= port <= 65535:
@@ -54,7 +52,6 @@ class SocketListener:
         self._host = host
         self._ssl = ssl
         self._access = access
-        self._dismiss_clients = dismiss_clients
         self._clients: set[ServerConnection] = set()
         self._operators: set[ServerConnection] = set()
         self._awaiting_hello: dict[asyncio.Task[None], None] = {}  # Oldest first.
@@ -91,20 +88,17 @@ class SocketListener:
         listening: socket.socket,
         admit: Callable[[ServerConnection, Message], Session],
         warn: Callable[[str], None],
+        dismisses: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Accept connections until cancelled, and then close them all."""
-        dismiss = False
+        """Accept connections until cancelled, and then close them all. ``dismisses`` is asked only then."""
         try:
             while True:
                 for _ in range(_ACCEPT_AT_ONCE):
                     await self._accept(listening, partial(self._admit_if_room, admit), warn)
                 await asyncio.sleep(0)  # While connections are queued, sock_accept never lets the loop turn.
-        except asyncio.CancelledError:
-            dismiss = self._dismiss_clients
-            raise
         finally:
             listening.close()  # First, so that a server that takes over can have the port, and gets the clients.
-            await self._close_connections(dismiss)
+            await self._close_connections(dismisses())
 
     async def _accept(
         self,

@@ -7,6 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from safe_external_env import EnvClosedError, PolicyServer, play
+from safe_external_env.parts import port_of
 
 from ...support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from ..ends import Server, answering
@@ -38,6 +39,13 @@ def test_a_clean_close_is_never_an_error_of_an_episode_or_a_start(dismiss):
         assert [(m["type"], m["dismissed"], m["temporary"]) for m in messages] == [("refused", True, False)]
     else:
         assert messages == []
+
+
+def test_clients_are_not_dismissed_by_a_server_that_was_cut_short():
+    server = Server(dismiss_clients=True)
+    with answering(server), greeted(server.address) as raw:
+        port_of(server).stop(EnvClosedError("The process got SIGTERM."))
+        assert last_messages(raw) == []
 
 
 def test_another_envs_close_does_not_reach_the_client_as_its_own():

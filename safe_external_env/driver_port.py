@@ -16,7 +16,7 @@ from . import keywords
 from .core.capabilities import Feature
 from .core.get_action import ChosenActions
 from .core.lifecycle import Lifecycle
-from .core.records import Abort, Record
+from .core.records import Abort, Record, started_by_call
 from .core.reports import Outcome
 from .core.turns import SOLO
 from .errors import SafeExternalEnvError
@@ -72,9 +72,7 @@ class DriverPort:
         kept = None
         try:
             started = keywords.call(self._env, "start_episode", episode_id, training_enabled, **options)
-            if not records:
-                raise TypeError(f"{type(self._env).__name__}.start_episode must call super().start_episode.")
-            kept = next((record for record in records if record.episode_id == started), records[-1])
+            kept = started_by_call(records, started, self._env)
             return kept
         except BaseException as error:  # Such as from an override, after its super() had opened the episode.
             self._port.abort([record for record in records if record.opened_at is not None], error)
@@ -112,9 +110,11 @@ class DriverPort:
         *,
         wait_until_read: bool = False,
         latency: float | None = None,
+        client_times_out: bool = False,
     ) -> None:
-        """As ``log_action``, for an action that the client's snapshot of the policy chose."""
-        decided = DecidedByClient(self._port.schema, observation, action, decision, wait_until_read, latency)
+        """As ``log_action``, for an action that the client's snapshot of the policy chose. See ``ChosenActions``."""
+        chosen = ChosenActions({}, "policy", {SOLO: decision}, wait_until_read, latency, client_times_out)
+        decided = DecidedByClient(self._port.schema, observation, action, chosen)
         keywords.call(self._env, "log_action", episode_id, observation, action, _decided=decided)
 
     def end(self, episode_id: str, observation: Any, truncated: Any = False) -> None:
@@ -140,17 +140,15 @@ class DecidedByClient(NamedTuple):
     schema: Schema
     observation: Any
     action: Any
-    decision: Any
-    wait_until_read: bool
-    latency: float | None
+    if_unchanged: ChosenActions  # All but the actions, which are converted only once the override has seen them.
 
     def chosen(self, observation: Any, action: Any) -> ChosenActions:
         """Takes the arguments as they reached our own method."""
         if not (_equal(observation, self.observation) and _equal(action, self.action)):
             # An override has changed them. To train with the client's decision would pair it with another step.
-            return ChosenActions(self.schema.actions(action), wait_until_read=self.wait_until_read)
-        actions = self.schema.policy_actions({SOLO: action})
-        return ChosenActions(actions, "policy", {SOLO: self.decision}, self.wait_until_read, self.latency)
+            actions = self.schema.actions(action)
+            return self.if_unchanged._replace(actions=actions, chooser="driver", decisions=None, latency=None)
+        return self.if_unchanged._replace(actions=self.schema.policy_actions({SOLO: action}))
 
 
 def _equal(one: Any, other: Any) -> bool:

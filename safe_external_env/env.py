@@ -139,19 +139,21 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             episode_id = uuid.uuid4().hex
         elif not _hashable(episode_id):
             raise refusal("episode_id", "a string", episode_id, "Pass one, or None for a fresh id.")
-        record = Record(
-            episode_id,
-            flag(training_enabled, "training_enabled"),
-            carried.get("_line") or users_line(),
-            flag(carried.get("explore", explore), "explore"),
-            rig=carried.get("_rig", parts.lifecycle.rig),
-            hold_slot=carried.get("_hold_slot", False),
-            loop=awaiting_task.loop,
-        )
-        if "_records" in carried:
-            carried["_records"].append(record)
+        trains = flag(training_enabled, "training_enabled")
+        explores = flag(carried.get("explore", explore), "explore")
+        started_at = carried.get("_line") or users_line()
+
+        def new_record() -> Record:
+            rig, hold_slot = carried.get("_rig", parts.lifecycle.rig), carried.get("_hold_slot", False)
+            record = Record(
+                episode_id, trains, started_at, explores, rig=rig, hold_slot=hold_slot, loop=awaiting_task.loop
+            )
+            if "_records" in carried:
+                carried["_records"].append(record)
+            return record
+
         parts.supervisor.watch()
-        open_episode(parts.lifecycle, record, timeout)
+        open_episode(parts.lifecycle, new_record, timeout)
         return episode_id
 
     def get_action(

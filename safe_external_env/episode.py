@@ -8,7 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from . import keywords
-from .core.records import Record
+from .core.records import Record, started_by_call
 from .parts import Parts
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -74,10 +74,7 @@ class Episode:
         records: list[Record] = []
         try:
             started = keywords.call(self._env, "start_episode", *self._arguments, _records=records, **self._options)
-            if not records:
-                raise TypeError(f"{type(self._env).__name__}.start_episode must call super().start_episode.")
-            # An override may have started several episodes, and may return an id of its own making, or nothing.
-            self._record = next((record for record in records if record.episode_id == started), records[-1])
+            self._record = started_by_call(records, started, self._env)
             self._id = self._record.episode_id if started is None else started
             return self
         except BaseException as error:

@@ -41,6 +41,8 @@ class ChosenActions(NamedTuple):
         decisions: What that snapshot computed.
         wait_until_read: Return only when the sampler has read the step. Otherwise, wait only if the queue is full.
         latency: How long the client's driver waited for them.
+        client_times_out: The client enforces ``action_timeout`` itself, so it does not bound the wait here. Each
+            timeout here would let the client send more, and run on with every step thrown away.
     """
 
     actions: ByAgent
@@ -48,6 +50,7 @@ class ChosenActions(NamedTuple):
     decisions: ByAgent | None = None
     wait_until_read: bool = False
     latency: float | None = None
+    client_times_out: bool = False
 
 
 class ActionRequest:
@@ -71,6 +74,8 @@ class ActionRequest:
         self._observations = observations
         self._timeout = timeout
         self._action_timeout = lifecycle.action_timeout  # A link may change the env's while this call waits.
+        if chosen is not None and chosen.client_times_out:
+            self._action_timeout = None
         self._fallback = fallback
         self._chosen = chosen
         self._in_task = awaiting_task.loop is not None

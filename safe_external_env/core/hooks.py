@@ -108,12 +108,15 @@ class Hooks:
         if records and self._is_async():
             return True
         # A plain function may still return a coroutine, and the only way to know is to let it run.
+        self.wait_until_called(records)
+        return any(inspect.isawaitable(self.closing.get(record)) for record in records)
+
+    def wait_until_called(self, records: Sequence[Record]) -> None:
+        """Wait until each hook has returned, or has given a coroutine to its loop. That needs no loop to be free."""
         give_up_at = self._clock.now() + HOOK_WAIT
         for record in records:
-            self._wait_until(partial(self._has_been_called, record), record, give_up_at - self._clock.now())
-            if inspect.isawaitable(self.closing.get(record)):
-                return True
-        return False
+            if record not in _running.get():  # A hook would wait for itself.
+                self._wait_until(partial(self._has_been_called, record), record, give_up_at - self._clock.now())
 
     def warn_if_stuck(self, at_a_client: Record | None = None) -> None:
         """Warn once of the oldest hook, or else of a client's, if it has taken too long."""

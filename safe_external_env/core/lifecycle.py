@@ -150,8 +150,8 @@ class Lifecycle:
             self.hooks.wait(record, HOOK_GRACE)
         return aborted
 
-    def start_failed(self, record: Record, error: BaseException) -> None:
-        """``start_episode`` is raising. With Ctrl-C, that can happen just after the episode has opened."""
+    def start_failed(self, record: Record, error: BaseException | None) -> None:
+        """An attempt to open it is given up. With Ctrl-C, that can happen just after the episode has opened."""
         with self.lock:
             if record.opened_at is None:
                 if isinstance(error, TooManyEpisodesError):
@@ -186,8 +186,8 @@ class Lifecycle:
 
     # Pausing
 
-    def pause(self, rig: str | None, abort: bool) -> list[Record]:
-        """Hold the starts of one rig, or of all. Returns the episodes that it aborted, with their hooks started."""
+    def pause(self, rig: str | None, abort: bool) -> None:
+        """Hold the starts of one rig, or of all. It waits for no hook."""
         aborted = []
         with self.lock:
             self.pauses.set(rig, True)
@@ -197,15 +197,20 @@ class Lifecycle:
                 aborted = self._close_as_aborted(records, Abort(None, "because of a pause"))
         self.hooks.start(aborted)
         logger.info("%s is paused.", messages.env_or_rig(rig))
-        return aborted
 
     def pause_and_wait(self, rig: str | None, abort: bool) -> None:
-        """As ``pause``, but it returns only when the hooks of the aborted episodes have."""
+        """As ``pause``, but it with ``abort`` it returns only when the hooks have, unless that would block them."""
         if self.interrupted():
             self.workers.submit([partial(self.pause, rig, abort)])
             return
+        self.pause(rig, abort)
+        if not abort or self.hooks.running_here:  # Two hooks that paused would wait for each other.
+            return
+        with self.lock:
+            closing = [record for record in self.hooks.closing if rig is None or record.rig == rig]
         give_up_at = self.clock.now() + HOOK_WAIT
-        for record in self.pause(rig, abort):
+        self.hooks.wait_until_called(closing)
+        for record in closing:
             self.hooks.wait(record, give_up_at - self.clock.now())
 
     def resume(self, rig: str | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from typing import Any
 
 from .clock import Clock
 
@@ -28,7 +29,14 @@ class Notices:
         self._windows: dict[str, tuple[float, int]] = {}  # By topic: when its period began, and its messages.
 
     def locked_here(self) -> bool:
-        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+        """Whether this thread holds a lock that logging needs, so that it must not wait for a thread that logs."""
+        locks: list[Any] = [self._lock]
+        source: logging.Logger | None = logger
+        while source is not None:
+            locks += [handler.lock for handler in source.handlers]
+            source = source.parent
+        # A handler may have no lock, or one that cannot tell its owner.
+        return any(lock._is_owned() for lock in locks if hasattr(lock, "_is_owned"))
 
     def said(self, topic: str) -> bool:
         return topic in self._said

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -82,6 +82,17 @@ class Record:
         idle = 0.0 if self.progress.pending else now - self.last_call
         steps = self.ending.report.steps if self.ending else self.progress.made
         return OpenEpisode(self.episode_id, age, idle, steps, self.thread, self.started_at)
+
+
+def started_by_call(records: Sequence[Record], returned: object, env: object) -> Record:
+    """The episode that a call of ``start_episode`` has opened, among all the records that it made.
+
+    An override may have started several episodes, and may return an id of its own making, or nothing.
+    """
+    opened = [record for record in records if record.opened_at is not None]
+    if not opened:
+        raise TypeError(f"{type(env).__name__}.start_episode must call super().start_episode.")
+    return next((record for record in opened if record.episode_id == returned), opened[-1])
 
 
 class Abort(NamedTuple):

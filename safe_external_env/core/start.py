@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Callable
 
 from . import messages
 from .hooks import HOOK_GRACE, HOOK_WAIT
@@ -14,22 +15,33 @@ from .waiting import Waker, wait
 MAX_WAITERS = 10_000
 
 
-def open_episode(lifecycle: Lifecycle, record: Record, timeout: float | None) -> None:
-    """Return when ``record`` is open. ``timeout`` covers all three waits."""
-    clock = lifecycle.clock
-    give_up_at = None if timeout is None else clock.now() + timeout
-    try:
-        wait(_WaitForResume(lifecycle, record, give_up_at), clock)
-        if lifecycle.capabilities.admit is not None:
-            time_left = None if give_up_at is None else max(give_up_at - clock.now(), 0.0)
-            wait(lifecycle.capabilities.admit(record, time_left), clock)
-        wait(_TakeSlot(lifecycle, record, give_up_at), clock)
-        while record.opened_at is None:  # A pause came in between.
-            wait(_WaitForResume(lifecycle, record, give_up_at), clock)
-            wait(_TakeSlot(lifecycle, record, give_up_at), clock)
-    except BaseException as error:
-        lifecycle.start_failed(record, error)
-        raise
+def open_episode(lifecycle: Lifecycle, new_record: Callable[[], Record], timeout: float | None) -> None:
+    """Return when an episode is open. ``timeout`` covers all the waits.
+
+    If a pause comes while it waits for a slot, it gives up that attempt, and begins again with a new record. Otherwise
+    it would keep the slot that a server has given it for the whole pause.
+    """
+    give_up_at = None if timeout is None else lifecycle.clock.now() + timeout
+    while True:
+        record = new_record()
+        try:
+            _try_to_open(lifecycle, record, give_up_at)
+            if record.opened_at is not None:
+                return
+        except BaseException as error:
+            lifecycle.start_failed(record, error)
+            raise
+        lifecycle.start_failed(record, None)
+
+
+def _try_to_open(lifecycle: Lifecycle, record: Record, give_up_at: float | None) -> None:
+    clock, admit = lifecycle.clock, lifecycle.capabilities.admit
+    wait(_WaitForResume(lifecycle, record, give_up_at), clock)
+    if admit is not None:
+        time_left = None if give_up_at is None else max(give_up_at - clock.now(), 0.0)
+        # The server holds a hook's slot until the hook returns, so a hook that waited there could wait for ever.
+        wait(admit(record, 0.0 if lifecycle.hooks.running_here else time_left), clock)
+    wait(_TakeSlot(lifecycle, record, give_up_at), clock)
 
 
 class _WaitForResume:

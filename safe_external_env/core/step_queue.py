@@ -125,7 +125,8 @@ class StepQueue:
         with self._lock:
             for step in steps:
                 self.unanswered.pop(step, None)
-            if not self.unanswered and not self.unread:  # The policy owes nothing, so its silence means nothing.
+            owes_an_answer = self.unanswered or any(step.needs_answer for step in self.unread)
+            if not owes_an_answer:  # Then its silence means nothing.
                 self.policy_silent_since = None
 
     def set_decider(self, decider: InlineDecider | None) -> None:

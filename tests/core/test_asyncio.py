@@ -463,3 +463,13 @@ def test_closing_on_the_loop_does_not_keep_the_hook_from_running_there(clock, ki
     env = Rig(clock=clock)
     Call(asyncio.run, main()).result()
     eventually(env.closing.is_set)
+
+
+def test_a_plain_hook_on_the_loops_thread_may_close_the_env(clock):
+    async def main():
+        async with env.episode() as episode:
+            env.end_episode(episode.id, None)  # The clock stands still, so a wait for itself would never end.
+
+    env = Rig(clock=clock, hook=lambda report: env.close())
+    Call(asyncio.run, main()).result()
+    assert env.closing.is_set()

@@ -210,7 +210,7 @@ def test_steps_that_a_lost_link_will_never_answer_do_not_count_against_the_next_
     with Rig(action_timeout=2.5, clock=clock) as env:
         port(env).attach(Capabilities(overlapping=True))
         assert late(env, clock, env.start_episode("a"), obs(0)) == 9
-        env.end_episode("a", None)
-        port(env).forget(port(env).take(bulk=True))
+        [step] = port(env).take()
+        port(env).abort([step.episode], None, "because the link is lost")  # Its last step stays unread.
         clock.advance(60)
         assert late(env, clock, env.start_episode(), obs(0)) == 9

@@ -8,7 +8,7 @@ from safe_external_env import TooManyEpisodesError
 from safe_external_env.core.listeners import Listener
 from safe_external_env.core.turns import SOLO
 
-from ..support.envs import Rig, obs, port, waiting_steps
+from ..support.envs import Rig, eventually, obs, port, waiting_steps
 
 
 class Diary(Listener):
@@ -92,3 +92,13 @@ def test_aborts_cannot_flood_the_log(clock, caplog):
             with pytest.raises(OSError), env.episode():
                 raise OSError
     assert len(caplog.records) == 10
+
+
+def test_a_close_from_a_signal_that_broke_into_logging_does_not_wait_for_the_log(clock, caplog):
+    caplog.set_level(logging.INFO, "safe_external_env")
+    env = Rig(clock=clock)
+    env.start_episode("a")
+    with caplog.handler.lock:
+        env.close()  # The clock stands still, so a wait would never end.
+    eventually(env.closing.is_set)
+    assert "'a' was aborted" in caplog.text

@@ -155,3 +155,28 @@ def test_abort_must_be_a_flag():
     with Rig() as env:
         pytest.raises(TypeError, env.pause, abort="yes").match("abort must be True or False")
         assert not env.episode_stats().paused
+
+
+def test_with_abort_it_also_waits_for_a_hook_that_was_running_already(clock):
+    latch = Latch(clock)
+    with Rig(idle_timeout=1, clock=clock, hook=lambda report: latch.wait()) as env:
+        env.start_episode()
+        clock.advance(1)
+        pausing = clock.call(env.pause, abort=True)
+        assert pausing.blocked
+        latch.open()
+        pausing.result()
+
+
+def test_on_the_episodes_own_loop_it_waits_for_a_plain_hook(clock):
+    async def main():
+        async with env.episode():
+            env.pause(abort=True)
+            paused.append(True)
+
+    latch, paused = Latch(clock), []
+    with Rig(clock=clock, hook=lambda report: latch.wait()) as env:
+        loop = clock.call(asyncio.run, main())
+        assert not paused
+        latch.open()
+        loop.result()

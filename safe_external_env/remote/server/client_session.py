@@ -91,6 +91,7 @@ class ClientSession:
         self._wording = Wording(number, shared.driver_port)
         self._limited = shared.driver_port.max_concurrent is not None
         self._holds_slots = confirms_safe and self._limited
+        self._client_times_out = confirms_safe  # Clients that do the one do the other, as the protocol says.
         self._episodes: dict[str, ClientEpisode] = {}
         self._open_episodes = 0
         self._held_slots: dict[str, Record] = {}
@@ -184,7 +185,12 @@ class ClientSession:
             episode.task = asyncio.ensure_future(aio.call(self._run_requests, episode))
 
     def _abort_early(self, episode: ClientEpisode, abort: Message) -> None:
-        """If all that is left is a wait for an action that nobody wants, don't keep the slot through an update."""
+        """End a wait whose result nobody wants any more, which would hold the abort back."""
+        if episode.running == "start" and not episode.queue and episode.task:
+            # It would open after a pause or a long wait, and might evict a live episode to do so.
+            episode.start_given_up = True
+            episode.task.cancel()
+        # A wait for an action would keep its slot through a whole update.
         tells_of_last_action = any(name in abort for name in ("reward", "applied", "info"))
         if episode.record and episode.running == "get_action" and not episode.queue and not tells_of_last_action:
             episode.closed_by_client = True
@@ -254,9 +260,9 @@ class ClientSession:
         if kind == "get_action":
             return self._get_action(episode, message)
         if kind == "start":
-            return self._start(episode, message)
+            return self._start_unless_given_up(episode, message)
         if kind == "log_action":
-            requests.log_action(episode.episode_id, message)
+            requests.log_action(episode.episode_id, message, self._client_times_out)
             self._note_weights_version(episode)
         elif kind == "end":
             episode.closed_by_client = True
@@ -267,6 +273,18 @@ class ClientSession:
         else:
             requests.keep_alive(episode.episode_id)
         return {"type": "ok", "episode": episode.name}
+
+    def _start_unless_given_up(self, episode: ClientEpisode, message: Message) -> Message:
+        if episode.queue and episode.queue[0].message["type"] == "abort":  # It came before the start could wait.
+            message = {**message, "timeout": 0}
+        try:
+            return self._start(episode, message)
+        except asyncio.CancelledError:
+            if self.connection.ended or not episode.start_given_up:
+                raise
+            return _error_reply(episode, EpisodeClosedError(f"Episode {episode.name!r} was aborted before it started."))
+        finally:
+            episode.start_given_up = False
 
     def _start(self, episode: ClientEpisode, message: Message) -> Message:
         if len(self._episodes) > MAX_EPISODES:

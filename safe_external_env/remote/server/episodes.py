@@ -31,6 +31,7 @@ class ClientEpisode:
         record: From its start until its session has heard that it closed.
         running: The type of the request that has left the queue and is not answered yet.
         closed_by_client: So the client need not be told that it has closed.
+        start_given_up: The client has aborted it while its start was waiting, so that wait is being cancelled.
         safe: The client has said that its hook has returned.
     """
 
@@ -41,6 +42,7 @@ class ClientEpisode:
     running: str | None = None
     task: asyncio.Task[None] | None = None
     closed_by_client: bool = False
+    start_given_up: bool = False
     safe: bool = False
 
 

@@ -80,7 +80,7 @@ class Requests:
     def get_action(self, episode_id: str, message: Message) -> Any:
         return self._call("get_action", self._env.get_action, episode_id, self._field(message, "observation"))
 
-    def log_action(self, episode_id: str, message: Message) -> None:
+    def log_action(self, episode_id: str, message: Message, client_times_out: bool) -> None:
         observation, action = self._field(message, "observation"), self._field(message, "action")
         if "decision" not in message:
             self._call("log_action", self._env.log_action, episode_id, observation, action)
@@ -89,7 +89,12 @@ class Requests:
         # While the learner updates, the reply is held back. The client then soon stops deciding, and so does not
         # pile up steps of weights that are about to be replaced.
         updating = not (self._port.realtime or self._snapshots.sampling)
-        log = partial(self._driver_port.log_decided, wait_until_read=updating, latency=latency_of(message))
+        log = partial(
+            self._driver_port.log_decided,
+            wait_until_read=updating,
+            latency=latency_of(message),
+            client_times_out=client_times_out,
+        )
         self._call("log_action", log, episode_id, observation, action, decision)
 
     def end(self, episode_id: str, message: Message) -> None:

@@ -132,3 +132,21 @@ def test_an_abort_overtakes_a_wait_for_an_action_unless_it_has_more_to_tell(fall
         eventually(lambda: server.reports)
         assert "tired" in str(server.reports[0].error)
         assert server.episode_stats().late_actions == fallback
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_start_that_was_given_up_in_a_pause_is_answered_at_once_and_evicts_nobody(together):
+    with two_clients("evict") as (server, _, second):
+        server.pause()
+        start, abort = ({"type": kind, "episode": "b"} for kind in ("start", "abort"))
+        if together:
+            second.socket.send(json.dumps([start, abort]))
+        else:
+            second.socket.send(json.dumps(start))
+            eventually(lambda: server.episode_stats().waiting)
+            second.socket.send(json.dumps(abort))
+        assert [second.read()["type"] for _ in range(2)] == ["error", "ok"]
+        server.resume()
+        assert "not found" in second.ask("keep_alive", "a round trip")["message"]
+        stats = server.episode_stats()
+        assert (stats.started, stats.open, stats.waiting) == (1, 1, 0)

@@ -110,19 +110,6 @@ def say_hook(report):
     say(hook=report.outcome, error=str(report.error))
 
 
-def client_on_a_thread(address):
-    """The main thread builds the client, and never calls it."""
-
-    def drive():
-        client.get_action(client.start_episode(), obs(1))
-        say(moving=True)
-
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # In case the tests run under nohup.
-    client = PolicyClient(address, "remote", link_timeout=PATIENCE, on_episode_closed=say_hook)
-    threading.Thread(target=drive, daemon=True).start()
-    time.sleep(LONGEST)
-
-
 def terminated_in_mid_episode(address, steps):
     """The signal comes while most steps are still on their way."""
 

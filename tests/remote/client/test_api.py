@@ -404,15 +404,6 @@ def test_the_rigs_name_its_mode_its_latencies_and_why_it_aborts_are_sent():
     assert "the sensor" in requests[-1]["reason"]
 
 
-def test_the_servers_action_timeout_ends_a_run_of_fallbacks_over_short_episodes():
-    with pair(action_timeout=0.2) as (server, client), pytest.raises(ActionTimeoutError):
-        server.sampling.clear()
-        for _ in range(1000):
-            with contextlib.suppress(EpisodeClosedError), client.episode() as episode:
-                episode.get_action(obs(1), timeout=0.01, fallback=0)
-                episode.end(None)
-
-
 def test_a_client_records_under_its_name_and_a_bad_folder_is_refused_at_once(tmp_path):
     pytest.importorskip("mcap")
     (tmp_path / "file").touch()

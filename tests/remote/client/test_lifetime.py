@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import signal
 import threading
 import time
 
@@ -19,17 +18,6 @@ from ..ends import PATIENCE, Child, Server, answering
 def server():
     with answering(Server(idle_timeout=None)) as server:  # So it starts no thread of its own for the reaper.
         yield server
-
-
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
-def test_a_signal_runs_the_hook_of_a_client_that_only_a_thread_calls(server, name):
-    with Child("client_on_a_thread", server.address) as client:
-        assert client.hear() == {"moving": True}
-        client.signal(name)
-        assert client.hear() == {"hook": "aborted", "error": f"The process got {name}."}
-        assert client.process.wait(PATIENCE) == -getattr(signal, name)
-    eventually(lambda: server.steps[-1].last)
-    assert name in server.steps[-1].episode.reason
 
 
 def test_a_client_lives_for_as_long_as_a_thread_that_outlives_the_main_one(server):

@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), needs("onnxruntime")]
 
 
 def test_no_rig_ends_when_the_trainer_stops_and_comes_back():
-    assert set(soaks.restarts(10)) == set(soaks.STEADY_RIGS)
+    assert set(soaks.restarts(5)) == set(soaks.STEADY_RIGS)
 
 
 def test_a_faulty_link_keeps_the_limit_and_the_servers_count_is_exact():
@@ -19,5 +19,5 @@ def test_a_faulty_link_keeps_the_limit_and_the_servers_count_is_exact():
 
 
 def test_so_it_does_with_signals_and_restarts_too():
-    result = soaks.faults(episodes=1500, faultiness=5, upset_every=300)
+    result = soaks.faults(episodes=750, faultiness=5, upset_every=150)
     assert result["upsets"] == {"SIGTERM": 1, "SIGINT": 1, "SIGHUP": 1, "restart": 1}

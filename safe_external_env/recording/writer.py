@@ -61,6 +61,7 @@ class BackgroundWriter:
         self._clock = Clock()  # Real time, also where the env's clock is a test's.
         self._queue: deque[StepPart | Boundary] = deque()
         self._bytes_put = self._bytes_taken = 0  # Each has one thread that adds to it, so they need no lock.
+        self._dropping = False
         self._wake = Signal()
         self._idle = False
         self._process: int | None = None  # The one in which the thread was started.
@@ -83,14 +84,14 @@ class BackgroundWriter:
         return self._process == os.getpid() and not self._finished.is_set()
 
     def put_part(self, part: StepPart) -> None:
-        if self._bytes_put - self._bytes_taken > MAX_BACKLOG:
+        if self._backlog_is_full():
             self.lose(part, "the disk does not keep up")
         else:
             self._put(part)
 
     def put_boundary(self, boundary: Boundary) -> None:
         # The close of an episode that the files will know of is always kept. There are only so many of those.
-        if boundary.episode.queued or self._bytes_put - self._bytes_taken <= MAX_BACKLOG:
+        if boundary.episode.queued or not self._backlog_is_full():
             self._put(boundary)
 
     def lose(self, part: StepPart, cause: str) -> None:
@@ -121,6 +122,12 @@ class BackgroundWriter:
             self._overdue = sum(1 for episode, number in steps if number not in episode.losses)
             self._port.count_unrecorded(self._overdue)
         self._port.notices.rationed("recording", self._warning(f"the disk took over {CLOSE_WAIT:g} s at the close"))
+
+    def _backlog_is_full(self) -> bool:
+        """Once full, it stays so until half is written. Or else a slow disk would leave countless small gaps."""
+        bound = MAX_BACKLOG / 2 if self._dropping else MAX_BACKLOG
+        self._dropping = self._bytes_put - self._bytes_taken > bound
+        return self._dropping
 
     def _put(self, event: StepPart | Boundary) -> None:
         event.episode.queued = True

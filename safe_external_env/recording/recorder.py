@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-import tempfile
+import uuid
 import weakref
 from pathlib import Path
 from typing import Any, Union
@@ -56,8 +56,10 @@ def prepare(record: RecordTo) -> Recorder:
     require("mcap", "Recording")  # A recorder may have been pickled on another machine.
     try:
         recorder.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=recorder.folder, prefix="."):
-            pass
+        # Not with tempfile, which on Windows tries billions of names in a folder that it may not write to.
+        probe = recorder.folder / f".{uuid.uuid4().hex}"
+        probe.touch()
+        probe.unlink()
     except OSError as error:
         cause = "it is a file" if recorder.folder.is_file() else error.strerror
         message = f"Cannot record to {str(recorder.folder)!r}: {cause}. Pass a folder that this process can write to."

@@ -10,7 +10,7 @@ from typing import Any
 from ..core.reports import Outcome
 from ..recording.extra import require
 from ..recording.index import IndexEntry, to_datetime
-from ..recording.reader import open_index, read_episode
+from ..recording.reader import EpisodeReader, open_index
 from . import show_choice, show_steps
 from .show_times import TypedTime
 from .text import plain, table
@@ -55,7 +55,7 @@ def show(options: argparse.Namespace) -> int:
 
 
 def _show_episode(entry: IndexEntry, options: argparse.Namespace) -> None:
-    episode = read_episode(entry)
+    episode = EpisodeReader().read(entry)
     if options.plot is not None:
         from .show_plot import draw
 
@@ -65,12 +65,13 @@ def _show_episode(entry: IndexEntry, options: argparse.Namespace) -> None:
 
 def _listing(entries: Iterable[IndexEntry]) -> str:
     header = ["began", "episode", "rig", "outcome", "steps", "return", "late", "reason"]
-    return table(header, map(_row, entries))
+    reader = EpisodeReader()
+    return table(header, (_row(entry, reader) for entry in entries))
 
 
-def _row(entry: IndexEntry) -> list[object]:
+def _row(entry: IndexEntry, reader: EpisodeReader) -> list[object]:
     if entry.outcome is None:  # It has no message that sums it up.
-        episode = read_episode(entry)
+        episode = reader.read(entry)
         steps, late = len(episode) + episode.missing_steps, show_steps.late_actions(episode)
         earned = show_steps.total_reward(episode)
     else:

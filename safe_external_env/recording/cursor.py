@@ -38,6 +38,9 @@ class Cursor:
         if not self._first_key <= key < self._beyond_key or self._position < entry.start:
             self._position, self._beyond_key = entry.start, math.inf
             self._kept, self._sizes = {}, {}
+        elif key > self._first_key:  # Some episodes were passed over.
+            self._kept = {own: messages for own, messages in self._kept.items() if own >= key}
+            self._sizes = {own: self._sizes[own] for own in self._kept}
         self._first_key = key
         while self._position < entry.end:
             self._read_chunk()

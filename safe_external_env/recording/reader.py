@@ -37,8 +37,16 @@ def open_index(path: Path) -> Index:
     return Index(_files(path))
 
 
-def read_episode(entry: IndexEntry) -> RecordedEpisode:
-    return assemble(entry, Cursor(entry.series).messages(entry))
+class EpisodeReader:
+    """Use one for many entries, oldest first, so that the chunks that they share are unpacked once."""
+
+    def __init__(self) -> None:
+        self._cursors: dict[Series, Cursor] = {}
+
+    def read(self, entry: IndexEntry) -> RecordedEpisode:
+        if entry.series not in self._cursors:
+            self._cursors[entry.series] = Cursor(entry.series)
+        return assemble(entry, self._cursors[entry.series].messages(entry))
 
 
 def _files(path: Path) -> Iterator[InputFile]:
@@ -68,11 +76,7 @@ class Recording:
         self._index = open_index(self._path)
 
     def __iter__(self) -> Iterator[RecordedEpisode]:
-        cursors: dict[Series, Cursor] = {}
-        for entry in self._index.entries():
-            if entry.series not in cursors:
-                cursors[entry.series] = Cursor(entry.series)
-            yield assemble(entry, cursors[entry.series].messages(entry))
+        return map(EpisodeReader().read, self._index.entries())
 
     def at(self, moment: datetime, *, rig: str | None = None) -> RecordedEpisode:
         """The episode that was open at ``moment``; of several, the one that began last.
@@ -93,7 +97,7 @@ class Recording:
         if not entries:
             whose = "" if rig is None else f" of the rig {rig!r}"
             raise LookupError(f"No episode{whose} was open at {moment.isoformat(' ')}. {self._index.describe_extent()}")
-        return read_episode(entries[-1])
+        return EpisodeReader().read(entries[-1])
 
     @property
     def observation_space(self) -> Any:

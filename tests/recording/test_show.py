@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import cli
+from safe_external_env import cli, load_recording
 from safe_external_env.core.clock import Clock
-from safe_external_env.recording import events
+from safe_external_env.recording import events, files
 
-from ..support.envs import MultiRig, Rig, obs, port
+from ..support.envs import MultiRig, Rig, eventually, obs, port
 from .support import drive
 
 BERLIN = "CET-1CEST,M3.5.0,M10.5.0/3"  # In 2026, the clocks change on March 29 and October 25.
@@ -111,6 +111,20 @@ def test_an_episode_that_never_closed_is_listed_and_found(add, show, tmp_path):
     path.write_bytes(data[: data.rindex(b"\x28\xb5\x2f\xfd")])  # In the last chunk, which has the close.
     assert show().splitlines()[1].split()[2:] == ["e", "-", "never", "closed", "5", "10", "0"]
     assert "never closed; last heard of 2026-03-01 03:12:25" in show("--at", "3:12")
+
+
+def test_many_open_episodes_are_listed_in_one_pass(show, tmp_path, monkeypatch):
+    with Rig(record=tmp_path) as env:
+        for number in range(60):
+            drive(env, env.start_episode(f"e{number}"), 1, number)
+            if number % 2:
+                env.end_episode(f"e{number}", None)
+        eventually(lambda: sum(episode.outcome == "ended" for episode in load_recording(tmp_path)) == 30)
+        unpacked, breakup = [], files.breakup_chunk
+        monkeypatch.setattr(files, "breakup_chunk", lambda chunk, **k: unpacked.append(chunk) or breakup(chunk, **k))
+        rows = [line.split() for line in show().splitlines()[1:]]
+    assert [row[-3:] for row in rows] == [["1", str(number), "0"] for number in range(60)]
+    assert len(unpacked) <= 2 * len({chunk.data for chunk in unpacked})
 
 
 def test_times_as_people_type_them(berlin, add, show):

@@ -1,0 +1,205 @@
+"""What recording costs, each time beside the same run with no recorder, and what it keeps."""
+
+import argparse
+import contextlib
+import functools
+import multiprocessing
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from gymnasium import spaces
+
+from .schedule import Schedule
+from .side_by_side import race, report
+
+LENGTH = 200  # Of an episode.
+SMALL, CAMERA = spaces.Box(-10, 10, (4,), np.float32), spaces.Box(0, 255, (480, 640, 3), np.uint8)
+ACTIONS = spaces.Box(-1, 1, (1,), np.float32)
+READINGS = np.random.default_rng(0).normal(size=(9973, 4)).astype(np.float32)  # All digits, as a sensor's have.
+COMMAND = "import sys; sys.modules['ray'] = None; from safe_external_env.cli import main; sys.exit(main())"
+
+
+def verdict(met):
+    return "met" if met else "MISSED"
+
+
+def rig(record, *, observations=SMALL, readings=READINGS, schedule=None, length=LENGTH, after_episode=lambda: None):
+    from safe_external_env import SafeExternalEnv  # Not at the top: main() may first rule Ray out.
+
+    class Rig(SafeExternalEnv):
+        def run(self):
+            count = 0
+            while True:
+                with self.episode() as episode:
+                    for _ in schedule.ticks(length) if schedule else range(length):
+                        count += 1
+                        action = episode.get_action(readings[count % len(readings)])
+                        if schedule:
+                            schedule.acted()
+                        episode.log_returns(-abs(float(action[0])))
+                    episode.end(readings[0], truncated=True)
+                after_episode()
+
+    return Rig(ACTIONS, observations, record=record)
+
+
+def run(record, episodes, **options):
+    """Under ``play``. It returns once all is written."""
+    from safe_external_env import play
+
+    return play(rig(record, **options), lambda seen: np.tanh(seen.flat[:1], dtype=np.float32), episodes=episodes)
+
+
+def steps_in(folder):
+    from safe_external_env import load_recording
+
+    return sum(map(len, load_recording(folder)))
+
+
+def step(folder, options):
+    """A small step, flat out, under play."""
+
+    def work(record):
+        assert run(record, 25).unrecorded_steps == 0
+        return 25 * LENGTH
+
+    contenders = {"play": functools.partial(work, None), "play, recorded": functools.partial(work, folder)}
+    report(race(contenders, options.rounds, options.clock), "play, recorded", "play", 1.5)
+
+
+def runner(folder, options):
+    """The same on ExternalEnvRunner with a snapshot, which is the cheapest step that there is."""
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.tune import register_env
+
+    from safe_external_env import ExternalEnvRunner
+
+    def work(sampler):
+        steps = sum(len(episode) for _ in range(10) for episode in sampler.sample(num_timesteps=1000))
+        assert "no_snapshot" not in sampler.get_metrics()["external_env"]
+        return steps
+
+    with contextlib.ExitStack() as stack:
+        contenders = {}
+        for name, record in (("runner", None), ("runner-recorded", folder)):
+            register_env(name, lambda _, record=record: rig(record))
+            sampler = ExternalEnvRunner(config=PPOConfig().environment(name))
+            stack.callback(sampler.stop)
+            contenders[name] = functools.partial(work, sampler)
+        report(race(contenders, options.rounds, options.clock), "runner-recorded", "runner", 1.5)
+
+
+def late(folder, options):
+    """Late ticks at 1 kHz on a fixed schedule. The two take turns, three seconds at a time."""
+    bare, recorded = Schedule(1000), Schedule(1000)
+    for _ in range(options.rounds):
+        run(None, 15, schedule=bare)
+        assert run(folder, 15, schedule=recorded).unrecorded_steps == 0
+    print(f"1 kHz: {bare}\n1 kHz, recorded: {recorded}")
+    print(f"Target of at most twice the share: {verdict(recorded.late_share <= 2 * bare.late_share)}")
+
+
+def camera(folder, options):
+    """640x480x3 at 30 Hz, for ten seconds. The frames are noise, which is the slowest to compress."""
+    frames = np.random.default_rng(0).integers(0, 256, (7, *CAMERA.shape), np.uint8)
+    bare, recorded = Schedule(30), Schedule(30)
+    run(None, 10, observations=CAMERA, readings=frames, schedule=bare, length=30)
+    stats = run(folder, 10, observations=CAMERA, readings=frames, schedule=recorded, length=30)
+    read, megabytes = steps_in(folder), sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+    print(f"30 Hz: {bare}\n30 Hz, recorded: {recorded}")
+    print(f"{read} frames read back, {stats.unrecorded_steps} unrecorded, {megabytes:.0f} MB: ", end="")
+    print(verdict(stats.unrecorded_steps == 0 and read >= 0.99 * 300))
+
+
+def write_and_watch(folder, steps):
+    sys.modules["ray"] = None
+    process, sizes = psutil.Process(), []
+    stats = run(folder, steps // LENGTH, after_episode=lambda: sizes.append(process.memory_info().rss))
+    assert stats.unrecorded_steps == 0
+    return sizes
+
+
+def read_and_watch(folder, steps):
+    sys.modules["ray"] = None
+    from safe_external_env import load_recording
+
+    process = psutil.Process()
+    sizes = [process.memory_info().rss for episode in load_recording(folder) if len(episode) == LENGTH]
+    assert len(sizes) == steps // LENGTH
+    return sizes
+
+
+def in_a_new_process(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def long(folder, options):
+    """Memory over a million steps, and show --at on them beside a tenth as many."""
+    from safe_external_env import load_recording
+
+    short, whole = folder / "short", folder / "whole"
+    jobs = {"writing": (write_and_watch, whole), "reading": (read_and_watch, whole)}
+    for name, (function, record) in {"no recorder": (write_and_watch, None), **jobs}.items():
+        steps = options.steps if record else options.steps // 5
+        tenths = [max(part) / 1e6 for part in np.array_split(in_a_new_process(function, record, steps), 10)]
+        print(f"{name}, {steps:,} steps, peak MB in each tenth: {' '.join(f'{size:.0f}' for size in tenths)}")
+    print(f"{sum(path.stat().st_size for path in whole.iterdir()) / options.steps:.0f} bytes a step on disk")
+
+    def show(recording, moment):
+        arguments = [sys.executable, "-c", COMMAND, "show", str(recording), "--at", moment.isoformat()]
+        subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL)
+        return 1
+
+    def at(recording, moment):
+        assert len(load_recording(recording).at(moment)) == LENGTH
+        return 1
+
+    in_a_new_process(write_and_watch, short, options.steps // 10)
+    middles = {path: statistics.median_low(e.began for e in load_recording(path)) for path in (short, whole)}
+    for name, find in (("show --at", show), ("Recording.at", at)):
+        contenders = {f"{name}, {path.name}": functools.partial(find, path, middles[path]) for path in middles}
+        report(race(contenders, 3), f"{name}, whole", f"{name}, short", 3)
+
+
+def kills(folder, options):
+    """SIGKILL at random moments, of a driver at 100 Hz, at about 1 kHz, and flat out."""
+    from tests.recording.kills import kill_and_read
+
+    results = []
+    for number in range(options.kills):
+        with tempfile.TemporaryDirectory(dir=folder) as own:
+            results.append(kill_and_read(Path(own), random.uniform(0, 2), (0.01, 0.001, 0)[number % 3]))
+    steps, ages = zip(*results)
+    print(f"{len(ages)} kills, {sum(steps):,} steps read back; the oldest step that was lost was ", end="")
+    print(f"{statistics.median(ages):.2f} s old at the median, {max(ages):.2f} at worst: {verdict(max(ages) < 1)}")
+
+
+PARTS = {part.__name__: part for part in (step, runner, late, camera, long, kills)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["step", "late", "camera"], help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=1_000_000, help="for long")
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--cpu-time", dest="clock", action="store_const", const=time.process_time)
+    parser.set_defaults(clock=time.perf_counter)
+    options = parser.parse_args()
+    if "runner" not in options.parts:
+        sys.modules["ray"] = None  # As on a rig.
+    for name in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            PARTS[name](Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()

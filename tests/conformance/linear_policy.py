@@ -12,7 +12,7 @@ _DRAWS = {"Box": "gaussian", "Discrete": "categorical", "MultiDiscrete": "multi_
 _OBSERVABLE = (*_DRAWS, "MultiBinary")
 
 
-def linear_snapshot(observation_space, action_space, version=0):
+def linear_snapshot(observation_space, action_space, version=0, scale=1e-4):
     """None if a policy file cannot hold these spaces."""
     observed, chosen = structure.leaves(observation_space), structure.leaves(action_space)
     if not (all(kind(leaf) in _OBSERVABLE for leaf in observed) and all(kind(leaf) in _DRAWS for leaf in chosen)):
@@ -20,7 +20,7 @@ def linear_snapshot(observation_space, action_space, version=0):
     if any(kind(leaf) == "MultiDiscrete" and leaf.nvec.ndim > 1 for leaf in chosen):
         return None
     inputs = sum(math.prod(leaf.shape) for leaf in observed)
-    weights = np.random.default_rng(version).normal(0, 1e-4 / inputs, (inputs, sum(map(_logits, chosen))))
+    weights = np.random.default_rng(version).standard_normal((inputs, sum(map(_logits, chosen)))) * scale / inputs
     flatten = {"type": "flatten", "parts": [(index, None) for index in range(len(observed))]}
     description = {
         "observation_space": space_to_json(observation_space),

@@ -14,10 +14,13 @@ from ..support.clock import Call
 from ..support.envs import eventually, obs
 from .driving import outcomes, play_episode, report_of, step, still_blocked
 from .places import (
+    CLIENT_REMOTE,
+    CONNECT_LOCAL,
     CONNECTS,
     FALLBACKS,
     PATIENCE,
     PLACES,
+    RUNNER,
     RUNNERS,
     everywhere,
 )
@@ -164,3 +167,13 @@ def test_a_frozen_loop_does_not_keep_the_motor_on(place, timeout):
         began = time.monotonic()
         with site.stalled() if timeout == "action_timeout" else contextlib.nullcontext():
             asyncio.run(main())
+
+
+@everywhere(among=[*RUNNERS, CLIENT_REMOTE.behind(RUNNER), CONNECT_LOCAL])
+def test_under_realtime_actions_keep_coming_through_an_update(place):
+    with place.open(realtime=True) as site, site.stalled(), site.driver.episode() as episode:
+        while not site.trainer.asleep.is_set():
+            step(episode)
+            site.trainer.asleep.wait(0.001)
+        for _ in range(300):  # More than a local client's window, without realtime.
+            episode.get_action(obs(0), timeout=PATIENCE)

@@ -6,6 +6,8 @@ import os
 import threading
 from unittest import mock
 
+import numpy as np
+
 from safe_external_env import SafeExternalMultiAgentEnv, play
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.parts import port_of
@@ -44,6 +46,10 @@ class Trainer:
             stop = error if isinstance(error, STOPS) else error.__cause__  # The stock runner wraps it.
             if not isinstance(stop, STOPS) or stop.__cause__ is not None:  # The cause is what the env's run() raised.
                 raise
+
+    def diverge(self):
+        """From its next chance on, the policy gives NaN. The actions must be a Box."""
+        self._actions.sample = lambda: np.full(self._actions.shape, np.nan)
 
     def release(self):
         """After ``run()`` has returned."""
@@ -105,6 +111,12 @@ class Port(Trainer):
         wanted = snapshot and not self.multi
         self.snapshot = linear_snapshot(env.observation_space, env.action_space) if wanted else None
 
+    def diverge(self):
+        super().diverge()
+        if self.snapshot:
+            self.snapshot = linear_snapshot(self.env.observation_space, self.env.action_space, 1, scale=np.nan)
+            self._port.publish(self.snapshot, True)
+
     def _sample(self):
         port = self._port
         port.attach(Capabilities("The test's trainer"))
@@ -157,6 +169,7 @@ class Rllib(Trainer):
     def __init__(self, env, sampler, snapshot=False, fragment=FRAGMENT, adjust=None, inspect=None, **settings):
         super().__init__(env)
         self.sampler, self.fragment, self._inspect = sampler, fragment, inspect
+        self._diverges = False
         if self.multi:
             settings.update(policies={"even", "odd"}, mapping=lambda agent: ("even", "odd")[agent % 2])
         config = samplers.configure(sampler, rollout_fragment_length=fragment, **settings)
@@ -167,9 +180,25 @@ class Rllib(Trainer):
             self.worker = stack.enter_context(samplers.sampling(sampler, env, config))
             self.release = stack.pop_all().close
 
+    def diverge(self):
+        self._diverges = True
+
+    def _spoil_weights(self):
+        import tree
+
+        def spoiled(weights):
+            return tree.map_structure(lambda weight: weight * np.nan, weights)
+
+        if self.sampler == "runner":
+            self.worker.set_state({"rl_module": spoiled(self.worker.module.get_state()), "weights_seq_no": 1})
+        else:
+            self.worker.set_weights(spoiled(self.worker.get_weights()))
+
     def _sample(self):
         while True:
             self._wait_until_awake()
+            if self._diverges:
+                self._spoil_weights()
             sample = self.worker.sample()
             if self._inspect:
                 self._inspect(self.worker, sample)

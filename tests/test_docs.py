@@ -11,7 +11,9 @@ from .support.envs import Rig
 from .support.samplers import needs_runner
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))  # tests/guides/ runs these.
+PAGES = [*REFERENCE, *GUIDES, ROOT / "CHANGELOG.md"]
 
 
 def samples(page):
@@ -42,7 +44,7 @@ def faults_of(monkeypatch, caplog):
 
 @needs_runner
 @pytest.mark.usefixtures("ray_cluster")
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in REFERENCE if samples(page)], ids=lambda page: page.name)
 def test_a_pages_samples_run_from_top_to_bottom(page, faults_of):
     assert faults_of(samples(page), str(page)) == []
 
@@ -55,16 +57,25 @@ def test_a_sample_that_leaves_an_episode_open_or_whose_hook_fails_is_noticed(fau
 
 
 def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
+    text = "".join(page.read_text() for page in REFERENCE)
     assert [name for name in safe_external_env.__all__ if not re.search(rf"`{name}\b", text)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+    for link in re.findall(r'(?:\]\(|src=")([^)"]*)', prose):
+        target, _, anchor = link.partition("#")
+        if target.startswith("https://"):
+            continue
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    pages = [page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md")]
+    assert [page for page in pages if f"]({page}" not in readme] == []

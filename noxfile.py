@@ -1,6 +1,7 @@
 """The tests on each supported Ray and Python, with no Ray, and on Windows. ``nox -s "ray(2.9.3)"`` runs one session."""
 
 import os
+import shutil
 from pathlib import Path
 
 import nox
@@ -29,12 +30,8 @@ def without(paths):
 HIDE_RAY = tests("process/test_play_without_ray.py", "process/test_shutdown.py", "process/test_signals.py")
 # These hardly depend on Ray's version. They run on the oldest Ray, on the newest, and with none.
 ONLY_AT_THE_ENDS = tests("cli", "core", "policies", "recording", "remote", "test_play.py", "values")
-# So do the conformance suite's places that have none of RLlib's samplers in them.
-ONLY_RLLIBS_PLACES = [
-    "-k",
-    "not (conformance and ([play] or [play- or connect-remote or connect-local or client-remote or client-local))"
-    " or face or base_env or runner or snapshot",
-]
+# Of the conformance suite, only these places depend on the version of Ray or Gymnasium.
+ONLY_RLLIBS_PLACES = ["-k", "not conformance or face or base_env or runner or snapshot"]
 NEED_NO_RAY = tests("rllib/exit/test_lifelines.py", "rllib/exit/test_sigterm_watcher.py")
 
 BETWEEN_THE_ENDS = [*without(HIDE_RAY + ONLY_AT_THE_ENDS + NEED_NO_RAY), *ONLY_RLLIBS_PLACES]
@@ -74,15 +71,25 @@ def lint(session):
     session.run("lint-imports", "--no-logo")
 
 
-# With pip: uv reads none of its settings, and would fetch a CUDA build of PyTorch where they offer a small one.
+def install_quickly(session, *arguments):
+    """Never PyTorch: uv reads none of pip's settings, and would fetch a CUDA build where they offer a small one."""
+    if shutil.which("uv"):
+        session.run_install("uv", "pip", "install", "-q", *arguments, external=True)
+    else:
+        session.install(*arguments)
+
+
 @nox.session(venv_backend="venv")
 @nox.parametrize("python,version", [nox.param(python, version, id=version) for version, (python, _) in RAYS.items()])
 def ray(session, version):
     # As in an existing project: its own pins first, and then this package, which must leave Ray alone.
-    session.install("-r", f".ci/ray/{version}.txt")
+    pins = Path(f".ci/ray/{version}.txt").read_text().split()
+    [torch] = [pin for pin in pins if pin.startswith("torch==")]
+    session.install(torch)
+    install_quickly(session, *(pin for pin in pins if pin != torch))
     if version == "2.9.3":  # It imports what setuptools 70 removed, while PyTorch declares a need for 77.
-        session.install("--no-deps", "setuptools==69.5.1")
-    session.install("-e", ".[test,torch,onnx]" if version == "2.53.0" else ".[test]")
+        install_quickly(session, "--no-deps", "setuptools==69.5.1")
+    install_quickly(session, "-e", *([".[test,onnx]", "msgpack-numpy"] if version == "2.53.0" else [".[test]"]))
     session.run("python", "-W", "ignore", "-c", f"import ray; assert ray.__version__ == '{version}'")
     session.run(*PYTEST, *(session.posargs or RAYS[version][1]))
 

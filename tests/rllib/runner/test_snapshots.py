@@ -34,6 +34,7 @@ from safe_external_env.parts import port_of
 from safe_external_env.policies.network import Network
 from safe_external_env.rllib.runner import snapshots
 
+from ...support.clock import Call
 from ...support.envs import MultiRig, Rig, endless, eventually, obs
 from ...support.policies import MIXED, TORQUE, VECTOR, assert_same
 from ...support.runners import column, config_for, play_episode, report, running
@@ -363,7 +364,9 @@ def test_an_override_of_exploration_is_served_by_the_module_itself():
         assert paths(runner) == (0, 45, ["not_exportable"])
 
 
-def test_a_dqn_module_that_overrides_exploration_still_explores_at_a_low_epsilon():
+def test_a_dqn_module_that_overrides_exploration_still_explores_at_a_low_epsilon(caplog):
+    caplog.set_level(logging.INFO, "safe_external_env")
+
     class Logging(DefaultDQNTorchRLModule):
         def _forward_exploration(self, batch, t):
             return super()._forward_exploration(batch, t)
@@ -377,6 +380,7 @@ def test_a_dqn_module_that_overrides_exploration_still_explores_at_a_low_epsilon
         actions = np.concatenate([chunk.get_actions() for chunk in runner.sample(num_timesteps=1500)])
         assert paths(runner)[2] == ["not_exportable"]
     assert 8 < len(actions) - np.bincount(actions).max() < 50  # 24 are expected.
+    assert "overrides the forward pass" in caplog.text  # Not found by comparing samples, which takes luck.
 
 
 def test_exploration_that_is_replaced_on_the_instance_takes_over_at_the_next_batch():
@@ -401,6 +405,22 @@ def test_a_module_that_changes_behind_the_snapshot_is_noticed(caplog):
                 assert_same(column([chunk], "action_logp"), logp_of_learner(runner, chunk), 1e-4)
         assert paths(runner)[2] == ["not_exportable"]
     assert "outputs differ" in caplog.text
+
+
+def test_a_hook_that_fails_while_the_runner_traces_is_shown(capsys, monkeypatch):
+    env = Rig(actions=TORQUE, observations=VECTOR, hook=lambda report: 1 / 0)
+
+    class Traced(Plain):
+        def _forward(self, batch, **kwargs):
+            if torch.compiler.is_exporting() and not env.reports:
+                Call(lambda: env.end_episode(env.start_episode(), obs(0))).result()
+            return super()._forward(batch)
+
+    # As in a program that has not set up logging.
+    monkeypatch.setattr(logging.getLogger("safe_external_env"), "handlers", [logging.lastResort])
+    with running(env, config_for(env).rl_module(rl_module_spec=RLModuleSpec(Traced))):
+        assert len(env.reports) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().err
 
 
 class Custom(MeanStdFilter):

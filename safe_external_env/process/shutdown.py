@@ -25,6 +25,8 @@ class WatchedEnv(Protocol):
 
     owner_thread: threading.Thread | None
 
+    def interrupted(self) -> bool: ...
+
     def stop_episodes(self, cause: BaseException | None = None) -> None: ...
 
     def close_env(self) -> None: ...
@@ -63,7 +65,11 @@ def close_all() -> None:
     """
     with _lock:
         envs = list({**_envs, **dict.fromkeys(_built)})
-    _close(envs, list(_clients), None)
+    if any(env.interrupted() for env in envs):
+        # A signal handler has called this in the middle of a call to that env, which must finish first.
+        start_thread(lambda: _close(envs, list(_clients), None), "close", daemon=False)
+    else:
+        _close(envs, list(_clients), None)
 
 
 def register(env: WatchedEnv) -> None:
@@ -176,6 +182,29 @@ def _when_main_thread_ends() -> None:
         else:
             _close_after(owner, env)
     _close(unused, [], error)
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        _stand_in_for_atexit()
+
+
+def _stand_in_for_atexit() -> None:
+    """A child of ``multiprocessing`` waits for its non-daemon threads, and then may exit without atexit."""
+
+    def other_threads() -> list[threading.Thread]:
+        ours = (threading.main_thread(), threading.current_thread())
+        return [thread for thread in threading.enumerate() if not thread.daemon and thread not in ours]
+
+    def close_after_them() -> None:
+        while threads := other_threads():
+            with contextlib.suppress(RuntimeError):  # It is only just starting.
+                threads[0].join()
+        _at_exit()
+
+    if other_threads():
+        with contextlib.suppress(RuntimeError):
+            start_thread(close_after_them, "exit", daemon=False)
+            return
+    _at_exit()
 
 
 def _close_after(thread: threading.Thread, env: WatchedEnv) -> None:

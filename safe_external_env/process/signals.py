@@ -16,6 +16,7 @@ from ..core.threads import Running, start_thread
 
 _FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 _REPEAT_WINDOW = 3.0  # `timeout`, systemd and a closed terminal each send two signals. One that comes later is meant.
+_STUCK_AFTER = 0.05  # A main thread that has not moved for so long after a signal is not going to run the handler.
 
 
 class FatalSignals:
@@ -31,7 +32,8 @@ class FatalSignals:
         self._first_heard: dict[str, float] = {}  # When, by the handler and by the reader.
         self._forking = threading.local()
         self._handler = self._on_signal  # Each lookup of a method makes a new object; this one can be compared.
-        self._reader = _WakeupReader(lambda number: self._heard(number, "reader"))
+        self._own_references = sys.getrefcount(self._handler)
+        self._reader = _WakeupReader(self._on_wakeup)
 
     def take(self) -> list[str]:
         """Returns the names of the signals that are left with no handler, because this is not the main thread."""
@@ -76,9 +78,24 @@ class FatalSignals:
     def _on_signal(self, number: int, frame: object) -> None:
         self._heard(number, "handler")
 
+    def _on_wakeup(self, number: int) -> None:
+        """Act in the handler's place, if the main thread is stuck and the signal was surely meant for that handler.
+
+        A handler of the user's may have taken the signal and then put ours back, so that only a second one ends the
+        process. To do that the user must have kept ours, which shows in its count of references.
+        """
+        if number not in _FATAL:
+            return
+        position = _main_thread_position()
+        time.sleep(_STUCK_AFTER)
+        installed = [fatal for fatal in _FATAL if signal.getsignal(fatal) is self._handler]
+        kept_by_user = sys.getrefcount(self._handler) > self._own_references + len(installed)
+        if _main_thread_position() == position and not kept_by_user:
+            self._heard(number, "reader")
+
     def _heard(self, number: int, source: str) -> None:
-        """Each signal is heard twice: by the reader at once, and by the handler when the main thread is free."""
-        if number not in _FATAL or signal.getsignal(number) is not self._handler:
+        """One signal may be heard twice: by the reader, and by the handler once the main thread is free again."""
+        if signal.getsignal(number) is not self._handler:
             return  # The user has set a handler since. It may be calling the one that it replaced.
         now = time.monotonic()
         if now > self._first_heard.setdefault(source, now) + _REPEAT_WINDOW:
@@ -157,6 +174,11 @@ class _WakeupReader:
 def _restore_descriptor(descriptor: int) -> None:
     with contextlib.suppress(OSError, ValueError):  # Its owner has closed it.
         signal.set_wakeup_fd(descriptor)
+
+
+def _main_thread_position() -> tuple[object, int] | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return (frame.f_code, frame.f_lasti) if frame else None
 
 
 def _on_main_thread() -> bool:

@@ -156,6 +156,10 @@ class Supervisor:
 
     # Closing
 
+    def interrupted(self) -> bool:
+        """Whether this is a signal handler or finalizer that broke into a call to the env."""
+        return self.lifecycle.interrupted()
+
     def stop_episodes(self, cause: BaseException | None = None) -> None:
         """Abort the open episodes, start their hooks, and refuse further calls. Waits for nothing."""
         self.lifecycle.close(cause)

@@ -88,6 +88,30 @@ def test_a_main_thread_that_comes_back_late_does_not_take_the_same_signal_for_a_
     assert run(LATE_HANDLER, -SIGTERM)[0] == ["hook"]
 
 
+PUT_BACK = """
+def graceful(number, frame):
+    signal.signal(signal.SIGTERM, kept{get})  # So that a second signal ends the process.
+
+rig().start_episode()
+kept = [signal.signal(signal.SIGTERM, graceful)]
+sys.setswitchinterval(0.2)  # The handler runs before any other thread does.
+os.kill(os.getpid(), signal.SIGTERM)
+{work}
+say("saved")
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(
+    ("get", "work"),
+    [("[0]", "time.sleep(0.5)"), (".pop()", "; ".join(["time.sleep(0.01)"] * 50))],
+    ids=["then blocks", "lets go of it, and works on"],
+)
+def test_a_handler_that_puts_ours_back_gets_the_first_signal_to_itself(get, work):
+    assert run(PUT_BACK.format(get=get, work=work), -SIGTERM)[0] == ["saved", signalled("SIGTERM")]
+
+
 OWN_DESCRIPTOR = """
 def take_it():
     own[1].setblocking(False)
@@ -208,6 +232,54 @@ env.start_episode()
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("os.kill(os.getpid(), 15); time.sleep(60)", -SIGTERM)])
 def test_a_listener_finishes_before_the_process_ends(ending, status):
     assert [line.split()[0] for line in run(LISTENER + ending, status)[0]] == ["hook", "flushed"]
+
+
+IN_A_HANDLER = """
+from safe_external_env.core.listeners import Listener
+from tests.support.envs import port
+
+class Interrupter(Listener):
+    def credited(self, *_):  # In the middle of log_returns, under the env's lock.
+        signal.raise_signal(signal.SIGUSR1)
+        say("open", env.episode_stats().open)
+
+signal.signal(signal.SIGUSR1, lambda *_: close_all())
+env = rig()
+port(env).listen(Interrupter())
+env.log_returns(env.start_episode(), 1)
+env.closing.wait()
+"""
+
+
+def test_close_all_in_a_signal_handler_lets_the_interrupted_call_finish():
+    assert run(IN_A_HANDLER)[0] == ["open 1", "hook None"]
+
+
+IN_A_CHILD = """
+import multiprocessing
+from safe_external_env import PolicyClient, PolicyServer
+from tests.support.envs import ACTIONS, OBSERVATIONS, obs
+
+def child(address, way):
+    global client
+    client = PolicyClient(address, "remote", on_episode_closed=lambda report: say("hook", way))
+    episode_id = client.start_episode()
+    if way == "raises":
+        raise OSError("cable")
+    if way == "leaves a thread":
+        threading.Timer(0.2, lambda: say("action", client.get_action(episode_id, obs(0)))).start()
+
+server = PolicyServer(ACTIONS, OBSERVATIONS, port=0)
+server.start()
+threading.Thread(target=play, args=(server, lambda observation: 7), daemon=True).start()
+for way in ("returns", "raises", "leaves a thread"):
+    process = multiprocessing.get_context("fork").Process(target=child, args=(server.address, way))
+    process.start(), process.join()
+"""
+
+
+def test_a_client_in_a_child_of_multiprocessing_runs_its_hook_when_the_child_ends():
+    assert run(IN_A_CHILD)[0] == ["hook returns", "hook raises", "action 7", "hook leaves a thread"]
 
 
 NOTEBOOK = """

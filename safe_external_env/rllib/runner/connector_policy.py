@@ -109,7 +109,7 @@ class ConnectorPolicy:
         if self._scaler is not None and self._scaler.normalize_actions:
             struct = self._scaler._action_space_struct
             struct = struct[agent_id] if self._multi_agent else struct
-            scaled = map(to_policy_scale, tree.flatten(action), tree.flatten(struct))
+            scaled = map(_to_policy_scale, tree.flatten(action), tree.flatten(struct))
             stored = tree.unflatten_as(struct, list(scaled))
         leaves = map(_same_type_and_shape, tree.flatten(stored), tree.flatten(decision.action))
         stored = tree.unflatten_as(decision.action, list(leaves))
@@ -274,7 +274,7 @@ def _same_type_and_shape(value: Any, example: Any) -> Any:
     return array[()]  # A scalar, if it has no dimensions.
 
 
-def to_policy_scale(action: Any, space: Any) -> Any:
+def _to_policy_scale(action: Any, space: Any) -> Any:
     """The inverse of RLlib's ``unsquash_action``. Its ``normalize_action`` is not, for every Box."""
     if not (isinstance(space, Box) and space.is_bounded()):
         return action

@@ -81,10 +81,7 @@ class WeightsChooser:
         if self.has_missed_a_restore():
             self._known_restore_id = self._restore_id.get()
             restored: NumberedWeights = pickle.loads(self._restored_weights.get())
-            # What comes from a state server may have been pulled just before the restore. If not, it comes again.
-            if offered is None or offered.version <= restored.version or self._state_server() is not None:
-                return restored
-            return offered
+            return offered if offered is not None and self._came_after(offered, restored) else restored
         if offered is None:
             return None
         if restoring and self._sees_restores:
@@ -98,6 +95,12 @@ class WeightsChooser:
             return offered
         self._ignore(offered.version)
         return None
+
+    def _came_after(self, offered: NumberedWeights, restored: NumberedWeights) -> bool:
+        if offered.version == 0:
+            return True
+        # What a state server gave may have been pulled just before the restore. If it was not, it is pulled again.
+        return offered.version >= restored.version and self._state_server() is None
 
     def _is_stale(self, version: int) -> bool:
         """An equal number is not stale: it stays the same when only the learner's module is restored or set."""

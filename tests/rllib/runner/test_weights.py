@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from safe_external_env import EpisodeClosedError, PolicyClient, PolicyServer
+from safe_external_env import EpisodeClosedError, ExternalEnvRunner, PolicyClient, PolicyServer
 from safe_external_env.rllib.versions import HAS_RUNNER
 
 from ...support.clock import Call
@@ -175,3 +175,24 @@ def test_diverged_weights_reach_no_local_client_and_make_train_raise_until_they_
         play_steps(client, 8)
         runner.sample(num_timesteps=8)
         assert report(runner)["external_env"]["actions_from_snapshot"] == 8
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_runner_that_hears_of_a_restore_late_takes_whichever_weights_are_newest(tmp_path):
+    def first_weight(runner):
+        return float(next(iter(runner.module.get_state().values())).flat[0])
+
+    env = Rig(more_is_better, actions=TORQUE)
+    with built_on(env, config_for(env)) as algorithm:
+        algorithm.train()
+        algorithm.save_to_path(tmp_path)
+        restored = first_weight(algorithm.env_runner)
+        other = ExternalEnvRunner(config_for(Rig(actions=TORQUE)), worker_index=1, log_dir=algorithm.logdir)
+        try:
+            for offered_version, expected in ((None, restored), (0, 2), (4, 2)):
+                other.set_state(filled(other, 9, 9))
+                algorithm.restore_from_path(tmp_path)
+                other.set_state({} if offered_version is None else filled(other, 2, offered_version))
+                assert first_weight(other) == expected
+        finally:
+            other.stop()

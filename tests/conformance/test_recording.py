@@ -126,7 +126,7 @@ NESTED = spaces.Dict(
     {
         "camera": spaces.Box(0, 255, (42, 42, 3), np.uint8),
         "joints": spaces.Box(-np.inf, np.inf, (4,), np.float32),
-        "status": spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,), np.float64)]),
+        "status": spaces.Tuple([spaces.MultiBinary(3), spaces.Box(-1, 1, (2,), np.float64)]),
     }
 )
 COMMANDS = spaces.Tuple([spaces.Box(-50, 50, (2,), np.float32), spaces.Discrete(4)])

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .remote.server.env import MultiAgentPolicyServer, PolicyServer
     from .rllib.export import export_policy
     from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
+    from .rllib.warm_start import warm_start
 
 __version__ = "0.3.0"
 
@@ -77,6 +78,7 @@ __all__ = [
     "load_policy",
     "load_recording",
     "play",
+    "warm_start",
 ]
 
 # Imported when they are first used, so that whoever only swaps the import pays for none of them.

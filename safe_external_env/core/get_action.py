@@ -249,7 +249,8 @@ class ActionRequest:
             if len(self._answers) == len(self.records):
                 self._collect_answers(now)
                 return True
-        return self.poll()
+            # Still under the lock: if the sampler read a late decision first, that would deliver it after all.
+            return self.poll()
 
     def _leave_to_sampler(self, steps: list[Step]) -> None:
         for step in steps:

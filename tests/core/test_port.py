@@ -9,10 +9,11 @@ from gymnasium import spaces
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, UnsupportedError
 from safe_external_env.core import step_queue
 from safe_external_env.core.capabilities import Capabilities, Feature
+from safe_external_env.core.get_action import ActionRequest
 from safe_external_env.core.turns import SOLO
 
 from ..support.clock import Latch
-from ..support.envs import Rig, answer, obs, port, waiting_steps
+from ..support.envs import Rig, answer, lifecycle, obs, port, waiting_steps
 
 
 def test_a_step_that_was_taken_and_lost_is_aborted_by_the_next_take(clock):
@@ -131,6 +132,19 @@ def test_a_decision_that_is_overtaken_reaches_no_motor(clock, meanwhile):
         else:
             pytest.raises(EpisodeClosedError, call.result)
         assert len(waiting_steps(env)) == (meanwhile == "timeout")
+
+
+def test_a_late_decision_is_not_used_though_the_sampler_reads_it_at_the_first_chance(clock, monkeypatch):
+    def read_and_poll(request, poll=ActionRequest.poll):
+        if not lifecycle(env).interrupted():  # The lock is free, so the sampler's thread could run now.
+            waiting_steps(env)
+        return poll(request)
+
+    monkeypatch.setattr(ActionRequest, "poll", read_and_poll)
+    with Rig(clock=clock) as env:
+        port(env).decide_inline(Decider(lambda: clock.advance(1)))
+        assert env.get_action(env.start_episode(), obs(0), timeout=1, fallback=1) == 1
+        assert env.episode_stats().late_actions == 1
 
 
 def test_a_deciders_bad_action_aborts_the_episode_and_reaches_the_sampler():

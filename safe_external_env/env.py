@@ -311,7 +311,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
 
 
 def _own_hook(env: SafeExternalEnv) -> Hook | None:
-    """None if the user has defined none, which spares each episode a thread to run it."""
+    """None if the user has defined none, so that a task of asyncio can end an episode without a thread."""
     hook = env.on_episode_closed
     return None if getattr(hook, "__func__", None) is _NO_HOOK else hook
 

@@ -38,7 +38,7 @@ class InvalidStepError(SafeExternalEnvError, ValueError):
 
 
 class ActionTimeoutError(SafeExternalEnvError, queue.Empty, TimeoutError):
-    """No action came within ``action_timeout``, and the episode was aborted."""
+    """No action came within ``action_timeout`` or the call's ``timeout``, and the episode was aborted."""
 
 
 class DriverStoppedError(SafeExternalEnvError, RuntimeError):

@@ -158,9 +158,9 @@ class Port:
         """For a sampler that never waits in ``take``: call ``waker`` once, when there is something to take."""
         self._step_queue.notify(waker)
 
-    def take_settled(self, limit: int | None = None) -> list[Step]:
+    def take_decided(self, limit: int | None = None) -> list[Step]:
         """The oldest steps, up to the first that needs an answer. It never waits or raises, so any thread may call."""
-        return self._step_queue.take_settled(limit)
+        return self._step_queue.take_decided(limit)
 
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent], weights_version: int | None = None) -> None:
         """Hand out the policy's actions. A bad one, such as NaN, aborts its episode, reaches no motor, and raises."""
@@ -207,7 +207,7 @@ class Port:
 
     # Snapshots, which are copies of the policy that decide in the driver's own thread
 
-    def decide_inline(self, decider: InlineDecider | None) -> None:
+    def set_decider(self, decider: InlineDecider | None) -> None:
         """Have threads get their actions from ``decider``. What it raises aborts the episodes, and ends a ``take``."""
         self._step_queue.set_decider(None if decider is None else _CheckedDecider(self, decider))
 

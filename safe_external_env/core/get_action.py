@@ -208,17 +208,27 @@ class ActionRequest:
             self.records.append(record)
             record.progress.begin_waiting(step, self)
             lifecycle.leases.suspend(record)
-        if self.deadline is None or not steps:
-            return
-        abort_at: float | None = self.deadline
-        if self._fallback is not None:
-            abort_at = self._end_of_fallbacks(self.records[0])
-            # If that is past, the driver was away meanwhile, and the policy gets its whole timeout once more.
-            if abort_at is not None and abort_at > self._began:
-                self._wait_at_most_until(abort_at)
-        if self._in_task and abort_at is not None:
+        if steps and self._fallback is not None:
+            self._wake_when_fallbacks_must_end()
+        if steps and self._in_task:
+            self._have_reaper_enforce_timeout()
+
+    def _wake_when_fallbacks_must_end(self) -> None:
+        """A run of fallbacks may reach ``action_timeout`` before this call's own timeout has passed.
+
+        If it did so while the driver was not asking, the policy has had no chance since. This call then waits for its
+        whole timeout before it aborts.
+        """
+        expires_at = self._action_timeout_expires(self.records[0])
+        if expires_at is not None and expires_at > self._began:
+            self._wait_at_most_until(expires_at)
+
+    def _have_reaper_enforce_timeout(self) -> None:
+        """A task whose loop is frozen never polls, so the reaper's thread must abort its episodes."""
+        abort_at = self.deadline if self._fallback is None else self._action_timeout_expires(self.records[0])
+        if abort_at is not None and self.deadline is not None:
             for record in self.records:
-                lifecycle.reaper.watch_task(record, max(abort_at, self.deadline), self._timeout_error)
+                self._lifecycle.reaper.watch_task(record, max(abort_at, self.deadline), self._timeout_error)
 
     def _wait_at_most_until(self, deadline: float) -> None:
         if self.deadline is None or deadline < self.deadline:
@@ -260,6 +270,7 @@ class ActionRequest:
                 self._lifecycle.step_queue.put(step)
 
     def _queue_decided(self, steps: list[Step], choices: Sequence[tuple[ByAgent, ByAgent]], now: float) -> None:
+        """A late decision is queued like any other, but is no answer. So ``poll`` falls back, or raises."""
         in_time = self.deadline is None or now < self.deadline
         decided = []
         for step, (actions, decisions) in zip(steps, choices):
@@ -273,7 +284,7 @@ class ActionRequest:
                 step = step.with_actions(actions, "policy", decisions)
                 if in_time:
                     self._answers[record] = (actions, _weights_version(decisions))
-            record.progress.begin_waiting(step, self)
+            record.progress.begin_waiting(step, self)  # Again, since the step that is queued is a new object.
             decided.append(step)
         self._lifecycle.step_queue.put_decided(decided)
 
@@ -282,8 +293,8 @@ class ActionRequest:
     def _fall_back(self, now: float) -> None:
         """Give the driver its fallback, or raise, upon which ``cancel`` aborts the episodes."""
         lifecycle, queue, record = self._lifecycle, self._lifecycle.step_queue, self.records[0]
-        end_of_fallbacks = self._end_of_fallbacks(record)
-        if self._fallback is None or (end_of_fallbacks is not None and now >= end_of_fallbacks):
+        expires_at = self._action_timeout_expires(record)
+        if self._fallback is None or (expires_at is not None and now >= expires_at):
             raise self._timeout_error()
         if record.last_action.fallbacks_in_a_row >= MAX_FALLBACKS_IN_A_ROW or queue.full_of_bytes:
             raise messages.too_many_fallbacks(record.last_action.fallbacks_in_a_row + 1)
@@ -298,18 +309,18 @@ class ActionRequest:
         queue.note_latency(now - self._began)
 
     def _fallbacks_since(self, record: Record) -> float:
-        """When the present run of fallbacks began. While the policy answers nothing, the run spans episodes."""
+        """When the run of fallbacks began; with none, this call. A run spans episodes while the policy is silent."""
         last_action, silent_since = record.last_action, self._lifecycle.step_queue.policy_silent_since
         since = last_action.fallbacks_since if last_action.fallbacks_in_a_row else self._began
         return since if silent_since is None else min(since, silent_since)
 
-    def _end_of_fallbacks(self, record: Record) -> float | None:
-        """``action_timeout`` bounds a run of fallbacks too. Otherwise a dead policy would leave the motor running."""
+    def _action_timeout_expires(self, record: Record) -> float | None:
+        """It counts from the start of a run of fallbacks. Otherwise a dead policy would leave the motor running."""
         return None if self._action_timeout is None else self._fallbacks_since(record) + self._action_timeout
 
     def _timeout_error(self) -> ActionTimeoutError:
-        end_of_fallbacks = self._end_of_fallbacks(self.records[0])
-        if end_of_fallbacks is not None and self._lifecycle.clock.now() >= end_of_fallbacks:
+        expires_at = self._action_timeout_expires(self.records[0])
+        if expires_at is not None and self._lifecycle.clock.now() >= expires_at:
             return messages.no_action(f"action_timeout={self._action_timeout:g} s", "Raise action_timeout")
         return messages.no_action(f"timeout={self._timeout:g} s", "Raise the timeout, pass a fallback")
 

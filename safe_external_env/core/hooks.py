@@ -33,7 +33,7 @@ _running: ContextVar[tuple[Record, ...]] = ContextVar("running hooks", default=(
 
 
 class Hooks:
-    """Shares the lifecycle's lock, which guards ``closing``. No method is called with it held.
+    """Shares the lifecycle's lock, which guards ``closing``. A method that runs or awaits a hook needs it free.
 
     Args:
         find_hook: Gives the user's hook as it is now, or None if there is none.
@@ -137,6 +137,7 @@ class Hooks:
         return hook is not None and inspect.iscoroutinefunction(inspect.unwrap(hook))
 
     def _not_begun(self, record: Record) -> bool:
+        """Whether it has closed, and no thread has taken its hook. One lookup, since the lock may not be held."""
         return self.closing.get(record, "not closing") is None
 
     def _has_been_called(self, record: Record) -> bool:
@@ -172,6 +173,7 @@ class Hooks:
             if failure is not None:
                 self._notices.rationed("hook", f"on_episode_closed raised for {record.episode_id!r}.", failure)
             # Only now: a blocked terminal may be what froze the driver, and logging to it must not delay the stop.
+            # But before the slot is freed, or close() could return, and the process end, with the line unwritten.
             self._log_outcome(record)
         finally:
             with self._lock:

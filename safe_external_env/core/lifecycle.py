@@ -199,7 +199,7 @@ class Lifecycle:
         logger.info("%s is paused.", messages.env_or_rig(rig))
 
     def pause_and_wait(self, rig: str | None, abort: bool) -> None:
-        """As ``pause``, but it with ``abort`` it returns only when the hooks have, unless that would block them."""
+        """As ``pause``, but with ``abort`` it returns only when the hooks have, unless that would block them."""
         if self.interrupted():
             self.workers.submit([partial(self.pause, rig, abort)])
             return
@@ -378,7 +378,7 @@ class Lifecycle:
             record = self.open[episode_id]
         except (KeyError, TypeError):  # The second is for an id that has no hash, such as a list.
             raise self.history.error(episode_id, now) from None
-        if record.progress.pending is None:  # Otherwise another thread waits for its action, and it has no lease.
+        if record.progress.pending is None:  # Otherwise another caller waits for its action, and that call renews it.
             if self.leases.expired(record, now):
                 self.reaper.reap_if_expired(record, now)
                 raise self.history.error(episode_id, now)

@@ -95,7 +95,7 @@ class StepQueue:
             if self.unread or self._end or self._failure:
                 self.wake_sampler()
 
-    def take_settled(self, limit: int | None) -> list[Step]:
+    def take_decided(self, limit: int | None) -> list[Step]:
         with self._lock:
             steps = []
             for step in islice(self.unread, limit):
@@ -113,6 +113,7 @@ class StepQueue:
                 progress.step_answered(step)
                 if step.actions is None:
                     self.policy_silent_since = None
+                    # After a fallback or a close it is not pending, and the action must not reach a later call.
                     call = progress.call if progress.pending is step else None
                     woken = call is not None and call.deliver(record, by_agent, weights_version)
                     if call is not None and woken and len(steps) > len(call.records):  # It is one of several.

@@ -12,7 +12,10 @@ Waker = Callable[[], object]
 
 
 class Operation(Protocol):
-    """Something that may take time, but never blocks: a start, a request for actions, or a wait for hooks."""
+    """Something that may take time: a start, a request for actions, or a wait for hooks.
+
+    ``submit`` and ``poll`` never wait for another thread. ``cancel`` may run an episode's hook, or wait for it.
+    """
 
     deadline: float | None  # When to poll though no waker was called.
 

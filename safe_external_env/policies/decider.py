@@ -21,7 +21,7 @@ _TIMEOUT_MARGIN = 10  # A call cannot be interrupted, so its timeout must be thi
 
 
 class SnapshotDecider:
-    """For ``port.decide_inline``, and one agent. Threads may call it together, each with episodes of its own.
+    """For ``port.set_decider``, and one agent. Threads may call it together, each with episodes of its own.
 
     A call that it declines, by returning None, is queued for the sampler instead.
     """

@@ -2,6 +2,8 @@
 
 Each function relies on names inside Ray or Gymnasium, so each says why it is needed, and what happens once a name has
 changed. The tests try each on every supported Ray that calls it. Most take the frame of the sampler's caller.
+
+The only others that do so are in ``compat/``, where a user's subclass has its own ``reset``, ``step`` or ``close``.
 """
 
 from __future__ import annotations

@@ -330,7 +330,7 @@ def test_a_task_group_that_is_closed_is_no_failure(caplog):
 
 def test_a_task_is_never_held_up_by_a_decider():
     with Rig() as env:
-        port(env).decide_inline(decider := Decider())
+        port(env).set_decider(decider := Decider())
         assert asyncio.run(one_step(env, timeout=0, fallback=1)) == 1
         assert decider.threads == []
 

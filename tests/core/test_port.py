@@ -96,7 +96,7 @@ class Decider:
 
 def test_a_decider_answers_in_the_callers_thread_and_wakes_the_sampler_for_a_batch(clock):
     with Rig(clock=clock) as env:
-        port(env).decide_inline(decider := Decider())
+        port(env).set_decider(decider := Decider())
         sampler = clock.call(port(env).take, bulk=True)
         assert env.get_action(env.start_episode("a"), obs(0)) == 7
         env.log_action("a", obs(1), 0)
@@ -110,7 +110,7 @@ def test_a_decider_answers_in_the_callers_thread_and_wakes_the_sampler_for_a_bat
 
 def test_a_decider_never_overtakes_a_step_that_it_declined(clock):
     with Rig(clock=clock) as env:
-        port(env).decide_inline(decider := Decider(action=None))
+        port(env).set_decider(decider := Decider(action=None))
         assert env.get_action(env.start_episode("a"), obs(0), timeout=0, fallback=1) == 1
         decider.action = 7
         call = clock.call(env.get_action, "a", obs(1))
@@ -123,7 +123,7 @@ def test_a_decider_never_overtakes_a_step_that_it_declined(clock):
 def test_a_decision_that_is_overtaken_reaches_no_motor(clock, meanwhile):
     latch = Latch(clock)
     with Rig(clock=clock) as env:
-        port(env).decide_inline(Decider(latch.wait))
+        port(env).set_decider(Decider(latch.wait))
         call = clock.call(env.get_action, env.start_episode("a"), obs(0), timeout=1, fallback=1)
         clock.advance(1) if meanwhile == "timeout" else env.end_episode("a", None)
         latch.open()
@@ -142,14 +142,14 @@ def test_a_late_decision_is_not_used_though_the_sampler_reads_it_at_the_first_ch
 
     monkeypatch.setattr(ActionRequest, "poll", read_and_poll)
     with Rig(clock=clock) as env:
-        port(env).decide_inline(Decider(lambda: clock.advance(1)))
+        port(env).set_decider(Decider(lambda: clock.advance(1)))
         assert env.get_action(env.start_episode(), obs(0), timeout=1, fallback=1) == 1
         assert env.episode_stats().late_actions == 1
 
 
 def test_a_deciders_bad_action_aborts_the_episode_and_reaches_the_sampler():
     with Rig() as env:
-        port(env).decide_inline(Decider(action=np.nan))
+        port(env).set_decider(Decider(action=np.nan))
         pytest.raises(EpisodeClosedError, env.get_action, env.start_episode(), obs(0))
         pytest.raises(InvalidStepError, port(env).take)
 

@@ -11,7 +11,7 @@ from ...core.waiting import Waker
 
 
 class Admission:
-    """An operation, for ``Capabilities.admit``. The driver's thread waits for it, and the link's loop settles it.
+    """An operation, for ``Capabilities.admit``. The driver's thread waits for it, and the link's loop resolves it.
 
     The server times the wait for a slot, and answers with its own error. The deadline here is only for a server that
     is away, or does not answer.
@@ -43,18 +43,18 @@ class Admission:
         self._too_late = too_late
         self._grace = grace
         self._waker: Waker = lambda: None
-        self._settled = False
+        self._resolved = False
         self._error: BaseException | None = None
 
     def time_left(self) -> float | None:
         """Of the start's own timeout."""
         return None if self._timeout_ends is None else max(self._timeout_ends - self._clock.now(), 0.0)
 
-    def settle(self, error: BaseException | None) -> None:
+    def resolve(self, error: BaseException | None) -> None:
         """Let the start go on, or have it raise ``error``. Only the first call counts."""
-        if not self._settled:
+        if not self._resolved:
             self._error = error
-            self._settled = True
+            self._resolved = True
             self._waker()
 
     def submit(self, waker: Waker) -> bool:
@@ -63,7 +63,7 @@ class Admission:
         return self.poll()
 
     def poll(self) -> bool:
-        if self._settled:
+        if self._resolved:
             if self._error is not None:
                 raise copy.copy(self._error)  # Several threads may have been given this one error.
             return True

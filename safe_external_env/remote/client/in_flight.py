@@ -48,6 +48,10 @@ class RelayedEpisode:
         self.safe = False
         self.unanswered: deque[SentRequest] = deque()
 
+    @property
+    def open_on_server(self) -> bool:
+        return self.admission is None and not self.closed
+
 
 class InFlight:
     """The episodes of one connection, and the number and weight of their requests that count towards the window."""

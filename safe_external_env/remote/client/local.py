@@ -177,7 +177,7 @@ class LocalPolicy:
         self._snapshot = snapshot
         if not self.active:
             self.active = True
-            self._port.decide_inline(self)
+            self._port.set_decider(self)
         return self._follows
 
     def _do_without(self, why: str) -> None:
@@ -187,7 +187,7 @@ class LocalPolicy:
     def _deactivate(self) -> None:
         self.active = False
         self._episodes.clear()
-        self._port.decide_inline(None)
+        self._port.set_decider(None)
 
     def _disconnect(self) -> None:
         self._connection = self._offers = None

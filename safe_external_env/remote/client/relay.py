@@ -101,8 +101,8 @@ class Relay:
         episodes = list(self._in_flight.by_record.values())
         self.connection = None
         self._in_flight = InFlight()
-        self.port.abort([own.record for own in episodes if own.admission is None and not own.closed], error)
-        unanswered = [request for own in episodes for request in own.unanswered]
+        self.port.abort([episode.record for episode in episodes if episode.open_on_server], error)
+        unanswered = [request for episode in episodes for request in episode.unanswered]
         self.port.forget([request.awaited for request in unanswered if request.awaited is not None])
         self._count_lost(sum(1 for request in unanswered if request.has_reward))
         for episode in episodes:
@@ -117,7 +117,7 @@ class Relay:
         sent = [episode.admission for episode in self._in_flight.by_record.values()]
         for item in [*self._unsent_starts.values(), *self._backlog, *sent]:
             if isinstance(item, Admission):
-                item.settle(error)
+                item.resolve(error)
         self._unsent_starts.clear()
 
     def forward(self) -> None:
@@ -196,7 +196,7 @@ class Relay:
         # The events are read before the steps, and queued after them. So a close never overtakes its episode's steps.
         events = self.events.take()
         try:
-            self._backlog.extend(self.port.take(0, bulk=True))
+            self._backlog.extend(self.port.take(deadline=0, bulk=True))
         except STOPS as stop:
             finish(self.stopped)
             self.fail_starts(stop)
@@ -261,7 +261,7 @@ class Relay:
         if self._failure is None:
             self._unsent_starts[admission.record] = admission
         else:
-            admission.settle(self._failure)
+            admission.resolve(self._failure)
 
     def _send_step(self, step: Step) -> None:
         has_reward = messages.has_reward(step)
@@ -360,7 +360,7 @@ class Relay:
                 episode.holds_slot = True
             else:
                 episode.closed = True
-            episode.admission.settle(error)
+            episode.admission.resolve(error)
             episode.admission = None
         elif error is not None:
             self._take_refusal(episode, request, error)

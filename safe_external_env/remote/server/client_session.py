@@ -224,7 +224,7 @@ class ClientSession:
 
     def _run_requests(self, episode: ClientEpisode) -> None:
         while episode.queue:
-            request = episode.queue[0]  # It stays there while it waits, so that a lost link counts its step.
+            request = episode.queue[0]
             if request.message["type"] == "start":
                 self._ends.wait_for_those_before(request.number)
             episode.queue.popleft()

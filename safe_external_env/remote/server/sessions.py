@@ -47,7 +47,14 @@ class _ClientHello(NamedTuple):
     confirms_safe: bool
 
 
-class _AwayClient(NamedTuple):
+class _ClientHistory(NamedTuple):
+    """What the server knows of a client from before its present connection.
+
+    Attributes:
+        steps_accounted_for: The ``steps`` of its previous hello, and those received since. Whatever the next hello
+            has above that never arrived, and is counted as lost.
+    """
+
     steps_accounted_for: int
     rig_name: str
 
@@ -70,7 +77,7 @@ class Sessions(Listener):
         self._connection_numbers = itertools.count(1)
         self._sessions: set[ClientSession] = set()
         self._by_client: dict[str, ClientSession] = {}
-        self._away: OrderedDict[str, _AwayClient] = OrderedDict()
+        self._away: OrderedDict[str, _ClientHistory] = OrderedDict()
         self._port.listen(self)
         self._port.on_stop(self._stop)
 
@@ -104,18 +111,20 @@ class Sessions(Listener):
 
     def _admit_client(self, connection: ServerConnection, hello: _ClientHello) -> ClientSession:
         number = next(self._connection_numbers)
-        away = _AwayClient(hello.settled, f"unnamed-{number}")
+        # Of a client that this server has not met, only the steps that the client itself reports are lost.
+        history = _ClientHistory(steps_accounted_for=hello.settled, rig_name=f"unnamed-{number}")
         if hello.client is not None:
             if hello.client in self._by_client:  # Its slots would be held until its silence is noticed.
                 self._by_client[hello.client].connection.close("the client connected again")
-            away = self._away.pop(hello.client, away)  # With no name of its own, it is still paused under that one.
-        rig = self._rigs.connected(hello.name or away.rig_name, hello.name is not None, connection.peer)
+            history = self._away.pop(hello.client, history)
+        # A client with no name keeps the one that it was given, or it could escape a pause by reconnecting.
+        rig = self._rigs.connected(hello.name or history.rig_name, hello.name is not None, connection.peer)
         rig.mode = hello.mode or rig.mode
         session = ClientSession(self._shared, connection, number, rig, hello.confirms_safe, partial(self._left, hello))
         self._sessions.add(session)
         if hello.client is not None:
             self._by_client[hello.client] = session
-            session.count_lost(max(hello.steps - away.steps_accounted_for, 0))
+            session.count_lost(max(hello.steps - history.steps_accounted_for, 0))
         connection.welcome(self._describe_for_client(hello))
         logger.info("The %s has connected%s.", session, ", and is paused" if self._port.is_paused(rig.name) else "")
         return session
@@ -125,7 +134,7 @@ class Sessions(Listener):
         self._rigs.disconnected(session.rig, session.address, reason)
         if hello.client is not None:
             del self._by_client[hello.client]
-            self._away[hello.client] = _AwayClient(hello.steps + session.steps_received, session.rig.name)
+            self._away[hello.client] = _ClientHistory(hello.steps + session.steps_received, session.rig.name)
             if len(self._away) > MAX_REMEMBERED_CLIENTS:
                 self._away.popitem(last=False)
         logger.info("The %s has gone: %s.", session, printable(reason).rstrip("."))

@@ -147,7 +147,7 @@ class StepProcessor:
     def write_decided(self, limit: int | None = None) -> None:
         """Take and write the oldest steps that need no answer."""
         if self.snapshots.reader:
-            self.write_steps(self._port.take_settled(limit))
+            self.write_steps(self._port.take_decided(limit))
 
     def write_steps(self, steps: Sequence[Step]) -> list[ObservedSteps]:
         """Write steps into their episodes, and return those that need an answer: at most one for each episode."""

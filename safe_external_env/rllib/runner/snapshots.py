@@ -79,7 +79,7 @@ class SnapshotPublisher:
         if self._current is not previous:
             self.decider.swap(self._current)
             if previous is None or self._current is None:
-                self._port.decide_inline(self.decider if self._current else None)
+                self._port.set_decider(self.decider if self._current else None)
         self._port.publish(self._current, self._sampling)
         if self.reason not in self._logged_reasons:
             self._logged_reasons.add(self.reason)

@@ -122,6 +122,8 @@ class _TakeSlot:
     def _stay_in_line(self, now: float) -> list[Record]:
         """Raise if this start may not wait, or may wait no longer. Returns the episodes that it evicted."""
         lifecycle, slots, record = self._lifecycle, self._lifecycle.slots, self._record
+        if lifecycle.leases.idlest is not None:  # After the process has stood still, the reaper may not have run yet.
+            lifecycle.reaper.reap_if_expired(lifecycle.leases.idlest, now)
         if record not in slots.line:
             hopeless = slots.on_limit == "raise" and slots.free_after_hooks <= 0
             if hopeless or not _may_wait(lifecycle):

@@ -18,6 +18,19 @@ def reaper(clock):
     return thread
 
 
+@pytest.mark.parametrize("on_limit", ["raise", "wait", "evict"])
+def test_a_start_that_wakes_before_the_reaper_gets_the_expired_episodes_slot(clock, on_limit):
+    with Rig(max_concurrent=1, on_limit=on_limit, idle_timeout=1, clock=clock) as env:
+        env.start_episode("a")
+        thread = reaper(clock)
+        clock.hold(thread)
+        clock.advance(5)
+        call = clock.call(env.start_episode, "b")
+        clock.release(thread)
+        assert call.result() == "b"
+        assert env.outcomes == {"a": "reaped"}
+
+
 @pytest.mark.parametrize("call", ["end", "get_action", "log_action", "log_returns", "keep_alive", "leaving", "close"])
 def test_expiry_is_final_though_the_driver_wakes_before_the_reaper(clock, call):
     with Rig(idle_timeout=1, clock=clock) as env:

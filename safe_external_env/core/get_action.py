@@ -123,7 +123,7 @@ class ActionRequest:
             now = lifecycle.clock.now()
             # The answer is looked at before the deadline, and under the lock: it is used or replaced, never both.
             if len(self._answers) == len(self.records):
-                lifecycle.step_queue.caller_resumed(self)
+                lifecycle.step_queue.caller_woke(self)
                 self._collect_answers(now)
             elif self.deadline is None or now < self.deadline:
                 return False
@@ -133,7 +133,7 @@ class ActionRequest:
 
     def cancel(self, error: BaseException) -> None:
         with self._lifecycle.lock:
-            self._lifecycle.step_queue.caller_resumed(self)
+            self._lifecycle.step_queue.caller_woke(self)
         # An episode that went on from here would be handed an action that was meant for this observation.
         self._lifecycle.abort_and_wait(self.records, Abort(error))
 
@@ -216,8 +216,7 @@ class ActionRequest:
     def _wake_when_fallbacks_must_end(self) -> None:
         """A run of fallbacks may reach ``action_timeout`` before this call's own timeout has passed.
 
-        If it did so while the driver was not asking, the policy has had no chance since. This call then waits for its
-        whole timeout before it aborts.
+        If that moment passed between two calls, this call still waits its whole timeout, to give the policy a chance.
         """
         expires_at = self._action_timeout_expires(self.records[0])
         if expires_at is not None and expires_at > self._began:

@@ -53,7 +53,7 @@ class Lifecycle:
         self.action_timeout = action_timeout
         self.rig: str | None = None  # The name that its episodes get, if the env is a named rig.
         self.clock = clock or Clock()
-        self.lock = threading.RLock()  # Re-entrant so that ``interrupted`` can tell who holds it.
+        self.lock = threading.RLock()  # Re-entrant: some methods call others, and ``interrupted`` asks who holds it.
         self.notices = Notices(self.clock)
         self.workers = Workers()
         self.open: OrderedDict[str, Record] = OrderedDict()
@@ -431,7 +431,7 @@ class Lifecycle:
         progress, last_action = record.progress, record.last_action
         unanswered: ByAgent = {}
         if progress.pending and progress.call:
-            progress.call.deliver(record, {})
+            progress.call.deliver(record, {})  # Only to wake the call, which then finds ``ending`` set and raises.
             if self.step_queue.withdraw(progress.pending):
                 record.turn_buffer.retract(progress.pending.turns)
                 last_action.taken_back(progress.pending)

@@ -1,4 +1,7 @@
-"""The thread that closes the episodes whose driver has gone silent."""
+"""The thread that closes the episodes whose driver has gone silent.
+
+It also enforces the timeout of an asyncio task that waits for an action, in case that task's loop is frozen.
+"""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class StepQueue:
         self._urgent = False  # Some unread step is not to wait for a batch of the decider's.
         # Calls that were answered together, and whose threads have not run yet. They will probably ask again at
         # once, so the sampler is woken only after the last of them, and then finds one large batch, not many small.
-        self._resuming: set[WaitingCall] = set()
+        self._waking: set[WaitingCall] = set()
         self._end: ErrorMaker | None = None
         self._failure: BaseException | None = None
 
@@ -81,10 +81,10 @@ class StepQueue:
                 if deadline is not None and self._clock.now() >= deadline:
                     return []
                 self._wake_sampler, until = self._signal.put, deadline
-                if waited_for_callers:  # One that is slow to resume, or never will, must not keep the sampler asleep.
-                    self._resuming.clear()
+                if waited_for_callers:  # One that is slow to wake, or never will, must not keep the sampler asleep.
+                    self._waking.clear()
                     waited_for_callers = False
-                elif self._resuming:
+                elif self._waking:
                     waited_for_callers = True
                     until = self._clock.now() + _LONGEST_WAIT_FOR_CALLERS
             self._clock.wait(self._signal, until)
@@ -107,7 +107,7 @@ class StepQueue:
     def answer(self, steps: Sequence[Step], actions: Sequence[ByAgent], weights_version: int | None = None) -> None:
         """An action that nobody waits for any more goes nowhere."""
         with self._lock:
-            self._resuming.clear()
+            self._waking.clear()
             for step, by_agent in zip(steps, actions):
                 record, progress = step.episode, step.episode.progress
                 progress.step_answered(step)
@@ -117,7 +117,7 @@ class StepQueue:
                     call = progress.call if progress.pending is step else None
                     woken = call is not None and call.deliver(record, by_agent, weights_version)
                     if call is not None and woken and len(steps) > len(call.records):  # It is one of several.
-                        self._resuming.add(call)
+                        self._waking.add(call)
                 # Remove it last. If Ctrl-C interrupts delivery, the next take() finds it here and aborts the episode.
                 self.unanswered.pop(step, None)
 
@@ -176,9 +176,9 @@ class StepQueue:
             step.episode.progress.step_answered(step)
         self._wake_if_worthwhile()
 
-    def caller_resumed(self, call: WaitingCall) -> None:
-        self._resuming.discard(call)
-        if self.unread and not self._resuming:
+    def caller_woke(self, call: WaitingCall) -> None:
+        self._waking.discard(call)
+        if self.unread and not self._waking:
             self.wake_sampler()
 
     def caller_fell_back(self, step: Step, waiting_since: float) -> None:
@@ -219,7 +219,7 @@ class StepQueue:
         return self._urgent or not self.decider or len(self.unread) >= self.decider.batch or self.full
 
     def _wake_if_worthwhile(self) -> None:
-        if self._wake_sampler and not self._resuming and self._worth_waking:
+        if self._wake_sampler and not self._waking and self._worth_waking:
             self.wake_sampler()
 
     def _add_with_size(self, step: Step) -> None:

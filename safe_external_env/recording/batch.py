@@ -81,6 +81,15 @@ class Batch:
     def ends(self) -> list[EncodedMessage]:
         return [_about(episode, episode.timestamp(end.now), end.ending or {}) for episode, end in self._endings.items()]
 
+    @property
+    def owes_endings(self) -> bool:
+        """Whether a failed write has left the files without the close of an episode that they know."""
+        return bool(self._endings)
+
+    def add_owed_endings(self) -> None:
+        for ending in list(self._endings.values()):
+            self.add(ending)
+
     def parts(self) -> list[StepPart]:
         """One for each message of a step. Another thread may call this."""
         return [*self._latest.copy().values(), *self._encoded.copy()]

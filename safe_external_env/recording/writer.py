@@ -28,6 +28,7 @@ _LARGEST_BATCH = 4 * 2**20
 _GATHER = 0.02  # Seconds between looks at the queue. Waking for each event would cost more than writing it.
 _EVENTS_AT_ONCE = 12  # Between two looks at the clock.
 _WARN_EVERY = 60.0
+_RETRY_EVERY = 1.0  # Seconds between tries at what has failed: starting the thread, or writing an episode's close.
 
 
 class _Pauses:
@@ -161,12 +162,13 @@ class BackgroundWriter:
 
     def _run(self) -> None:
         try:
-            while self._queue or not self._stopping:
+            while not self._stopping or self._queue:  # In this order, or it could miss a last event before the stop.
                 if self._queue:
                     self._gather()
                     self._write()
                 else:
                     self._sleep_until_needed()
+                    self._retry_endings()
             if self._file is not None:
                 self._file.finish()
         finally:
@@ -178,9 +180,15 @@ class BackgroundWriter:
     def _sleep_until_needed(self) -> None:
         self._idle = True  # Before the look at the queue, or an event could come between the two and wake nobody.
         if not self._queue:
-            self._clock.wait(self._wake, None)
+            self._clock.wait(self._wake, self._clock.now() + _RETRY_EVERY if self._batch.owes_endings else None)
         self._idle = False
         self._pauses.restart()
+
+    def _retry_endings(self) -> None:
+        """They would go with the next event. But after the night's last abort, none may come."""
+        if self._batch.owes_endings and not self._queue:
+            self._batch.add_owed_endings()
+            self._write()
 
     def _gather(self) -> None:
         """Move events from the queue to the batch, until that is due to be written."""

@@ -1,5 +1,6 @@
 """A disk that is full, slow or gone costs recorded steps, each counted, and nothing else."""
 
+import contextlib
 import errno
 import shutil
 import threading
@@ -20,7 +21,7 @@ class Disk:
 
     def __init__(self, write_at):
         self._write_at = write_at
-        self.full = False
+        self.full, self.failures = False, 0
         self.ready, self.hanging = threading.Event(), threading.Event()
         self.ready.set()
 
@@ -30,6 +31,7 @@ class Disk:
             self.ready.wait()
         if self.full:
             self._write_at(path, position, data[:-1])
+            self.failures += 1
             raise OSError(errno.ENOSPC, "No space left on device")
         self._write_at(path, position, data)
 
@@ -85,6 +87,23 @@ def test_a_step_whose_reward_was_lost_is_left_out_and_the_close_is_written_later
     episode, _ = load_recording(tmp_path)
     assert (episode.outcome, episode.missing_steps, unrecorded(env)) == ("ended", 1, 1)
     assert episode.observations[:, 0].tolist() == episode.rewards.tolist() == [0, 1]
+
+
+def test_a_close_that_could_not_be_written_is_tried_again_though_nothing_follows_it(tmp_path, disk):
+    with recording(tmp_path) as env:
+        with contextlib.suppress(OSError), env.episode("e"):
+            drive(env, "e", 2)
+            wait_until_written(tmp_path, 2)
+            disk.full = True
+            drive(env, "e", 3, first=2)
+            raise OSError("overcurrent")
+        eventually(lambda: unrecorded(env) == 3)
+        failures = disk.failures
+        eventually(lambda: disk.failures > failures + 1)  # By now, one of them had the close.
+        disk.full = False
+        eventually(lambda: [episode.outcome for episode in load_recording(tmp_path)] == ["aborted"])
+    (episode,) = load_recording(tmp_path)
+    assert (episode.reason, episode.missing_steps) == ("by OSError: overcurrent", 3)
 
 
 def test_a_disk_that_hangs_holds_up_neither_the_driver_nor_the_hook(tmp_path, disk, monkeypatch, caplog):

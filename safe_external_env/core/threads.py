@@ -28,13 +28,13 @@ class Running(Protocol):
     def join(self, timeout: float | None = None) -> None: ...
 
 
-def start_thread(job: Job, role: str, *, daemon: bool = True) -> Running:
+def start_thread(job: Job, role: str, *, daemon: bool = True, tries: int = _TRIES) -> Running:
     """Run ``job`` on a thread of its own, which has ``role`` in its name. A signal handler may call this.
 
     Raises:
         RuntimeError: The system, or an interpreter that is exiting, has no thread to give.
     """
-    for _ in range(_TRIES):
+    for _ in range(tries):
         try:
             return _start(job, role, daemon)
         except (RuntimeError, MemoryError) as error:

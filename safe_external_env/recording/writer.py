@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 from ..core.clock import Clock, Signal, wait_for_event
@@ -66,6 +67,7 @@ class BackgroundWriter:
         self._wake = Signal()
         self._idle = False
         self._process: int | None = None  # The one in which the thread was started.
+        self._tried_to_start_at = -math.inf
         self._stopping = False
         self._finished = threading.Event()
         self._closing_lock = threading.RLock()
@@ -113,8 +115,14 @@ class BackgroundWriter:
 
     def wait(self) -> None:
         """After ``stop``. Steps that are not written in time count as unrecorded, until they are."""
-        if not self.busy or self._overdue is not None or wait_for_event(self._finished, CLOSE_WAIT):
-            return
+        if self._process is None and self._queue:
+            self._start()
+            if self._process is None:
+                self._count_overdue("no thread could be started to write them")
+        if self.busy and self._overdue is None and not wait_for_event(self._finished, CLOSE_WAIT):
+            self._count_overdue(f"the disk took over {CLOSE_WAIT:g} s at the close")
+
+    def _count_overdue(self, cause: str) -> None:
         with self._closing_lock:
             if self._finished.is_set() or self._overdue is not None:
                 return
@@ -122,7 +130,7 @@ class BackgroundWriter:
             steps = {(part.episode, part.number) for part in waiting if 0 <= part.number < part.episode.steps}
             self._overdue = sum(1 for episode, number in steps if number not in episode.losses)
             self._port.count_unrecorded(self._overdue)
-        self._port.notices.rationed("recording", self._warning(f"the disk took over {CLOSE_WAIT:g} s at the close"))
+        self._port.notices.rationed("recording", self._warning(cause))
 
     def _backlog_is_full(self) -> bool:
         """Once full, it stays so until half is written. Or else a slow disk would leave countless small gaps."""
@@ -135,13 +143,18 @@ class BackgroundWriter:
         self._bytes_put += event.size
         self._queue.append(event)
         if self._process is None:
-            self._process = os.getpid()
-            try:
-                start_thread(self._run, "recorder")
-            except RuntimeError:  # No thread is to be had. The next event tries again.
-                self._process = None
+            if self._clock.now() >= self._tried_to_start_at + _RETRY_EVERY:
+                self._start()
         elif self._idle:
             self._wake.put()
+
+    def _start(self) -> None:
+        """One try, since the driver waits for it. If the system has no thread to give, a later event tries again."""
+        self._process, self._tried_to_start_at = os.getpid(), self._clock.now()
+        try:
+            start_thread(self._run, "recorder", tries=1)
+        except RuntimeError:
+            self._process = None
 
     def _warn(self, cause: str) -> None:
         now = self._clock.now()
@@ -150,7 +163,8 @@ class BackgroundWriter:
         self._warned_at = now
         # On a thread of its own: the caller may hold the core's lock, and the writer may be stuck on the disk.
         with contextlib.suppress(RuntimeError):
-            start_thread(lambda: self._port.notices.rationed("recording", self._warning(cause)), "recorder-warning")
+            warn = partial(self._port.notices.rationed, "recording", self._warning(cause))
+            start_thread(warn, "recorder-warning", tries=1)
 
     def _warning(self, cause: str) -> str:
         return (

@@ -166,3 +166,21 @@ def test_moving_the_folder_away_loses_nothing(tmp_path):
     (episode,) = load_recording(archive)
     assert (len(episode), unrecorded(env)) == (6, 0)
     assert_driven(episode)
+
+
+def test_with_no_thread_to_write_them_steps_are_counted_and_the_driver_does_not_keep_trying(
+    tmp_path, monkeypatch, caplog
+):
+    tries = []
+
+    def refuse(*arguments, **options):
+        tries.append(options["tries"])
+        raise RuntimeError("no thread")
+
+    monkeypatch.setattr(writer, "start_thread", refuse)
+    monkeypatch.setattr(writer, "_RETRY_EVERY", 1e6)
+    with recording(tmp_path) as env:
+        run_episode(env, 20)
+        assert tries == [1]
+    assert unrecorded(env) == 20
+    assert "no thread could be started" in caplog.text

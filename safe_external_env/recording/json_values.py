@@ -6,6 +6,7 @@ import base64
 import json
 import math
 import reprlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ LONGEST_LIST = 256  # An array with more numbers is stored as bytes.
 
 _AS_THEY_ARE = frozenset({bool, int, str, type(None)})
 _DEEPEST = 64
+_ARRAY_BYTES, _NUMBER_BYTES = 400, 32  # In memory: the dict that stands for an array, and each number in its list.
 
 _describer = reprlib.Repr()
 _describer.maxother = 500
@@ -60,6 +62,17 @@ def store(value: Any, within: tuple[int, ...] = ()) -> Any:
         except Exception:
             pass  # Such as a tensor on a GPU.
     return _describer.repr(value)
+
+
+def memory_of(stored: Any) -> int:
+    """About the bytes that a result of ``store`` takes. For small arrays, that is many times what the original does."""
+    if isinstance(stored, dict):
+        if "$array" in stored and "values" in stored:
+            return _ARRAY_BYTES + _NUMBER_BYTES * len(stored["values"])
+        return sys.getsizeof(stored) + sum(map(memory_of, stored.values()))
+    if isinstance(stored, list):
+        return sys.getsizeof(stored) + sum(map(memory_of, stored))
+    return sys.getsizeof(stored)
 
 
 def restore(stored: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.listeners import ChosenBy, Listener
-from ..core.records import ByAgent, Record, weigh
+from ..core.records import ByAgent, Record
 from ..core.turns import AgentId
 from ..port import Port
 from . import json_values
@@ -148,5 +148,5 @@ class StepListener(Listener):
         except Exception as error:  # From the user's own objects, which must not break the driver's call.
             self._writer.lose(part, f"its {field} could not be copied ({type(error).__name__})")
             return
-        part.size += codec.size or weigh(value)
+        part.size += codec.size or json_values.memory_of(part.fields[field])
         self._writer.put_part(part)

@@ -5,6 +5,7 @@ import errno
 import shutil
 import threading
 
+import numpy as np
 import pytest
 
 from safe_external_env import load_recording
@@ -123,6 +124,20 @@ def test_a_disk_that_hangs_holds_up_neither_the_driver_nor_the_hook(tmp_path, di
     assert_driven(episode)
     assert episode.outcome == "ended"
     assert unrecorded(env) == 210 - len(episode) == episode.missing_steps + 10
+
+
+def test_the_bound_on_what_waits_for_the_disk_counts_the_copies_of_small_arrays(tmp_path, disk, monkeypatch):
+    monkeypatch.setattr(writer, "MAX_BACKLOG", 2**20)
+    info = {"points": [np.zeros(3, np.float32)] * 100}  # Its copy takes about 50 kB.
+    disk.ready.clear()
+    with recording(tmp_path) as env:
+        env.start_episode("e")
+        assert disk.hanging.wait(30)
+        for step in range(50):
+            env.log_action("e", obs(step), 0)
+            env.log_returns("e", 0, info)
+        disk.ready.set()
+    assert 15 <= steps_in(tmp_path) == 50 - unrecorded(env) <= 25
 
 
 def test_a_close_gives_up_on_a_disk_that_hangs_and_counts_what_is_not_written_yet(tmp_path, disk, monkeypatch, caplog):

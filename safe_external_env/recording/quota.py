@@ -13,20 +13,21 @@ _FILES_IN_BOUND = 8  # So deleting a file frees about an eighth of the bound.
 
 
 class Quota:
-    """Each env that shares the recorder has a writer's thread, and any of those may call this.
-
-    Attributes:
-        file_size: The size at which a writer begins its next file.
-    """
+    """Each env that shares the recorder has a writer's thread, and any of those may call this."""
 
     def __init__(self, max_bytes: int | None) -> None:
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._sizes: dict[Path, int] = {}  # Of the files that are being written.
         self._finished: OrderedDict[Path, int] = OrderedDict()  # Oldest first.
-        self.file_size = LARGEST_FILE
-        if max_bytes is not None:
-            self.file_size = min(LARGEST_FILE, max(_SMALLEST_FILE, max_bytes // _FILES_IN_BOUND))
+
+    @property
+    def file_size(self) -> int:
+        """When a writer begins its next file. Open files cannot be deleted, so the more there are, the smaller."""
+        if self._max_bytes is None:
+            return LARGEST_FILE
+        share = self._max_bytes // (_FILES_IN_BOUND * max(len(self._sizes), 1))
+        return min(LARGEST_FILE, max(_SMALLEST_FILE, share))
 
     def make_room(self, path: Path, size: int) -> None:
         """Delete the oldest finished files until ``path`` can grow to ``size``."""

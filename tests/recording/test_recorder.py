@@ -1,5 +1,6 @@
 """The record= argument, and Recorder."""
 
+import contextlib
 import os
 import pickle
 import subprocess
@@ -91,6 +92,17 @@ def test_with_a_bound_only_its_own_oldest_files_go(tmp_path):
     assert (other.id, len(other), second.id, second.outcome) == ("of another recorder", 5, "second", "ended")
     assert 0 < second.missing_steps == second.step_numbers[0] == 1500 - len(second)
     assert_driven(second)
+
+
+def test_the_bound_holds_for_many_envs_that_share_a_recorder(tmp_path, quick_writes):
+    recorder, random = Recorder(tmp_path, max_bytes=400_000), np.random.default_rng(0)
+    with contextlib.ExitStack() as stack:
+        for name in "abcdefghijklmnop":  # Each writes a little less than an eighth of the bound, which cannot be compressed.
+            env = stack.enter_context(recording(recorder))
+            env.log_action(env.start_episode(name), obs(0), 0)
+            env.log_returns(name, 0, {"noise": random.bytes(40_000)})
+            eventually(lambda name=name: any(own.id == name and any(own.infos) for own in load_recording(tmp_path)))
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 400_000
 
 
 def test_a_policy_that_edits_its_observation_does_not_edit_the_recording(tmp_path):

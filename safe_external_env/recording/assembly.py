@@ -22,6 +22,7 @@ class _AgentSteps:
     def __init__(self) -> None:
         self.steps: list[Fields] = []
         self.terminated: bool | None = None
+        self._flagged_at: int | None = None  # The step after which it was flagged as done.
         self._initial_info: dict[Any, Any] = {}
         self._observed: Fields | None = None  # The latest observation that has no action yet.
         self._following: Fields | None = None  # The first observation since the last action.
@@ -35,10 +36,12 @@ class _AgentSteps:
             self._observed = {"step": fields["step"], "observation": fields["observation"], "time": time}
             if self._following is None and not (self._after_gap and self.steps):
                 self._following = self._observed
+        if self._flagged_at is not None and fields["step"] > self._flagged_at:
+            return  # It finished with that observation. In training too, its later actions, rewards and flags are void.
         if "action" in fields:
             self._add_action(fields)
         if "terminated" in fields:
-            self.terminated = fields["terminated"]
+            self.terminated, self._flagged_at = fields["terminated"], fields["step"]
         if self._after_gap:
             return
         if self.steps:

@@ -120,3 +120,17 @@ def test_agents_with_spaces_and_ids_of_their_own(tmp_path):
     assert (episode.id, list(episode.agents), episode.action_space) == (7, ["arm", ("cart", 1)], actions)
     assert (arm.observations.tolist(), arm.rewards.tolist(), arm.terminated) == ([[0.5, 0.25], [0, 0]], [2], False)
     assert (cart.actions.tolist(), cart.step_numbers.tolist(), cart.terminated) == ([[-0.5]], [1], True)
+
+
+def test_what_is_logged_for_an_agent_that_has_finished_is_no_step_of_it(tmp_path):
+    env = MultiRig(record=tmp_path)
+    env.log_action(env.start_episode("e"), {"a": obs(0), "b": obs(0)}, {"a": 1, "b": 1})
+    env.log_returns("e", {"a": 1}, multiagent_terminated_dict={"a": True})
+    env.log_action("e", {"a": obs(1), "b": obs(1)}, {"a": 2, "b": 2})
+    env.log_returns("e", {"a": 100, "b": 5}, multiagent_truncated_dict={"a": True, "b": True})
+    env.end_episode("e", {"b": obs(2)})
+    env.close()
+    (episode,) = load_recording(tmp_path)
+    a, b = episode.agents["a"], episode.agents["b"]
+    assert (a.observations[:, 0].tolist(), a.actions.tolist(), a.rewards.tolist()) == ([0, 1], [1], [1])
+    assert (a.terminated, b.terminated, b.rewards.tolist(), episode.missing_steps) == (True, False, [0, 5], 0)

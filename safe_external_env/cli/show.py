@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from .show_times import TypedTime
 from .text import plain, table
 
 _MOST_OTHERS = 10  # Other episodes that are listed under the one that --at chose.
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 
 def add_parser(commands: Any) -> None:
@@ -37,8 +39,10 @@ def show(options: argparse.Namespace) -> int:
     if options.plot is not None:
         if typed is None and options.episode is None:
             raise ValueError("--plot draws one episode. Choose it with --at or --episode.")
+        if Path(options.plot).suffix.lower() not in _PICTURES:
+            raise ValueError(f"--plot takes a file that ends in one of {', '.join(_PICTURES)}, not {options.plot!r}.")
         require("matplotlib", "--plot")
-    index = open_index(Path(options.folder).expanduser())
+    index = open_index(Path(os.path.expanduser(options.folder)))
     if typed is not None:
         entry, *others = show_choice.by_time(index, typed, options.episode, options.rig)
         _show_episode(entry, options)
@@ -56,11 +60,13 @@ def show(options: argparse.Namespace) -> int:
 
 def _show_episode(entry: IndexEntry, options: argparse.Namespace) -> None:
     episode = EpisodeReader().read(entry)
+    # The close has the return as the hook was told it, with rewards that belong to no recorded step.
+    headline = show_steps.headline(episode, entry.facts.get("return", show_steps.total_reward(episode)))
     if options.plot is not None:
         from .show_plot import draw
 
-        draw(episode, str(Path(options.plot).expanduser()))
-    print(*show_steps.headline(episode), "", show_steps.last_steps(episode, options.steps), sep="\n")
+        draw(episode, headline, os.path.expanduser(options.plot))
+    print(*headline, "", show_steps.last_steps(episode, options.steps), sep="\n")
 
 
 def _listing(entries: Iterable[IndexEntry]) -> str:

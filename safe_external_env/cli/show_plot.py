@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..recording import RecordedEpisode, RecordedSteps
-from .show_steps import headline, leaves, steps_by_agent
+from .show_steps import leaves, steps_by_agent
 from .text import plain
 
 _MOST_PANELS = 6  # For the parts of the observation, and again for those of the action.
@@ -27,11 +27,11 @@ class _Line(NamedTuple):
     values: Any
 
 
-def draw(episode: RecordedEpisode, path: str) -> None:
+def draw(episode: RecordedEpisode, headline: list[str], path: str) -> None:
     with matplotlib.rc_context(_PLAIN_TEXT):
         panels = _panels(episode)
         figure = Figure(figsize=(10, 1.2 + 1.7 * len(panels)), layout="constrained")
-        title = (wrapped for line in headline(episode) for wrapped in textwrap.wrap(line, 120, max_lines=3))
+        title = (wrapped for line in headline for wrapped in textwrap.wrap(line, 120, max_lines=3))
         figure.suptitle("\n".join(title), x=0.01, ha="left", fontsize=10)
         all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
         late = [steps.times[steps.chosen_by == "fallback"] for steps in steps_by_agent(episode).values()]

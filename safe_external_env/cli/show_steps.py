@@ -40,12 +40,12 @@ def late_actions(episode: RecordedEpisode) -> int:
     return len(set().union(*late))
 
 
-def headline(episode: RecordedEpisode) -> list[str]:
+def headline(episode: RecordedEpisode, earned: float) -> list[str]:
     """Lines that say which episode it is, and how it went."""
     rig = "" if episode.rig is None else f" of the rig {episode.rig}"
     ended = _after(episode, episode.duration).isoformat(" ", "milliseconds")
     closed = f"{episode.outcome} {ended}" if episode.outcome else f"never closed; last heard of {ended}"
-    counts = f"{len(episode)} steps, return {total_reward(episode):.6g}, {late_actions(episode)} late actions"
+    counts = f"{len(episode)} steps, return {earned:.6g}, {late_actions(episode)} late actions"
     if episode.missing_steps:
         counts += f"; {episode.missing_steps} more steps are missing from the recording"
     lines = [

@@ -72,7 +72,7 @@ class Recording:
     def __init__(self, folder_or_file: str | os.PathLike[str]) -> None:
         if not isinstance(folder_or_file, (str, os.PathLike)):
             raise TypeError(f"Expected the folder or file of a recording, but got {folder_or_file!r}. Pass its path.")
-        self._path = Path(folder_or_file).expanduser().absolute()
+        self._path = Path(os.path.expanduser(folder_or_file)).absolute()
         self._index = open_index(self._path)
 
     def __iter__(self) -> Iterator[RecordedEpisode]:

@@ -30,7 +30,7 @@ class Recorder:
             raise ValueError("record must be a folder, such as 'runs/', but it is ''. Pass None to record nothing.")
         require("mcap", "Recording")
         # Absolute, since Tune changes the working directory of each trial.
-        self.folder = Path(folder).expanduser().resolve()
+        self.folder = Path(os.path.expanduser(folder)).resolve()
         self.max_bytes = _bound(max_bytes)
         self._quota = Quota(self.max_bytes)
 

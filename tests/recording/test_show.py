@@ -244,6 +244,28 @@ def test_bad_input_gets_one_line(add, show, tmp_path, monkeypatch):
     add("e", "2026-03-01T03:12:20", 1)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "--at or --episode" in show("--plot", "e.png", fails=True)
+    for name in ("e", "e.pgf"):
+        assert "ends in one of .png" in show("--episode", "e", "--plot", name, fails=True)
     assert "[record]" in show("--episode", "e", "--plot", "e.png", fails=True)
     (tmp_path / "other.mcap").write_text("hello")
     assert "other.mcap" in show(fails=True)
+
+
+def test_a_name_that_begins_with_a_tilde_need_not_be_a_home_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    env = Rig(record="~no such user")
+    env.log_action(env.start_episode("e"), obs(0), 0)
+    env.close()
+    assert cli.main(["show", "~no such user"]) == 0
+    assert "aborted" in capsys.readouterr().out
+
+
+def test_an_episode_has_one_return_though_a_reward_came_before_its_first_action(show, tmp_path):
+    env = Rig(record=tmp_path)
+    env.log_returns(env.start_episode("e"), 5)
+    env.log_action("e", obs(0), 0)
+    env.log_returns("e", 1)
+    env.end_episode("e", None)
+    env.close()
+    assert show().split()[-2] == "6"
+    assert "return 6," in show("--episode", "e")

@@ -47,6 +47,8 @@ def teach_filters(trajectories: Sequence[Trajectory], trainee: Trainee) -> None:
 
 def as_sampled(trajectory: Trajectory, trainee: Trainee) -> Any:
     """The episode that a runner would have made. Its connectors see each observation once, when it is the newest."""
+    # A connector may edit these in place, which must reach neither the caller's episodes nor a second pass.
+    observations, infos = copy.deepcopy((trajectory.observations, trajectory.infos))
     episode = SingleAgentEpisode(
         agent_id=trajectory.agent_id,
         observation_space=_of(trainee.observation_space, trajectory),
@@ -60,15 +62,15 @@ def as_sampled(trajectory: Trajectory, trainee: Trainee) -> Any:
         for connector in trainee.connectors:
             batch = connector(rl_module=module, batch=batch, episodes=[episode], explore=True, shared_data=shared)
 
-    episode.add_env_reset(trajectory.observations[0], trajectory.infos[0])
+    episode.add_env_reset(observations[0], infos[0])
     run_connectors()
     for t, action in enumerate(trajectory.actions):
         is_last = t == len(trajectory.actions) - 1
         episode.add_env_step(
-            trajectory.observations[t + 1],
+            observations[t + 1],
             action,
             float(trajectory.rewards[t]),
-            trajectory.infos[t + 1],
+            infos[t + 1],
             terminated=is_last and trajectory.terminated,
             truncated=is_last and not trajectory.terminated,
         )

@@ -12,6 +12,8 @@ from .support import GEARS, config_for, gear_for, recorded
 # isort: split
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 QUICK = {"train_batch_size": 8, "min_sample_timesteps_per_iteration": 4}
@@ -67,3 +69,20 @@ def test_dqn_starts_to_learn_as_soon_as_recorded_and_sampled_steps_together_are_
     assert steps_sampled(second) == 8
     assert second["learners"]["default_policy"]["qf_loss"] > 10, "no demonstration was drawn"
     assert config.num_steps_sampled_before_learning_starts == 248
+
+
+class HalveInPlace(ConnectorV2):
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in episodes:
+            episode.get_observations(-1)[:] /= 2
+        return batch
+
+
+def test_a_connector_that_edits_in_place_is_applied_once_and_leaves_the_callers_episodes_alone():
+    episodes = recorded(show=lambda levels: 0.5 + levels / 10)
+    before = episodes[0].observations.copy()
+    with built(config_for(SACConfig, connectors=[HalveInPlace, MeanStdFilter])) as algorithm:
+        warm_start(algorithm, episodes, imitate=False)
+        held = [episode.get_observations() for episode in algorithm.local_replay_buffer.episodes]
+    assert np.mean(held) == pytest.approx(0, abs=0.01)
+    np.testing.assert_array_equal(episodes[0].observations, before)

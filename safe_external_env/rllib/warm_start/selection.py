@@ -86,7 +86,9 @@ def _trajectory(
             f"{whose} has {len(observations)} observations, {len(actions)} actions and {len(steps)} rewards. It "
             "needs one of each for each step, and may have one more observation."
         )
-    if not np.isfinite(steps.rewards).all():
+    if len(steps.infos) != len(steps) or len(steps.chosen_by) != len(steps):
+        raise ValueError(f"{whose} needs an item in infos and in chosen_by for each of its {len(steps)} steps.")
+    if not (np.abs(steps.rewards) <= np.finfo(np.float32).max).all():  # RLlib trains on float32.
         raise ValueError(f"{whose} has a reward that is NaN or infinite. Leave it out.")
     if shown[0] != observation_space:  # Our runners count categories from zero. RLlib's own leave them as they are.
         observations = [to_zero(observation, observation_space) for observation in observations]
@@ -113,10 +115,13 @@ def _checked(values: Any, recorded: Any, space: Any, name: str, whose: str) -> l
     misfit = ValueError(f"{whose} has {name}s that are not in the algorithm's {name} space, {space}. {_REMEDY}")
     parts = structure.leaves(space)
     try:
-        leaves = [np.asarray(leaf, part.dtype) for leaf, part in zip(structure.splitter(space)(values), parts)]
+        given = structure.splitter(space)(values)
+        leaves = [np.asarray(leaf, part.dtype) for leaf, part in zip(given, parts)]
     except (LookupError, TypeError, ValueError) as error:
         raise misfit from error
-    for leaf, part in zip(leaves, parts):
+    for leaf, original, part in zip(leaves, given, parts):
+        if leaf.dtype.kind != "f" and not np.array_equal(leaf, original):  # As when 0.7 has become category 0.
+            raise misfit
         if leaf.ndim == 0 or leaf.shape != (len(leaves[0]), *part.shape) or not np.isfinite(leaf).all():
             raise misfit
         if kind(part) in ("Discrete", "MultiDiscrete"):

@@ -8,7 +8,7 @@ from safe_external_env import RecordedEpisode, UnsupportedError, warm_start
 
 from ...support.envs import MultiRig
 from ...support.samplers import built, configure
-from .support import FLOW, LEVEL, Valve, config_for, recorded
+from .support import FLOW, GEARS, LEVEL, Valve, config_for, recorded
 
 # isort: split
 from ray.rllib.algorithms.dqn import DQNConfig
@@ -35,6 +35,9 @@ def test_episodes_that_do_not_fit_are_refused_and_nothing_is_changed():
         (recorded(lambda levels: levels * np.nan), "actions that are not in the algorithm's"),
         (recorded(lambda levels: levels[1:]), "9 observations, 7 actions and 8 rewards"),
         (recorded(rewards=np.full(8, np.inf)), "a reward that is NaN or infinite"),
+        (recorded(rewards=np.full(8, 1e300)), "a reward that is NaN or infinite"),
+        (recorded(infos=[{}]), "an item in infos and in chosen_by for each of its 8 steps"),
+        (recorded(chosen_by=["driver"]), "an item in infos and in chosen_by"),
         ([RecordedEpisode(agents={})], "has several agents, but the algorithm is for one"),
         (recorded(), 'have 256 steps, and the replay buffer holds 100.*"capacity"'),
     ]
@@ -58,6 +61,12 @@ def test_episodes_that_do_not_fit_are_refused_and_nothing_is_changed():
         ]:
             pytest.raises(error, warm_start, algorithm, episodes).match(words)
         np.testing.assert_equal(state(), before)
+
+
+def test_a_fraction_is_not_taken_for_a_category():
+    with built(config_for(env={"actions": GEARS})) as algorithm:
+        episodes = recorded(lambda levels: levels[:, 0])
+        pytest.raises(ValueError, warm_start, algorithm, episodes).match("actions that are not in the algorithm's")
 
 
 def test_an_algorithm_that_is_not_served_is_refused():

@@ -77,9 +77,7 @@ class Imitation:
                 f"Fitting {self._module_id!r} has diverged, so the algorithm was left as it was. Scale the "
                 "observations and rewards nearer to 1."
             )
-        if isinstance(
-            module, TargetNetworkAPI
-        ):  # Or APPO's and SAC's first updates would pull towards the old weights.
+        if isinstance(module, TargetNetworkAPI):  # Or the first updates would pull towards the old weights.
             for main, target in module.get_target_network_pairs():
                 target.load_state_dict(main.state_dict())
         fit = self._measure()
@@ -166,7 +164,8 @@ class Imitation:
                     if width is None:
                         agreements.append((own == recorded).flatten())
                     else:
-                        own = own.tanh() if self._squashed else own
+                        if self._squashed:  # SAC's best action skips the tanh that its drawn ones pass through.
+                            own = own.clamp(-1, 1)
                         errors.append(((own - recorded) / width).flatten())
         action_error = _root_mean_square(errors) if errors else None
         agreement = torch.cat(agreements).float().mean().item() if agreements else None

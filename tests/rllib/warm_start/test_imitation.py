@@ -134,7 +134,11 @@ def test_sacs_critics_hold_its_actor_at_the_demonstration(discrete):
     settings = {"train_batch_size": 32, "actor_lr": 3e-3, "min_sample_timesteps_per_iteration": 60, "gamma": 0.5}
     config = config_for(SACConfig, env={"actions": GEARS if discrete else FLOW}, **settings)
     with built(config.training(num_steps_sampled_before_learning_starts=0, critic_lr=1e-5)) as algorithm:
-        assert warm_start(algorithm, recorded(gear_for if discrete else flow_for)).buffered_steps == 240
+        report = warm_start(algorithm, recorded(gear_for if discrete else flow_for))
+        assert report.buffered_steps == 240
+        if not discrete:  # The report tells of the actions that the valve gets, whose range is 10.
+            error = flow_error(algorithm.env_runner)
+            assert 10 * report.fits["default_policy"].action_error == pytest.approx(error, rel=0.25)
         algorithm.train()
         if discrete:
             levels, gears = play_on(algorithm.env_runner)

@@ -9,6 +9,8 @@ import time
 import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError
+from safe_external_env.core import step_queue
+from safe_external_env.remote.client import relay
 
 from ..support.clock import Call
 from ..support.envs import eventually, obs
@@ -18,8 +20,8 @@ from .places import (
     CONNECT_LOCAL,
     CONNECTS,
     FALLBACKS,
+    LINKS,
     PATIENCE,
-    PLACES,
     RUNNER,
     RUNNERS,
     everywhere,
@@ -94,7 +96,7 @@ def test_fallbacks_carry_an_episode_through_a_stall_and_are_counted(place):
         assert site.env.episode_stats().late_actions == late()
 
 
-@everywhere(FALLBACKS, among=PLACES[:-1])
+@everywhere(FALLBACKS)
 @pytest.mark.parametrize("length", [3, 10**9], ids=["short episodes", "one long episode"])
 def test_a_dead_policy_reaches_the_safe_stop(place, length):
     def drive():
@@ -177,3 +179,45 @@ def test_under_realtime_actions_keep_coming_through_an_update(place):
             site.trainer.asleep.wait(0.001)
         for _ in range(300):  # More than a local client's window, without realtime.
             episode.get_action(obs(0), timeout=PATIENCE)
+
+
+@pytest.fixture
+def lead(place, monkeypatch):
+    """How many steps a rig makes for a realtime server whose sampler has stopped. The bounds are lowered, for speed."""
+    window, unread = relay.LOCAL_WINDOW + 50, 40
+    monkeypatch.setattr(relay, "WINDOW", window)
+    monkeypatch.setattr(step_queue, "MAX_UNREAD_STEPS", unread)
+    return range(window + unread, window + 3 * unread) if place.mode == "local" else range(1)
+
+
+@everywhere(among=LINKS)
+def test_when_a_realtime_servers_sampler_stops_a_rig_waits_with_its_episode_open(place, lead):
+    def drive():
+        for t in range(lead.stop):
+            actions.append(episode.get_action(obs(t)))
+
+    actions = []
+    with place.open(realtime=True) as site, site.driver.episode("a") as episode:
+        with site.stalled():
+            assert site.trainer.asleep.wait(PATIENCE)
+            driving = Call(drive)
+            eventually(lambda: len(actions) >= lead.start)
+            assert still_blocked(driving) and len(actions) in lead
+            assert site.driver.episode_stats().open == 1
+        driving.result(PATIENCE)
+        episode.end(obs(0))
+        assert outcomes(site.env, 1) == {"a": "ended"}
+        eventually(lambda: len(site.trainer.rows) == lead.stop)
+
+
+@everywhere(among=LINKS)
+@pytest.mark.parametrize("options", [{}, {"timeout": 0.005, "fallback": FALLBACK}], ids=["no fallback", "fallback"])
+def test_with_action_timeout_it_reaches_the_safe_stop_instead(place, lead, options):
+    with place.open(realtime=True, server={"action_timeout": ACTION_TIMEOUT}) as site, site.stalled():
+        assert site.trainer.asleep.wait(PATIENCE)
+        with pytest.raises(ActionTimeoutError), site.driver.episode("a") as episode:
+            for _ in for_patience():
+                episode.get_action(obs(0), **options)
+        report = report_of(site.driver, "a")
+        assert isinstance(report.error, ActionTimeoutError)
+        assert report.steps - site.driver.episode_stats().late_actions <= lead.stop

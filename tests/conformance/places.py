@@ -92,7 +92,7 @@ class Refusal(NamedTuple):
     words: str  # Of the UnsupportedError that is raised instead.
 
 
-#: What a place cannot do, by its name. A link can do what the sampler on its server can. test_refusals.py checks it.
+#: What a place cannot do, by its name. A link can do what the sampler on its server can. test_places.py checks it.
 CANNOT = {
     "face": {
         SEVERAL_AGENTS: Refusal("a Gymnasium env has one agent", "Use one agent"),

@@ -1,5 +1,6 @@
 """In each place, a recording equals what the driver saw and did, to the bit."""
 
+import contextlib
 import copy
 from collections import defaultdict
 
@@ -7,20 +8,27 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import load_recording
+from safe_external_env import LinkError, load_recording
 
 from ..recording.support import bits, stacked
+from ..remote.proxy import Proxy
 from ..support import conformance
 from ..support.conformance import Actor
 from ..support.envs import eventually, obs
+from .driving import report_of, step
 from .places import (
+    CLIENT_LOCAL,
+    CLIENT_REMOTE,
     CONCURRENT_EPISODES,
     FALLBACKS,
+    LINK_TIMEOUT,
     LINKS,
     LOGGED_ACTIONS,
+    RUNNER,
     SEVERAL_AGENTS,
     SNAPSHOT,
     UNTRAINED_EPISODES,
+    Client,
     everywhere,
 )
 
@@ -120,6 +128,49 @@ def test_both_ends_of_a_link_record_the_same_steps_under_the_rig_s_name(place, t
     for name in ("observations", "actions", "rewards", "chosen_by", "weights_versions", "terminated"):
         assert bits(getattr(server, name)) == bits(getattr(rig, name)), name
     assert server.infos[:5] == rig.infos[:5] == [{"t": t} for t in range(5)]
+    assert list(rig.weights_versions) == [site.trainer.weights_version] * 5 + [None]
+
+
+@everywhere(among=[CLIENT_REMOTE, CLIENT_LOCAL])
+def test_a_rig_records_the_steps_that_its_link_lost(place, tmp_path):
+    with place.open(server={"record": tmp_path / "server"}) as site, contextlib.ExitStack() as link:
+        proxy = link.enter_context(Proxy(int(site.env.address.rpartition(":")[2])))
+        options = {"inference_mode": place.mode, "link_timeout": LINK_TIMEOUT, "record": tmp_path / "rig"}
+        with Client(proxy.address, **options) as client, client.episode("a") as episode:
+            actions = []
+            for t in range(8):
+                if t == 3:
+                    eventually(lambda: len(site.trainer.steps) == 3)
+                    proxy.silent = True
+                late = {"timeout": 0, "fallback": 3} if proxy.silent and place.mode == "remote" else {}
+                actions.append(episode.get_action(obs(t), **late))
+                episode.log_returns(t)
+            link.close()
+            assert isinstance(report_of(client, "a").error, LinkError)
+        assert client.episode_stats().lost_steps >= 5
+    (rig,), (server,) = load_recording(tmp_path / "rig"), load_recording(tmp_path / "server")
+    assert (rig.outcome, rig.missing_steps, len(server)) == ("aborted", 0, 3)
+    assert rig.observations.tolist() == [obs(t) for t in range(8)]
+    assert (rig.actions.tolist(), rig.rewards.tolist()) == (actions, list(range(8)))
+
+
+@everywhere(among=[RUNNER])
+def test_steps_that_the_backlog_dropped_are_recorded_each_with_its_weights_version(place, tmp_path):
+    with place.open(realtime=True, record=tmp_path, trainer={"train_batch_size": 40}) as site:
+        runner = site.trainer.worker
+        with site.stalled(), site.driver.episode() as episode:
+            while not site.trainer.asleep.wait(0.001):
+                episode.log_action(obs(0), 0)
+            for version in (3, 4):
+                runner.set_state({"rl_module": runner.module.get_state(), "weights_seq_no": version})
+                step(episode, 50)
+            episode.end(obs(50))
+            eventually(lambda: runner.get_metrics()["external_env"]["steps_dropped"].peek() > 0)
+    (recorded,) = load_recording(tmp_path)
+    logged = len(recorded) - 100
+    assert (len(recorded), recorded.missing_steps) == (site.driver.reports[0].steps, 0)
+    assert recorded.observations[logged:, 0].tolist() == [*range(50), *range(51)]
+    assert list(recorded.weights_versions) == [None] * logged + [3] * 50 + [4] * 50
 
 
 NESTED = spaces.Dict(

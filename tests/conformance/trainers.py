@@ -103,18 +103,22 @@ class Port(Trainer):
     """Stands behind a server as the runner does, with no Ray. With ``snapshot``, it has a policy for local clients."""
 
     sampler = "port"
+    weights_version = 7
 
     def __init__(self, env, snapshot=False):
         super().__init__(env)
         self.steps = []
         self._port, self._unfinished = port_of(env), {}
         wanted = snapshot and not self.multi
-        self.snapshot = linear_snapshot(env.observation_space, env.action_space) if wanted else None
+        self.snapshot = (
+            linear_snapshot(env.observation_space, env.action_space, self.weights_version) if wanted else None
+        )
 
     def diverge(self):
         super().diverge()
         if self.snapshot:
-            self.snapshot = linear_snapshot(self.env.observation_space, self.env.action_space, 1, scale=np.nan)
+            version = self.weights_version + 1
+            self.snapshot = linear_snapshot(self.env.observation_space, self.env.action_space, version, scale=np.nan)
             self._port.publish(self.snapshot, True)
 
     def _sample(self):
@@ -132,7 +136,7 @@ class Port(Trainer):
                 actions = step.actions or {a: self._actions.sample() for a, turn in step.turns.items() if not turn.done}
                 self._keep(step, actions)
                 if step.needs_answer:
-                    port.answer([step], [actions])
+                    port.answer([step], [actions], self.weights_version)
 
     def _keep(self, step, actions):
         self.steps.append(step)

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from safe_external_env import SafeExternalEnv
+from safe_external_env import SafeExternalEnv, load_recording
 from safe_external_env.rllib.versions import RAY
 
 from ...support import drivers
@@ -107,7 +107,7 @@ class Forgetful(SafeExternalEnv):
 
     def __init__(self, config):
         self.worker = config.worker_index
-        super().__init__(ACTIONS, OBSERVATIONS, max_concurrent=2, on_limit="evict")
+        super().__init__(ACTIONS, OBSERVATIONS, max_concurrent=2, on_limit="evict", record=config["folder"])
 
     def run(self):
         for _ in range(2):
@@ -117,10 +117,11 @@ class Forgetful(SafeExternalEnv):
                 episode.get_action(obs(self.worker))
 
 
-def test_the_metrics_of_two_runners_add_up_lead_to_the_leak_and_reach_tensorboard(tmp_path):
+def test_two_runners_share_a_recording_and_their_metrics_add_up_name_the_leak_and_reach_tensorboard(tmp_path):
     from ray.tune.logger import TBXLoggerCallback
 
-    with built(configure("runner", Forgetful, runners=2)) as algorithm:
+    folder, logs = tmp_path / "recording", tmp_path / "logs"
+    with built(configure("runner", Forgetful, runners=2, env_config={"folder": folder})) as algorithm:
         result = [algorithm.train() for _ in range(2)][-1]
         seen = algorithm.env_runner_group.foreach_env_runner(
             lambda runner: (runner.env.worker, runner.env.open_episodes()[0].started_at), local_env_runner=False
@@ -133,8 +134,15 @@ def test_the_metrics_of_two_runners_add_up_lead_to_the_leak_and_reach_tensorboar
     assert (health["leaked_at"], list(health["longest_idle_s"])) == ({site: 2}, [site])
     assert 0 < health["action_latency_p50_ms"] <= health["action_latency_p99_ms"] <= health["action_latency_max_ms"]
 
+    recorded = list(load_recording(folder))
+    assert sorted((episode.observations[0, 0], episode.outcome) for episode in recorded) == [
+        (worker, outcome) for worker in (1, 2) for outcome in ("aborted", "aborted", "evicted")
+    ]
+    assert not any(episode.missing_steps for episode in recorded)
+    assert sum(map(len, recorded)) >= steps_sampled(result)
+
     class Trial:
-        local_path = str(tmp_path)
+        local_path = str(logs)
         evaluated_params = None
 
         def init_local_path(self):
@@ -143,7 +151,7 @@ def test_the_metrics_of_two_runners_add_up_lead_to_the_leak_and_reach_tensorboar
     board, trial = TBXLoggerCallback(), Trial()
     board.log_trial_result(2, trial, result)
     board.log_trial_end(trial)
-    [events] = tmp_path.iterdir()
+    [events] = logs.iterdir()
     assert b"ray/tune/env_runners/external_env/action_latency_p99_ms" in events.read_bytes()
 
 

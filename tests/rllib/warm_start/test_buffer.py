@@ -71,6 +71,16 @@ def test_dqn_starts_to_learn_as_soon_as_recorded_and_sampled_steps_together_are_
     assert config.num_steps_sampled_before_learning_starts == 248
 
 
+@pytest.mark.slow
+def test_so_does_sac():
+    config = config_for(SACConfig, **QUICK).training(num_steps_sampled_before_learning_starts=248)
+    with built(config) as algorithm:
+        warm_start(algorithm, recorded(), imitate=False)
+        first, second = algorithm.train(), algorithm.train()
+    assert "learners" not in first
+    assert steps_sampled(second) == 8 and "qf_loss" in second["learners"]["default_policy"]
+
+
 class HalveInPlace(ConnectorV2):
     def __call__(self, *, batch, episodes, **kwargs):
         for episode in episodes:

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import RecordedEpisode, export_policy, load_policy, play, warm_start
+from safe_external_env import PolicyClient, PolicyServer, RecordedEpisode, export_policy, load_policy, play, warm_start
 from safe_external_env.recording import RecordedSteps
 
 from ...support.envs import MultiRig
 from ...support.policies import needs
+from ...support.runners import built_on
 from ...support.samplers import built, configure
 from .support import (
     FLOW,
@@ -226,6 +227,31 @@ def test_new_weights_and_statistics_reach_every_runner_of_an_algorithm_that_has_
         )
         assert count - 30 * (LENGTH + 1) == pytest.approx(steps * (LENGTH + 1) / LENGTH, abs=5)  # Not merged again.
         assert group.foreach_env_runner(flow_error, local_env_runner=False)[0] < 0.4
+
+
+@slow
+@needs("onnxruntime", "onnxscript")
+def test_new_weights_reach_the_snapshot_that_a_local_client_decides_from(monkeypatch):
+    class OnlyLocal(PolicyServer):
+        def get_action(self, *args, **kwargs):
+            raise AssertionError("the client has no snapshot")
+
+    def worst_error():
+        client.update_policy_weights()
+        with client.episode(explore=False) as episode:
+            levels = np.float32([[-0.8], [0], [0.5]])
+            flows = [episode.get_action(level) for level in levels]
+            episode.end(levels[0])
+        return np.abs(flows - flow_for(levels)).max()
+
+    monkeypatch.setenv("SAFE_EXTERNAL_ENV_SNAPSHOTS", "1")
+    server = OnlyLocal(FLOW, LEVEL, port=0, realtime=True)
+    with built_on(server, config_for()) as algorithm:
+        algorithm.env_runner.sample(num_timesteps=0)
+        with PolicyClient(server.address, "local", link_timeout=120) as client:
+            assert worst_error() > 1
+            warm_start(algorithm, recorded())
+            assert worst_error() < 0.3
 
 
 @slow

@@ -64,6 +64,11 @@ class Trainee:
 
         self.modules = self.config.get_multi_rl_module_spec(spaces=algorithm.spaces, inference_only=False).build()
         for module in self.modules.values():
+            if self.name == "SAC" and module.model_config.get("use_lstm") and not module.is_stateful():
+                raise UnsupportedError(
+                    "RLlib's SAC keeps no recurrent state, so neither warm_start nor train() can use its LSTM. Drop "
+                    "use_lstm, or use PPO, APPO, IMPALA or DQN."
+                )
             if isinstance(module, TargetNetworkAPI):
                 module.make_target_networks()
         self.modules.set_state(algorithm.learner_group.get_weights())

@@ -76,6 +76,11 @@ def test_an_algorithm_that_is_not_served_is_refused():
         pytest.raises(UnsupportedError, warm_start, algorithm, recorded()).match("new API stack")
 
 
+def test_sac_with_an_lstm_is_refused():
+    with built(config_for(SACConfig, model={"use_lstm": True, "lstm_cell_size": 8})) as algorithm:
+        pytest.raises(UnsupportedError, warm_start, algorithm, recorded()).match("Drop use_lstm")
+
+
 def test_a_call_that_could_teach_nothing_is_refused_and_an_action_connector_is_warned_of(caplog):
     with built(config_for().env_runners(module_to_env_connector=lambda *_: Limiter())) as algorithm:
         pytest.raises(ValueError, warm_start, algorithm, recorded(), imitate=False).match("Leave imitate=True")

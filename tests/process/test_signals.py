@@ -7,6 +7,7 @@ from signal import SIGHUP, SIGTERM
 
 import pytest
 
+from ..remote.ends import Server, answering
 from .program import ROOT
 
 START = """
@@ -61,13 +62,15 @@ def signalled(name):
 @linux_only
 @pytest.mark.parametrize("number", [SIGTERM, SIGHUP], ids=lambda number: number.name)
 def test_a_policy_that_is_stuck_in_c_does_not_keep_a_signal_from_the_hook(number):
-    with started("play(rig(endless), stick_in_c)") as process:
+    with started("import logging; logging.basicConfig(level='INFO'); play(rig(endless), stick_in_c)") as process:
         assert process.stdout.readline() == "ready\n"
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(0.1)  # From the print to the lock.
         process.send_signal(number)
         assert process.wait(30) == -number
         assert process.stdout.read().splitlines() == [signalled(number.name)]
+        [line] = [line for line in process.stderr if "was aborted" in line]
+        assert line.startswith("INFO:") and f"The process got {number.name}." in line
 
 
 LATE_HANDLER = """
@@ -319,3 +322,31 @@ def test_close_all_clears_up_after_a_cell_that_ran_twice():
     assert lines == ["True", *["hook"] * 4, "True True", "again", *["hook"] * 2]
     before, _, after = log.partition("no warning so far")
     assert (before.count("A second Arm"), after.count("A second Arm with realtime=True")) == (0, 1)
+
+
+BOTH_ENDS = """
+from safe_external_env import EnvClosedError, PolicyClient, PolicyServer
+from tests.support.envs import ACTIONS, OBSERVATIONS
+
+def serve(port):
+    server = PolicyServer(ACTIONS, OBSERVATIONS, port=port)
+    server.start()
+    return server.address
+
+address = serve(0)
+client = PolicyClient({other!r}, "remote", link_timeout=60, on_episode_closed=lambda report: say("hook", report.error))
+client.start_episode()
+close_all()
+say("closed")
+say(serve(int(address.rpartition(":")[2])) == address)
+try:
+    client.start_episode()
+except EnvClosedError:
+    say("the client stays closed")
+"""
+
+
+def test_close_all_closes_a_client_and_frees_a_servers_port():
+    with answering(Server()) as other:  # Out of close_all's reach, so that no lost link runs the client's hook.
+        lines, _ = run(BOTH_ENDS.format(other=other.address))
+    assert lines == ["hook None", "closed", "True", "the client stays closed"]

@@ -2,6 +2,7 @@ import asyncio
 import collections
 import contextlib
 import http.client
+import json
 import logging
 import pickle
 import socket
@@ -17,8 +18,10 @@ from safe_external_env.remote.connection import MESSAGES_PER_TURN
 from safe_external_env.remote.server import listener as bounds
 from safe_external_env.remote.server.access import Access
 from safe_external_env.remote.server.listener import SocketListener
+from safe_external_env.remote.server.requests import Requests
 
 from ...support.envs import ACTIONS, OBSERVATIONS, eventually
+from ..ends import Server, answering
 from ..raw import PATIENCE, connected, greeted
 
 TOKEN = "correct horse"
@@ -217,6 +220,24 @@ def test_a_flood_of_messages_is_spread_over_turns_of_the_loop(frames):
         assert raw.ask("after them") == {"type": "after them"}
     assert sum(listener.beats_by_turn.values()) == 3000
     assert max(listener.beats_by_turn.values()) <= MESSAGES_PER_TURN
+
+
+def test_so_is_a_flood_of_starts_in_one_frame(monkeypatch):
+    start, this_turn, counts = Requests.start, [], []
+
+    def counted(*args, **kwargs):
+        if not this_turn:
+            asyncio.get_running_loop().call_soon(this_turn.clear)
+        this_turn.append(None)
+        counts.append(len(this_turn))
+        return start(*args, **kwargs)
+
+    monkeypatch.setattr(Requests, "start", counted)
+    names = [str(number) for number in range(300)]
+    with answering(Server()) as server, greeted(server.address) as raw:
+        raw.socket.send(json.dumps([{"type": "start", "episode": name} for name in names]))
+        assert [raw.read() for _ in names] == [{"type": "ok", "episode": name} for name in names]
+    assert max(counts) <= MESSAGES_PER_TURN < len(counts)
 
 
 def test_a_port_that_is_taken_names_the_remedy():

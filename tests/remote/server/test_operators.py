@@ -225,6 +225,29 @@ def test_a_pause_of_all_lets_open_episodes_finish_and_holds_later_clients():
             assert late.read() == {"type": "ok", "episode": "b"}
 
 
+def test_a_subclass_that_has_its_own_pause_and_resume_is_still_paused_by_an_operator():
+    own = {"pause": 0.5, "paused": "its own", "resume": "from.ckpt", "record": [], "name": "game"}
+
+    class Game(Server):
+        def __init__(self):
+            super().__init__()
+            for name, value in own.items():
+                setattr(self, name, value)
+
+    with (
+        answering(Game()) as server,
+        greeted(server.address, operator=True) as operator,
+        greeted(server.address) as raw,
+    ):
+        assert raw.ask("start", "a", timeout=0)["type"] == "ok"
+        assert operator.ask("pause", abort=True) == {"type": "ok", "paused": True, "open_episodes": 0}
+        assert raw.read()["outcome"] == "aborted"
+        assert "paused" in raw.ask("start", "b", timeout=0)["message"]
+        assert operator.ask("resume")["paused"] is False
+        assert raw.ask("start", "c", timeout=0)["type"] == "ok"
+    assert {name: getattr(server, name) for name in own} == own
+
+
 def test_a_mistyped_name_does_not_pass_for_a_pause(caplog):
     with operated() as (server, operator), greeted(server.address, name="left"):
         reply = operator.ask("pause", rig="lefft")

@@ -63,24 +63,24 @@ def _serve(options: argparse.Namespace) -> int:
 
 def _make_server(options: argparse.Namespace, policy: Any) -> PolicyServer:
     from ..remote.server import MultiAgentPolicyServer, PolicyServer
+    from ..remote.server.access import Access
 
-    token = tokens.read(tokens.CLIENT)
-    server_class = MultiAgentPolicyServer if options.multi_agent else PolicyServer
-    try:
-        return server_class(
-            policy.action_space,
-            policy.observation_space,
-            host=options.host,
-            port=options.port,
-            token=token,
-            operator_token=tokens.read(tokens.OPERATOR),
-            record=options.record,
-            realtime=True,  # There is no learner to wait for, so it suits a rig that insists on this.
-        )
+    token, operator_token = tokens.read(tokens.CLIENT), tokens.read(tokens.OPERATOR)
+    try:  # The server checks this too, but its error could not be told from those about other arguments.
+        Access(token, operator_token).check_host(options.host)
     except ValueError as error:
-        if "token" not in str(error):
-            raise
         raise ValueError(f"{error} This command reads them from {tokens.CLIENT} and {tokens.OPERATOR}.") from None
+    server_class = MultiAgentPolicyServer if options.multi_agent else PolicyServer
+    return server_class(
+        policy.action_space,
+        policy.observation_space,
+        host=options.host,
+        port=options.port,
+        token=token,
+        operator_token=operator_token,
+        record=options.record,
+        realtime=True,  # There is no learner to wait for, so it suits a rig that insists on this.
+    )
 
 
 class _PolicyFile:

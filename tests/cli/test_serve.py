@@ -125,3 +125,4 @@ def test_bad_input_gets_one_line_and_a_status_of_two(monkeypatch, arguments, say
     monkeypatch.delenv(tokens.CLIENT, raising=False)
     status, out, err = run("serve", *arguments)
     assert (status, out, err.count("\n")) == (2, "", 1) and says in err
+    assert (tokens.CLIENT in err) == (says == tokens.CLIENT)

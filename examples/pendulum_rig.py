@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 from loop_rate_limiters import RateLimiter
 from pendulum_simulation import Device, SensorError  # REPLACE these with your hardware's.
 
-from safe_external_env import EpisodeClosedError, SafeExternalEnv
+from safe_external_env import ActionTimeoutError, EpisodeClosedError, SafeExternalEnv
 
 ACTIONS = Box(-1, 1, (1,), np.float32)  # The motor command.
 OBSERVATIONS = Box(-20, 20, (3,), np.float32)  # Angle, target angle, angular velocity.
@@ -28,8 +28,8 @@ class Pendulum(SafeExternalEnv):
     device = None
 
     def __init__(self, config=None):
-        # A driver that is silent for 0.3 s is taken for frozen, and the motor is stopped.
-        super().__init__(ACTIONS, OBSERVATIONS, max_concurrent=1, idle_timeout=0.3, realtime=True)
+        # The motor is stopped if the driver is silent for 0.3 s, or the policy for 2 s.
+        super().__init__(ACTIONS, OBSERVATIONS, max_concurrent=1, idle_timeout=0.3, action_timeout=2, realtime=True)
 
     def run(self):
         self.device = self.device_class()  # Not in __init__: RLlib may build copies of an env that it never runs.
@@ -37,7 +37,7 @@ class Pendulum(SafeExternalEnv):
             try:
                 with self.episode() as episode:
                     self.balance(episode)
-            except (SensorError, EpisodeClosedError):
+            except (SensorError, EpisodeClosedError, ActionTimeoutError):
                 pass  # The episode is aborted or reaped, or the link broke, and the motor is off. Start over.
 
     def balance(self, episode):

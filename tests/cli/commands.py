@@ -51,4 +51,9 @@ def child(code, *arguments, **variables):
 
 
 def command(*arguments, **variables):
-    return child("import runpy; runpy.run_module('safe_external_env', run_name='__main__')", *arguments, **variables)
+    code = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits it as ignored.
+runpy.run_module("safe_external_env", run_name="__main__")
+"""
+    return child(code, *arguments, **variables)

@@ -202,6 +202,9 @@ class Site:
         RLlib holds back a fragment that is not full, for each of the ``width`` episodes that were open together. So
         this first plays as many episodes of filler, until enough of their rows have come.
         """
+        if self.trainer.sampler in samplers.BASE_ENVS:
+            # An episode that begins before the last one's end is read gets a second fragment, which needs filling too.
+            width = max(width, 2)
         rows, wanted = self.trainer.rows, 3 * width * max(self.trainer.fragment, 3)
         filler, reward = ({0: FILLER}, {0: 0}) if self.multi else (FILLER, 0)
         for _ in range(1000):

@@ -205,6 +205,8 @@ class Site:
         if self.trainer.sampler in samplers.BASE_ENVS:
             # An episode that begins before the last one's end is read gets a second fragment, which needs filling too.
             width = max(width, 2)
+        # A server takes its episodes in turns, so filler could overtake the steps that a local client has sent ahead.
+        eventually(lambda: self.env.episode_stats().open <= self.driver.episode_stats().open, PATIENCE)
         rows, wanted = self.trainer.rows, 3 * width * max(self.trainer.fragment, 3)
         filler, reward = ({0: FILLER}, {0: 0}) if self.multi else (FILLER, 0)
         for _ in range(1000):

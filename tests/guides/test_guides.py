@@ -39,7 +39,7 @@ def test_swap(reader):
     client = reader.start("python client.py")
     means = returns(reader.run("python server.py"))
     assert len(means) == 2 and min(means) > 8
-    assert re.search(r"Link\w*Error", client.finish(code=1).splitlines()[-1])
+    assert re.search(r"Link\w*Error: .*dismissed its clients", client.finish(code=1))
     assert reader.commands_left() == set()
 
 

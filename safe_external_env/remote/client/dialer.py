@@ -198,7 +198,7 @@ class ClientConnection(BaseConnection):
     def _take_refusal(self, message: Message) -> None:
         name, text = self._dialer.name, printable(str(message.get("message")))
         if message.get("dismissed"):
-            self.refusal = DismissedError(f"The server at {name} has dismissed its clients: {text}")
+            self.refusal = DismissedError(f"The server at {name} has finished, and has dismissed its clients.")
             self.close("the server closed")
             return
         if not message.get("temporary"):

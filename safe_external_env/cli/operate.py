@@ -83,11 +83,13 @@ def _status(options: argparse.Namespace) -> int:
 def _describe_server(status: dict[str, Any]) -> str:
     counts, rigs = status["counts"], status["rigs"]
     state = "Training" if status["trains"] else "Serving"
-    paused = ", PAUSED" if status["paused"] else ""
+    weights = f"weights' version {_or_dash(status['weights_version'])}"
+    if status["weights_age"] is not None:
+        weights += f", from {_duration(status['weights_age'])} ago"
     limit = "" if status["max_concurrent"] is None else f" of {status['max_concurrent']}"
     closed = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("ended", "aborted", "reaped", "evicted"))
     lines = [
-        f"{state}{paused}; up {_duration(status['uptime'])}; weights' version {_or_dash(status['weights_version'])}",
+        f"{state}{_pause_note(status)}; up {_duration(status['uptime'])}; {weights}",
         f"Episodes: {counts['open']}{limit} open, {counts['waiting']} waiting, {closed}, {counts['rejected']} rejected",
         f"Steps: {counts['late_actions']} late, {counts['lost_steps']} lost, {counts['unrecorded_steps']} unrecorded",
     ]
@@ -96,6 +98,14 @@ def _describe_server(status: dict[str, Any]) -> str:
     if notes:
         parts.append("\n".join(notes))
     return "\n\n".join(parts)
+
+
+def _pause_note(status: dict[str, Any]) -> str:
+    """A rig that was resumed by name moves, though the server is paused."""
+    if not status["paused"]:
+        return ""
+    resumed = [rig["name"] for rig in status["rigs"] if not rig["paused"]]
+    return f", paused EXCEPT FOR {', '.join(resumed)}" if resumed else ", PAUSED"
 
 
 def _row(rig: dict[str, Any]) -> list[object]:
@@ -119,6 +129,8 @@ def _row(rig: dict[str, Any]) -> list[object]:
 def _notes(rig: dict[str, Any]) -> list[str]:
     """Reasons are too long for a column."""
     notes, gone, abort = [], rig["gone"], rig["last_abort"]
+    if rig["clients"] > 1:
+        notes.append(f"{rig['name']}: {rig['clients']} clients are connected under this name")
     if gone:
         notes.append(f"{rig['name']}: gone for {_duration(gone['ago'])}: {gone['reason']}")
     if abort:

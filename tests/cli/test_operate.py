@@ -10,7 +10,9 @@ import pytest
 
 from safe_external_env import EpisodeClosedError, PolicyClient, TooManyEpisodesError
 from safe_external_env.cli import tokens
+from safe_external_env.parts import port_of
 
+from ..conformance.linear_policy import linear_snapshot
 from ..remote.ends import Server, answering
 from ..support import samplers
 from ..support.envs import eventually, obs
@@ -37,6 +39,28 @@ def test_status_shows_each_rig_with_its_last_abort():
     assert (status, row[1], row[3:5]) == (0, "connected", ["remote", "1"])
     assert out.startswith("Training;") and "1 of 5 open" in out and "1 aborted" in out
     assert "left: last aborted at " in out and "the cable is pulled" in out
+
+
+def test_status_warns_of_a_rig_that_moves_during_a_pause_and_of_a_shared_name():
+    with answering(Server()) as server, contextlib.ExitStack() as stack:
+        for name in ("left", "left", "right"):
+            stack.enter_context(PolicyClient(server.address, "remote", name=name)).start_episode()
+        run("pause", server.address)
+        assert run("status", server.address).out.startswith("Training, PAUSED;")
+        run("resume", server.address, "left")
+        out = run("status", server.address).out
+    assert out.startswith("Training, paused EXCEPT FOR left;")
+    assert "left: 2 clients are connected" in out and "right:" not in out
+
+
+def test_status_shows_how_old_the_weights_are(monkeypatch):
+    with answering(Server()) as server:
+        port = port_of(server)
+        port.publish(linear_snapshot(server.observation_space, server.action_space, 21), True)
+        eventually(lambda: status_of(server.address)["weights_version"] == 21)
+        later = port.clock.now() + 180
+        monkeypatch.setattr(port.clock, "now", lambda: later)
+        assert "weights' version 21, from 3 min ago" in run("status", server.address).out
 
 
 def test_pausing_one_rig_with_abort_runs_its_hook_and_leaves_the_other_moving():

@@ -81,6 +81,7 @@ class Rig:
             "name": self.name,
             "address": self.addresses[-1] if self.addresses else self._last_address,
             "connected": bool(self.addresses),
+            "clients": len(self.addresses),
             "gone": gone,
             "paused": paused,
             "mode": self.mode,

@@ -159,6 +159,7 @@ class Sessions(Listener):
         published = self._shared.snapshots.version
         return {
             "weights_version": self._shared.weights_version if published is None else published,
+            "weights_age": self._shared.snapshots.age,
             "max_concurrent": self._shared.driver_port.max_concurrent,
             "uptime": self._port.clock.now() - self._began,
         }

@@ -37,6 +37,7 @@ class SnapshotSender:
         self._loop = asyncio.get_running_loop()
         self._current: Snapshot | None = None
         self._latest: Snapshot | None = None  # Decisions may still come after the sampler has withdrawn it.
+        self._current_since = 0.0
         self._encoded: bytes | None = None
         self._have_current: set[BaseConnection] = set()
         self._waiting: set[BaseConnection] = set()
@@ -45,6 +46,11 @@ class SnapshotSender:
     @property
     def version(self) -> int | None:
         return None if self._current is None else self._current.version
+
+    @property
+    def age(self) -> float | None:
+        """Seconds since the current snapshot came. It keeps growing if the trainer has hung."""
+        return None if self._current is None else self._port.clock.now() - self._current_since
 
     def send(self, client: BaseConnection, only_if_new: bool) -> None:
         if only_if_new and client in self._have_current:
@@ -86,6 +92,7 @@ class SnapshotSender:
         if snapshot is self._current:
             return
         self._current, self._encoded = snapshot, None
+        self._current_since = self._port.clock.now()
         if snapshot is not None:
             self._latest = snapshot
         self._have_current.clear()

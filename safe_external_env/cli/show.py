@@ -27,6 +27,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--at", metavar="TIME", help="the episode at this time: local 03:12, or 2026-03-01T03:12:30Z")
     parser.add_argument("--episode", metavar="ID", help="the episode with this id, or with this as a part of its id")
     parser.add_argument("--rig", metavar="NAME", help="only this rig's episodes")
+    parser.add_argument("--failed", action="store_true", help="list only the episodes that did not end")
     parser.add_argument("--steps", metavar="N", type=int, default=20, help="how many of its last steps to print")
     parser.add_argument("--plot", metavar="FILE", help="draw the episode in this .png, .svg or .pdf")
     parser.set_defaults(run=show)
@@ -52,7 +53,8 @@ def show(options: argparse.Namespace) -> int:
     elif options.episode is not None:
         _show_episode(show_choice.by_id(index, options.episode, options.rig), options)
     elif index.series:
-        print(_listing(show_choice.of_rig(index.entries(), options.rig)))
+        entries = show_choice.of_rig(index.entries(), options.rig)
+        print(_listing(entry for entry in entries if not options.failed or entry.outcome != Outcome.ENDED))
     else:
         print(f"There are no episodes in {plain(options.folder)}. Folders within it are not searched.")
     return 0

@@ -37,7 +37,8 @@ def draw(episode: RecordedEpisode, headline: list[str], path: str) -> None:
         late = [steps.times[steps.chosen_by == "fallback"] for steps in steps_by_agent(episode).values()]
         for axes, (name, lines) in zip(all_axes, panels.items()):
             _draw_panel(axes, name, lines, np.concatenate([[], *late]))
-        all_axes[-1].set_xlabel("seconds since the episode began")
+            axes.axvline(episode.duration, color="black", linestyle=":", linewidth=1)  # A freeze shows as a gap.
+        all_axes[-1].set_xlabel("seconds since the episode began, which is over at the dotted line")
         figure.savefig(path, dpi=120)
 
 

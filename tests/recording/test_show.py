@@ -91,6 +91,7 @@ def test_it_lists_the_episodes(add, show):
         ["2026-03-01", "03:12:20", "late", "left", "aborted", "4", "3", "1", "by", "OSError:", "jammed"],
     ]
     assert "early" not in show("--rig", "left")
+    assert [line.split()[2] for line in show("--failed").splitlines()[1:]] == ["late"]
 
 
 def test_it_prints_an_episode_s_last_steps(add, show):

@@ -88,15 +88,15 @@ def test_own_computer_and_then_overnight(reader):
     night.wait_for(r"(?s)Saved .*Saved ")
     night.send(signal.SIGKILL)
 
-    save = {"20270114-020500": first_save}
-    night = reader.start("python night.py saves/20270114-020500", save)
-    night.wait_for(f"(?s)Resumed from {first_save} at iteration 1\n.*Saved ")
+    save = {"20270114-020500-return480": first_save}
+    night = reader.start("python night.py saves/20270114-020500-return480", save)
+    night.wait_for(f"(?s)Resumed from {first_save} at iteration 1\n.*Saved \\S+-rollback\n.*Saved ")
     night.send(signal.SIGKILL)
     rig.send(signal.SIGTERM)
     rig.finish(code=-signal.SIGTERM)
 
     aborted = next(episode for episode in load_recording(reader.folder / "runs") if episode.outcome == "aborted")
-    assert re.search("left +aborted", reader.run("safe-external-env show runs"))
+    assert re.search("left +aborted", reader.run("safe-external-env show runs --failed"))
     reader.run("safe-external-env show runs --at 03:12 --plot crash.png", {"03:12": aborted.began.isoformat()})
     assert (reader.folder / "crash.png").read_bytes().startswith(b"\x89PNG")
     assert aborted.reason in reader.run("python aborts.py")

@@ -20,10 +20,9 @@ class Watch:
             os._exit(0)
 
 sys.meta_path.insert(0, Watch())
-import safe_external_env
 """
-LOAD = "safe_external_env.load_policy(sys.argv[1])"
-EXPORT = "safe_external_env.export_policy('a checkpoint', 'policy.onnx')"
+LOAD = "sys.modules['ray'] = None; import safe_external_env; safe_external_env.load_policy(sys.argv[1])"
+EXPORT = "import safe_external_env; safe_external_env.export_policy('a checkpoint', 'policy.onnx')"
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from ray.rllib.connectors.learner import (
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
 from ..export.connectors import statistics
 from .selection import Trajectory
@@ -73,6 +74,8 @@ def as_sampled(trajectory: Trajectory, trainee: Trainee) -> Any:
             infos[t + 1],
             terminated=is_last and trajectory.terminated,
             truncated=is_last and not trajectory.terminated,
+            # Sampled steps have this column. RLlib fails on a batch of sequences in which only some have it.
+            extra_model_outputs={WEIGHTS_SEQ_NO: 0},
         )
         run_connectors()
     return episode

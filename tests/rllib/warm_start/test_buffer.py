@@ -64,6 +64,10 @@ def test_dqn_starts_to_learn_as_soon_as_recorded_and_sampled_steps_together_are_
         assert warm_start(algorithm, recorded(gear_for, rewards=np.full(8, 100))).fits == {}
         assert {row.action for row in rows(list(algorithm.local_replay_buffer.episodes))} == {0, 1, 2}
         first, second = algorithm.train(), algorithm.train()
+        columns = [
+            set(episode.extra_model_outputs) - {"state_out"} for episode in algorithm.local_replay_buffer.episodes
+        ]
+    assert columns[0] == columns[-1], "a batch of recorded and sampled sequences would have a short column"
     assert "learners" not in first
     assert second["env_runners"].get("episode_return_max", 8) == 8, "a demonstration was taken for the policy's"
     assert steps_sampled(second) == 8

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Discrete
 
 from .conformance.linear_policy import linear_snapshot
 from .support.policies import needs
-from .support.samplers import needs_runner
+from .support.samplers import needs_ray, needs_runner
 from .support.terminal import Terminal
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -30,6 +30,7 @@ def run(name, *arguments, succeeds=True):
 
 @pytest.mark.slow
 @pytest.mark.every_version
+@needs_ray
 def test_after_the_swap_the_driver_trains():
     assert "Iteration 3: mean return -" in run("before_and_after.py")
 

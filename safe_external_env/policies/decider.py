@@ -94,16 +94,12 @@ class SnapshotDecider:
         self._steps_since_swap += len(steps)
 
         choices: list[tuple[ByAgent, ByAgent]] = []
-        for row, step in enumerate(steps):
-            decision = SnapshotDecision(
-                [leaf[row] for leaf in actions],
-                seen[row] if preprocessor.stages else (),
-                [output[row] for output in outputs],
-                snapshot.version,
-            )
+        rows = zip(steps, seen, zip(*outputs), zip(*actions), for_env)
+        for step, observation, output, action, action_for_env in rows:
+            decision = SnapshotDecision(action, observation if preprocessor.stages else (), output, snapshot.version)
             if snapshot.recurrent:
-                step.episode.memory = decision.outputs[-len(snapshot.state) :]
-            choices.append(({SOLO: for_env[row]}, {SOLO: decision}))
+                step.episode.memory = output[-len(snapshot.state) :]
+            choices.append(({SOLO: action_for_env}, {SOLO: decision}))
         return choices
 
     def _choose(self, snapshot: Snapshot, steps: Sequence[Step], outputs: list[Any]) -> list[Any]:

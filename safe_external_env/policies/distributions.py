@@ -135,7 +135,7 @@ def epsilon_greedy(q_values: Any, epsilon: float, random: np.random.Generator) -
 
 
 def refuse_nan(output: Any) -> None:
-    if np.isnan(output).any():
+    if np.count_nonzero(np.isnan(output)):  # For a few numbers, any() takes three times as long.
         raise ValueError("The module's output holds NaN, so it has no action. Training has diverged.")
 
 

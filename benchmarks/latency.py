@@ -132,10 +132,12 @@ def with_connect(rig, options):
             super().__init__(ACTIONS, OBSERVATIONS, port=port, realtime=True)
 
     def close_when_the_rig_is_done():
-        results.poll(None)
-        algorithm.env_runner.env.close()
+        try:
+            measured.extend(results.recv())  # Before the rig's process is killed, which would cut a long message short.
+        finally:
+            algorithm.env_runner.env.close()
 
-    algorithm, updates = ppo(Server, 0, options).build_algo(), 0
+    algorithm, updates, measured = ppo(Server, 0, options).build_algo(), 0, []
     results, sender = PROCESSES.Pipe(duplex=False)
     try:
         with in_a_process(connected_rig, rig, port, sender), contextlib.suppress(DriverStoppedError, EnvClosedError):
@@ -146,7 +148,7 @@ def with_connect(rig, options):
                 updates += 1
     finally:
         algorithm.stop()
-    return (*results.recv(), updates)
+    return (*measured, updates)
 
 
 def in_a_runner(rig, options):

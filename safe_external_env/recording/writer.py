@@ -11,6 +11,7 @@ import uuid
 from collections import deque
 from functools import partial
 from pathlib import Path
+from typing import Callable
 
 from ..core.clock import Clock, Signal, wait_for_event
 from ..core.threads import start_thread
@@ -33,13 +34,20 @@ _RETRY_EVERY = 1.0  # Seconds between tries at what has failed: starting the thr
 
 
 class _Pauses:
-    """Hands the GIL to the driver every fraction of a millisecond. Python itself would take 5 ms to."""
+    """Hands the GIL to the driver every fraction of a millisecond. Python itself would take 5 ms to.
 
-    WORK, REST = 0.0002, 0.00002
+    Args:
+        progress: Gives a number that changes whenever the driver makes a call.
+    """
+
+    WORK, REST = 0.0002, 0.00005
+    # A step passes between the driver's thread and the sampler's. To work in each gap would delay it several times.
+    REST_FOR_A_STEP = 0.0004
     # A driver that never rests keeps the GIL for 5 ms after each pause, and the writer would never catch up.
     GIVE_UP_AFTER = 0.1
 
-    def __init__(self) -> None:
+    def __init__(self, progress: Callable[[], int]) -> None:
+        self._progress = progress
         self.restart()
 
     def restart(self) -> None:
@@ -48,7 +56,10 @@ class _Pauses:
 
     def pause_if_due(self) -> None:
         if self._next < time.perf_counter() < self._last:
+            before = self._progress()
             time.sleep(self.REST)
+            if self._progress() != before:
+                time.sleep(self.REST_FOR_A_STEP)
             self._next = time.perf_counter() + self.WORK
 
 
@@ -76,7 +87,7 @@ class BackgroundWriter:
 
         # Only for the thread.
         self._batch = Batch(layout, self.lose)
-        self._pauses = _Pauses()
+        self._pauses = _Pauses(lambda: self._bytes_put)
         self._id = uuid.uuid4().hex[:12]
         self._files_begun = 0
         self._file: OutputFile | None = None

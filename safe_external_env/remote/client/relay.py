@@ -33,7 +33,9 @@ FINAL_WINDOW = 16_384
 WINDOW_BYTES = 32 * 2**20
 
 # Steps that are decided here wake the loop only in batches. A smaller batch is sent after so many seconds.
-_LONGEST_BATCHING = 0.02
+# The time adapts to the driver's pace: encoding holds the GIL, and at 1 kHz twenty steps would take a whole tick.
+_SHORTEST_BATCHING, _LONGEST_BATCHING = 0.002, 0.02
+_STEPS_IN_SMALL_BATCH = 2
 _LONGEST_ROUND_TRIP = 2.0  # That a start waits for, past its timeout.
 
 
@@ -74,6 +76,8 @@ class Relay:
         self._local_window = LOCAL_WINDOW
         self._window_is_full = False
         self._batch_timer: asyncio.TimerHandle | None = None
+        self._batching = _LONGEST_BATCHING
+        self._steps_at_last_batch = 0
         self._wake = LoopWaker(loop, self.forward).wake
         self.events = EnvEvents(self._wake)
         self._capabilities = Capabilities("The link", overlapping=True, episodes=episodes, admit=self._admit)
@@ -134,7 +138,7 @@ class Relay:
         if self.local is not None and self.local.active:
             self.local.allow(0 if self._backlog else max(self._local_window - self._in_flight.requests, 0))
             if self.local.has_episodes and self._batch_timer is None:
-                self._batch_timer = self._loop.call_later(_LONGEST_BATCHING, self._send_small_batch)
+                self._batch_timer = self._loop.call_later(self._batching, self._send_small_batch)
         if self.stopped.done():
             self._see_if_drained()
         elif takes:
@@ -209,6 +213,9 @@ class Relay:
 
     def _send_small_batch(self) -> None:
         self._batch_timer = None
+        steps, self._steps_at_last_batch = self.steps - self._steps_at_last_batch, self.steps
+        factor = 0.8 if steps > _STEPS_IN_SMALL_BATCH else 1.25
+        self._batching = min(max(factor * self._batching, _SHORTEST_BATCHING), _LONGEST_BATCHING)
         self.forward()
 
     def _see_if_drained(self) -> None:

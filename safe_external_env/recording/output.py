@@ -93,6 +93,7 @@ class OutputFile:
             if messages:
                 self._mcap.flush()  # type: ignore[no-untyped-call]
                 self._chunks += 1
+                pause()
         self._episodes += len(ends)
         self._append()
 

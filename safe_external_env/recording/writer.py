@@ -248,6 +248,7 @@ class BackgroundWriter:
                 self.lose(part, f"a write failed ({error})")
             batch.clear(written=False)
         else:
+            self._pauses.pause_if_due()  # Freeing a batch takes a while too.
             batch.clear(written=True)
         if self._file is not None and self._file.full:
             self._file.finish()

@@ -196,15 +196,16 @@ class Site:
         finally:
             self.trainer.awake.set()
 
-    def rows(self, width=1):
+    def rows(self, width=1, limit=float("inf")):
         """All that the trainer has got, in the default spaces.
 
         RLlib holds back a fragment that is not full, for each of the ``width`` episodes that were open together. So
-        this first plays as many episodes of filler, until enough of their rows have come.
+        this first plays as many episodes of filler, until enough of their rows have come. Give the env's ``limit`` if
+        it is one, or the filler would pass it.
         """
         if self.trainer.sampler in samplers.BASE_ENVS:
             # An episode that begins before the last one's end is read gets a second fragment, which needs filling too.
-            width = max(width, 2)
+            width = min(max(width, 2), limit)
         # A server takes its episodes in turns, so filler could overtake the steps that a local client has sent ahead.
         eventually(lambda: self.env.episode_stats().open <= self.driver.episode_stats().open, PATIENCE)
         rows, wanted = self.trainer.rows, 3 * width * max(self.trainer.fragment, 3)

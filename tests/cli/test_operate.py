@@ -16,6 +16,7 @@ from ..conformance.linear_policy import linear_snapshot
 from ..remote.ends import Server, answering
 from ..support import samplers
 from ..support.envs import eventually, obs
+from ..support.policies import needs
 from .commands import child, command, run, status_of
 
 NASTY = "left\x1b[2J\nforged\x9b"
@@ -53,6 +54,7 @@ def test_status_warns_of_a_rig_that_moves_during_a_pause_and_of_a_shared_name():
     assert "left: 2 clients are connected" in out and "right:" not in out
 
 
+@needs("onnxruntime")
 def test_status_shows_how_old_the_weights_are(monkeypatch):
     with answering(Server()) as server:
         port = port_of(server)

@@ -39,12 +39,14 @@ def pair(update_interval=10.0, **options):
 
 
 def version_in_use(server, client):
-    before = len(server.steps)
+    def own_steps():  # Those of an earlier episode may still be arriving.
+        return [step for step in server.steps if episode.id in step.episode.episode_id]
+
     with client.episode() as episode:
         episode.get_action(READING)
         episode.end(None)
-    eventually(lambda: len(server.steps) == before + 2)
-    decisions = server.steps[before].decisions
+    eventually(lambda: len(own_steps()) == 2)
+    decisions = own_steps()[0].decisions
     return decisions and decisions[SOLO].version
 
 

@@ -39,7 +39,8 @@ def test_swap(reader):
     client = reader.start("python client.py")
     means = returns(reader.run("python server.py"))
     assert len(means) == 2 and min(means) > 8
-    assert re.search(r"Link\w*Error: .*dismissed its clients", client.finish(code=1))
+    # The dismissal finds the client in an episode, or starting one. Either error is a ConnectionError.
+    assert re.search(r"(LinkLost|Dismissed)Error: .*dismissed its clients", client.finish(code=1))
     assert reader.commands_left() == set()
 
 

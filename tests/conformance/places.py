@@ -150,7 +150,7 @@ class Site:
     ):
         self.place, self.multi = place, multi
         self._spaces, self._for_trainer, self._for_server = (actions, observations), dict(trainer), dict(server)
-        self._options = options
+        self._options, self._limit = options, options.get("max_concurrent")
         self._stack = contextlib.ExitStack()
 
     def __enter__(self):
@@ -196,16 +196,15 @@ class Site:
         finally:
             self.trainer.awake.set()
 
-    def rows(self, width=1, limit=float("inf")):
+    def rows(self, width=1):
         """All that the trainer has got, in the default spaces.
 
         RLlib holds back a fragment that is not full, for each of the ``width`` episodes that were open together. So
-        this first plays as many episodes of filler, until enough of their rows have come. Give the env's ``limit`` if
-        it is one, or the filler would pass it.
+        this first plays as many episodes of filler, until enough of their rows have come.
         """
-        if self.trainer.sampler in samplers.BASE_ENVS:
+        if self.trainer.sampler in samplers.BASE_ENVS and self._limit != 1:  # A limit of one has no room for two.
             # An episode that begins before the last one's end is read gets a second fragment, which needs filling too.
-            width = min(max(width, 2), limit)
+            width = max(width, 2)
         # A server takes its episodes in turns, so filler could overtake the steps that a local client has sent ahead.
         eventually(lambda: self.env.episode_stats().open <= self.driver.episode_stats().open, PATIENCE)
         rows, wanted = self.trainer.rows, 3 * width * max(self.trainer.fragment, 3)

@@ -45,7 +45,7 @@ def test_an_evicted_episode_keeps_its_steps(place):
         with site.driver.episode("evicted") as episode:
             step(episode, 3)
             play_episode(site.driver, "next", steps=0)
-        rows = site.rows(limit=1)
+        rows = site.rows()
         lost = site.env.episode_stats().lost_steps
         assert [row.observation for row in rows] == [obs(t) for t in range(3 - lost)]
         assert [row.reward for row in rows] == [1] * len(rows) and not any(row.terminated for row in rows)

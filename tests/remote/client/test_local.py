@@ -19,6 +19,7 @@ from safe_external_env.policies import SnapshotDecider
 from safe_external_env.remote import wire
 from safe_external_env.remote.client import local, relay
 
+from ...conformance.driving import drivers_id
 from ...support.envs import eventually
 from ...support.policies import COMMANDS, MIXED, assert_same, needs, sample_episode
 from ..ends import COMMAND, PATIENCE, READING, Child, local_server, sample_snapshot
@@ -40,7 +41,7 @@ def pair(update_interval=10.0, **options):
 
 def version_in_use(server, client):
     def own_steps():  # Those of an earlier episode may still be arriving.
-        return [step for step in server.steps if episode.id in step.episode.episode_id]
+        return [step for step in server.steps if drivers_id(step.episode) == episode.id]
 
     with client.episode() as episode:
         episode.get_action(READING)

@@ -76,6 +76,15 @@ class Program:
         except psutil.NoSuchProcess:
             return False
 
+    def ray_processes(self):
+        """The head and the raylet that the script started, unless they have ended."""
+        found = []
+        for process in set(self.descendants):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.name() in ("raylet", "gcs_server") and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
     @property
     def events(self):
         """In order, except that the two hooks, which run side by side, are sorted."""
@@ -91,10 +100,8 @@ class Program:
 
     def _let_the_watcher_go_first(self):
         """Force the usual order of a race that a busy machine can turn. Only the watcher lets these go on."""
-        for process in self.descendants:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if process.name() in ("raylet", "gcs_server"):
-                    process.suspend()
+        for process in self.ray_processes():
+            process.suspend()
 
     def _entries(self, text=None):
         entries = [line.split(" ", 2) for line in self.log.read_text().split("\n")[:-1]]

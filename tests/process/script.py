@@ -36,7 +36,7 @@ class Device(Rig):
             raise OSError("the cable is out")
 
     def on_episode_closed(self, report):
-        time.sleep(0.2)  # A motor takes a moment to ramp down.
+        time.sleep(2 if route == "slow hooks" else 0.2)  # A motor takes a moment to ramp down.
         self.note(report.episode_id)
 
     def close(self):
@@ -135,7 +135,7 @@ else:
     manager = getattr(group, "_worker_manager", None) or group._WorkerSet__worker_manager
     runner = next(iter(manager.actors().values()), None)
 
-if route in ("wait", "own handler", "nohup", "stuck close"):
+if route in ("wait", "own handler", "nohup", "stuck close", "slow hooks"):
     carry_on()
 elif route == "wait, then stop":
     try:

@@ -4,7 +4,7 @@ Ray kills such runners outright, and a call to one would queue behind its ``samp
 
 - A remote env holds a lifeline, an idle connection, to each process that it cannot outlive, and closes when one breaks.
 - Where Ray is healthy it kills within milliseconds, too soon for that. So a script that is exiting first asks its envs
-  to close, through Ray's key-value store, and waits.
+  to close, through Ray's key-value store, and waits. It also waits if the Ray that it started has died already.
 - A Ray that gets the script's SIGTERM too is suspended until they have closed, by ``sigterm_watcher``.
 
 Importing this module sets up the script's part, since the script may build no env of its own.

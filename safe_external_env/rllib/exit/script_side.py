@@ -88,9 +88,9 @@ def _close_remote_envs() -> None:
     with ray_private.or_warn("When the script ends, a remote env's hook may not run."):
         if ray_private.is_forked() or not ray_private.is_script():
             return
-        store, head = ray_private.Store(), ray_private.head_address()
+        store, head, node = ray_private.Store(), ray_private.head_address(), ray_private.worker().node
         # A Ray that this script started ends with it, so the envs of other jobs and of detached actors end too.
-        prefix = store_keys.live_prefix(None if ray_private.worker().node.head else ray_private.job_id())
+        prefix = store_keys.live_prefix(None if node.head else ray_private.job_id())
         deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline and not lifelines.refuses(head):
             with contextlib.suppress(Exception):  # The head is slow. Try again.
@@ -100,6 +100,10 @@ def _close_remote_envs() -> None:
                 for key in live:
                     store.add(store_keys.stop_key(key))
             time.sleep(_LOOK_EVERY)
+        if node.head and os.name == "posix":
+            # The head is gone, as after a SIGHUP to the group, so the envs are closing unasked. A runner takes its dead
+            # raylet for alive until the system has cleared it away, which our exit would allow. It then ends, mid-hook.
+            sigterm_watcher.wait_for_envs(node.get_session_dir_path(), deadline)
 
 
 def _was_killed(live_key: bytes) -> bool:

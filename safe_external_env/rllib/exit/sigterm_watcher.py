@@ -57,6 +57,16 @@ def sigterm_came(folder: str) -> bool:
     return os.path.exists(os.path.join(folder, _SIGTERM_FILE))
 
 
+def wait_for_envs(folder: str, deadline: float) -> None:
+    """Until no process is inside ``delaying_sigterm``, or ``time.monotonic()`` passes ``deadline``."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        while _any_env_is_open(descriptor) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    finally:
+        os.close(descriptor)
+
+
 def _remove_sigterm_file(folder: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.remove(os.path.join(folder, _SIGTERM_FILE))

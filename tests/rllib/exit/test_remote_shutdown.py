@@ -8,7 +8,8 @@ import ray
 
 from safe_external_env.rllib.versions import RAY
 
-from ...process.program import SAFE_STOP, Program
+from ...process.program import PATIENCE, SAFE_STOP, Program
+from ...support.envs import eventually
 
 slow = pytest.mark.slow
 idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 handles no signal")
@@ -47,6 +48,19 @@ def test_a_signal_to_a_script_that_started_ray(tmp_path, number, target):
     with Program(tmp_path, "actor") as program:
         program.send(number, target)
         assert_safe_stop(program)
+
+
+@slow
+@pytest.mark.every_version
+def test_the_script_waits_for_the_hooks_though_a_closed_terminal_ended_its_ray_first(tmp_path):
+    with Program(tmp_path, "actor", "slow hooks") as program:
+        program.send(SIGSTOP)
+        assert len(program.ray_processes()) == 2
+        program.send(SIGHUP, "group")
+        eventually(lambda: not program.ray_processes())
+        program.send(SIGCONT)
+        assert program.process.wait(PATIENCE) == -SIGHUP
+        assert program.events == SAFE_STOP
 
 
 @slow

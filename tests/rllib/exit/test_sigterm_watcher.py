@@ -1,8 +1,10 @@
 """The watcher that keeps Ray from killing a runner before its hook has run. A sleeping process stands in for Ray."""
 
+import math
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -62,6 +64,17 @@ def test_a_stuck_env_does_not_hold_it_for_ever(tmp_path, ray_process, watcher):
         eventually(lambda: stopped(ray_process))
         assert watcher._process.wait(30) == 0
         assert not stopped(ray_process)
+
+
+def test_the_wait_for_envs_ends_with_the_last_env_or_at_its_deadline(tmp_path):
+    folder = str(tmp_path)
+    with sigterm_watcher.delaying_sigterm(folder):
+        deadline = time.monotonic() + 0.05
+        sigterm_watcher.wait_for_envs(folder, deadline)
+        assert time.monotonic() >= deadline
+    sigterm_watcher.wait_for_envs(folder, math.inf)
+    with sigterm_watcher.delaying_sigterm(folder):  # It would block if the wait had kept its lock.
+        pass
 
 
 def test_a_watcher_that_is_killed_leaves_nothing_behind(tmp_path, ray_process, watcher):

@@ -21,10 +21,16 @@ _WITHOUT_AN_ALGORITHM = ("local with ray", "actor", "task", "trial", "detached",
 
 
 class Program:
-    def __init__(self, folder, place, route="wait", address=None):
+    """A runner ends when it finds its raylet gone. It looks every ``raylet_check`` seconds.
+
+    Ray's own interval, a second, would let a hook that nothing waits for finish by luck, most of the time.
+    """
+
+    def __init__(self, folder, place, route="wait", address=None, raylet_check=0.01):
         self.log, self.output = folder / f"log-{time.time_ns()}", folder / "output"
         self.log.touch()
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+        variables["RAY_raylet_death_check_interval_milliseconds"] = str(round(raylet_check * 1000))
         variables.pop("RAY_ADDRESS", None)
         if address:
             variables["RAY_ADDRESS"] = address
@@ -59,8 +65,14 @@ class Program:
         self.struck = self.struck or time.time()
         remote = int(self._entries("running")[0][1]) != self.process.pid
         if remote and (number, target) == (signal.SIGTERM, "group"):
-            self._let_the_watcher_go_first()
+            self.suspend_ray()  # Only the watcher lets it go on.
         (os.killpg if target == "group" else os.kill)(self.process.pid, number)
+
+    def suspend_ray(self):
+        """Force the usual order of a race that a busy machine can turn: Ray does not get to kill the runner."""
+        self.wait_for("ready")
+        for process in self.ray_processes():
+            process.suspend()
 
     def finish(self):
         """Wait until the script and the env's process are gone, and see that the device is free."""
@@ -69,6 +81,12 @@ class Program:
         eventually(lambda: not self.env_lives(), PATIENCE)
         Claim(str(self.log), "the next driver").release()
         return self.process.returncode
+
+    def assert_hooks_run_soon(self):
+        """For an env whose process may live on."""
+        eventually(lambda: "closed" in self.events or not self.env_lives())
+        assert self.events == SAFE_STOP
+        assert self.delay < 3
 
     def env_lives(self):
         try:
@@ -97,11 +115,6 @@ class Program:
         """Seconds from the signal, or the start of the route, to the end of the last hook."""
         began = self.struck or float(self._entries("ending")[0][0])
         return max(float(when) for when, _, _ in self._entries("busy") + self._entries("idle")) - began
-
-    def _let_the_watcher_go_first(self):
-        """Force the usual order of a race that a busy machine can turn. Only the watcher lets these go on."""
-        for process in self.ray_processes():
-            process.suspend()
 
     def _entries(self, text=None):
         entries = [line.split(" ", 2) for line in self.log.read_text().split("\n")[:-1]]

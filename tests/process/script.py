@@ -104,6 +104,8 @@ if place not in ("local", "play"):
     assert ray.util.get_node_ip_address() == "127.0.0.1"
 if route == "own handler":
     signal.signal(signal.SIGTERM, lambda *_: (signal.signal(signal.SIGTERM, signal.SIG_IGN), sys.exit(7)))
+elif route == "os._exit at SIGTERM":
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(3))
 
 if place in ("local", "local with ray"):
     env = None if route.startswith("trainer") else started()
@@ -135,7 +137,7 @@ else:
     manager = getattr(group, "_worker_manager", None) or group._WorkerSet__worker_manager
     runner = next(iter(manager.actors().values()), None)
 
-if route in ("wait", "own handler", "nohup", "stuck close", "slow hooks"):
+if route in ("wait", "own handler", "os._exit at SIGTERM", "nohup", "stuck close", "slow hooks"):
     carry_on()
 elif route == "wait, then stop":
     try:

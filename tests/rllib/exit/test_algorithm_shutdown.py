@@ -6,7 +6,6 @@ import pytest
 
 from ...process.program import SAFE_STOP, Program
 from ...support import samplers
-from ...support.envs import eventually
 
 pytest.importorskip("torch")
 
@@ -36,12 +35,17 @@ def test_the_script_ends(tmp_path, place, route, afterwards):
         (MOVING, "wait, then stop", SIGTERM, "group"),
         (MOVING, "wait", SIGHUP, "group"),
         (MOVING, "wait", SIGINT, "group"),
-        (DEFAULT, "wait", SIGKILL, "script"),
     ],
 )
 def test_a_signal_in_the_middle_of_training(tmp_path, place, route, number, target):
     with Program(tmp_path, place, route) as program:
         program.send(number, target)
-        eventually(lambda: "closed" in program.events or not program.env_lives())
-        assert program.events == SAFE_STOP
-        assert program.delay < 3
+        program.assert_hooks_run_soon()
+
+
+@slow
+def test_sigkill_in_the_middle_of_training_runs_the_hooks_unless_ray_ends_the_runner_first(tmp_path):
+    with Program(tmp_path, DEFAULT, raylet_check=3600) as program:
+        program.suspend_ray()
+        program.send(SIGKILL)
+        program.assert_hooks_run_soon()

@@ -40,7 +40,6 @@ def assert_safe_stop(program, *afterwards):
         (SIGTERM, "group"),
         pytest.param(SIGHUP, "script", marks=slow),
         pytest.param(SIGHUP, "group", marks=slow),
-        pytest.param(SIGKILL, "script", marks=[slow, pytest.mark.every_version]),
     ],
     ids=name,
 )
@@ -51,7 +50,6 @@ def test_a_signal_to_a_script_that_started_ray(tmp_path, number, target):
 
 
 @slow
-@pytest.mark.every_version
 def test_the_script_waits_for_the_hooks_though_a_closed_terminal_ended_its_ray_first(tmp_path):
     with Program(tmp_path, "actor", "slow hooks") as program:
         program.send(SIGSTOP)
@@ -100,10 +98,23 @@ def test_a_script_that_lingers_after_its_ray_has_gone(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("place", "route"), [("actor", "os._exit"), ("detached", "end")])
-def test_the_script_takes_its_ray_with_it(tmp_path, place, route):
-    with Program(tmp_path, place, route) as program:
+def test_the_script_takes_its_ray_with_it(tmp_path):
+    with Program(tmp_path, "detached", "end") as program:
         assert_safe_stop(program)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("route", "number", "status"),
+    [pytest.param("wait", SIGKILL, -SIGKILL, marks=pytest.mark.every_version), ("os._exit at SIGTERM", SIGTERM, 3)],
+    ids=["SIGKILL", "os._exit"],
+)
+def test_the_hooks_run_when_the_script_dies_unless_ray_ends_the_runner_first(tmp_path, route, number, status):
+    with Program(tmp_path, "actor", route, raylet_check=3600) as program:
+        program.suspend_ray()
+        program.send(number)
+        assert program.process.wait(PATIENCE) == status
+        program.assert_hooks_run_soon()
 
 
 @slow
@@ -144,11 +155,12 @@ def test_a_runner_that_ray_kills_outright_frees_its_device_and_does_not_hold_up_
 
 
 @slow
-def test_sigkill_to_the_whole_group_frees_the_device(tmp_path):
+@pytest.mark.parametrize("target", ["script", "group"])
+def test_sigkill_ends_the_runner_and_frees_the_device(tmp_path, target):
     with Program(tmp_path, "actor") as program:
-        program.send(SIGKILL, "group")
+        program.send(SIGKILL, target)
         assert program.finish() == -SIGKILL
-        assert program.events in ([], SAFE_STOP)  # Newer Rays give each worker a group of its own.
+        assert len(set(program.events)) == len(program.events)  # Ray may end the runner at any point of its hooks.
 
 
 @slow

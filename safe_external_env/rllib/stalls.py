@@ -8,12 +8,17 @@ from collections import Counter
 from types import FrameType
 
 from ..core.records import Record, Step
+from ..errors import EnvClosedError
 from ..port import Port
 from . import callers
 
 LOOK_EVERY = 0.2
 ABANDONED_PERIOD = 30.0
 _FEWEST_ABANDONED = 3
+_DEAD_SAMPLER = (
+    "RLlib's old API stack cannot sample again after Ctrl-C or an error in sample(), so the env is closed. Build the "
+    "algorithm again; you can save a checkpoint first."
+)
 
 
 class DeadSamplerWatch:
@@ -51,11 +56,9 @@ class DeadSamplerWatch:
             if self._cancelled.is_set():  # Read second, since ``cancel`` comes just before the sampler's end.
                 return
             if dead:
-                port.notices.once(
-                    "dead sampler",
-                    "RLlib's old API stack cannot sample again after Ctrl-C or an error in sample(), so the env is "
-                    "closed. Build the algorithm again; you can save a checkpoint first.",
-                )
+                port.notices.once("dead sampler", _DEAD_SAMPLER)
+                # With no cause, the hooks would see a clean close, and a server might dismiss its clients.
+                port.stop(EnvClosedError(_DEAD_SAMPLER))
                 port.close()
                 return
 

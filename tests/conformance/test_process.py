@@ -13,6 +13,7 @@ import pytest
 from ..support.envs import eventually
 from .driving import outcomes, report_of
 from .places import (
+    BASE_ENV,
     CLIENT_LOCAL,
     CLIENT_REMOTE,
     LINKS,
@@ -94,9 +95,11 @@ def launch(launcher, tmp_path):
     return launched
 
 
-def stops_safely(run, name, statuses):
+def stops_safely(run, name, statuses, other_cause=None):
     run.send(name)
     hooks, cause = run.hooks(), "KeyboardInterrupt" if name == "SIGINT" else name
+    if other_cause and other_cause in hooks["busy"]["error"]:
+        cause = other_cause
     assert run.wait_for("exit")["status"] in statuses
     assert [(hook["outcome"], cause in hook["error"]) for hook in hooks.values()] == [("aborted", True)] * 2, hooks
     if run.site:
@@ -111,8 +114,10 @@ def stops_safely(run, name, statuses):
 def test_a_signal_runs_the_hooks_and_then_ends_the_program(place, name, launch):
     # Once PyTorch is in use, Python exits with 1 after Ctrl-C, with this library or without.
     statuses = [-getattr(signal, name), *([1] if name == "SIGINT" and place in WITH_RAY else [])]
+    # Ctrl-C also ends the old API stack's sampler, and the env may notice that before the program's end.
+    other_cause = "cannot sample again after Ctrl-C" if name == "SIGINT" and place is BASE_ENV else None
     with launch(place) as run:
-        stops_safely(run, name, statuses)
+        stops_safely(run, name, statuses, other_cause)
 
 
 @everywhere(among=[CLIENT_REMOTE, CLIENT_LOCAL])

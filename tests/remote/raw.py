@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 PATIENCE = 30
@@ -46,3 +47,11 @@ def greeted(address, options=None, **hello):
         raw.welcome = raw.ask("hello", **{"version": 1, "link_timeout": 60, **hello})
         assert raw.welcome["type"] == "welcome", raw.welcome
         yield raw
+
+
+def last_messages(raw):
+    messages = []
+    with contextlib.suppress(ConnectionClosed):
+        while True:
+            messages.append(raw.read())
+    return messages

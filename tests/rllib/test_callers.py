@@ -6,13 +6,20 @@ and evaluation, restored weights and RLlib's settings in tests/rllib/runner.
 
 import pytest
 
+from safe_external_env import EnvClosedError, PolicyServer
 from safe_external_env.rllib import callers
 
+from ..remote.raw import greeted, last_messages
 from ..support import samplers
-from ..support.envs import Rig, endless, eventually
+from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
 from ..support.samplers import rows, sampling
 
 old_stacks = pytest.mark.parametrize("sampler", samplers.BASE_ENVS)
+
+
+def break_policy(worker, monkeypatch):
+    for method in ("compute_actions", "compute_actions_from_input_dict"):
+        monkeypatch.setattr(worker.get_policy(), method, lambda *args, **kwargs: 1 / 0)
 
 
 @old_stacks
@@ -28,12 +35,26 @@ def test_an_error_inside_rllibs_sampler_closes_the_env(sampler, monkeypatch, cap
     env = Rig(endless)
     with sampling(sampler, env, rollout_fragment_length=4) as worker:
         worker.sample()
-        for method in ("compute_actions", "compute_actions_from_input_dict"):
-            monkeypatch.setattr(worker.get_policy(), method, lambda *args, **kwargs: 1 / 0)
+        break_policy(worker, monkeypatch)
         pytest.raises(ZeroDivisionError, worker.sample)
         eventually(env.closing.is_set)
     assert "cannot sample again" in caplog.text
     assert "action_timeout" not in caplog.text
+    assert isinstance(env.reports[-1].error, EnvClosedError)
+    assert "Ctrl-C or an error in sample()" in str(env.reports[-1].error)
+
+
+@old_stacks
+def test_that_is_a_crash_so_a_server_does_not_dismiss_its_clients(sampler, monkeypatch):
+    server = PolicyServer(ACTIONS, OBSERVATIONS, port=0, dismiss_clients=True)
+    with sampling(sampler, server) as worker:
+        server.start()
+        with greeted(server.address) as raw:
+            raw.ask("start", "a")
+            raw.send("get_action", "a", observation=obs(0))
+            break_policy(worker, monkeypatch)
+            pytest.raises(ZeroDivisionError, worker.sample)
+            assert last_messages(raw) == []
 
 
 @old_stacks

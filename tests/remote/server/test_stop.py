@@ -1,25 +1,15 @@
 """What clients see when the server's env closes."""
 
-import contextlib
 import threading
 
 import pytest
-from websockets.exceptions import ConnectionClosed
 
 from safe_external_env import EnvClosedError, PolicyServer, play
 from safe_external_env.parts import port_of
 
 from ...support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from ..ends import Server, answering
-from ..raw import PATIENCE, greeted
-
-
-def last_messages(raw):
-    messages = []
-    with contextlib.suppress(ConnectionClosed):
-        while True:
-            messages.append(raw.read())
-    return messages
+from ..raw import PATIENCE, greeted, last_messages
 
 
 @pytest.mark.parametrize("dismiss", [False, True])

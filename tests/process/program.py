@@ -85,7 +85,10 @@ class Program:
     def assert_hooks_run_soon(self):
         """For an env whose process may live on."""
         eventually(lambda: "closed" in self.events or not self.env_lives())
-        assert self.events == SAFE_STOP
+        self.assert_hooks_ran()
+
+    def assert_hooks_ran(self, *afterwards):
+        assert self.events == [*SAFE_STOP, *afterwards]
         assert self.delay < 3
 
     def env_lives(self):

@@ -27,8 +27,7 @@ def name(value):
 
 def assert_safe_stop(program, *afterwards):
     program.finish()
-    assert program.events == [*SAFE_STOP, *afterwards]
-    assert program.delay < 3
+    program.assert_hooks_ran(*afterwards)
 
 
 @pytest.mark.parametrize(
@@ -93,8 +92,7 @@ def test_a_script_that_lingers_after_its_ray_has_gone(tmp_path):
     with Program(tmp_path, "actor", "wait, then linger") as program:
         program.send(SIGTERM, "group")
         program.wait_for("closed")
-        assert program.events == SAFE_STOP
-        assert program.delay < 3
+        program.assert_hooks_ran()
 
 
 @slow

@@ -101,8 +101,9 @@ def _close_remote_envs() -> None:
                     store.add(store_keys.stop_key(key))
             time.sleep(_LOOK_EVERY)
         if node.head and os.name == "posix":
-            # The head is gone, as after a SIGHUP to the group, so the envs are closing unasked. A runner takes its dead
-            # raylet for alive until the system has cleared it away, which our exit would allow. It then ends, mid-hook.
+            # If the head has died, as after a SIGHUP to the group, the envs are closing unasked. A runner exits once
+            # its raylet's process id is gone, and a dead raylet keeps its id only while we, its parent, are alive.
+            # So to exit now would end the runner in the middle of its hooks.
             sigterm_watcher.wait_for_envs(node.get_session_dir_path(), deadline)
 
 

@@ -131,6 +131,21 @@ def test_both_ends_of_a_link_record_the_same_steps_under_the_rig_s_name(place, t
     assert list(rig.weights_versions) == [site.trainer.weights_version] * 5 + [None]
 
 
+@everywhere(among=LINKS)
+def test_the_server_records_a_clients_fallback_as_one(place, tmp_path):
+    with place.open(server={"record": tmp_path}) as site:
+        with site.driver.episode() as episode:
+            actions = [episode.get_action(obs(0))]
+            while not site.driver.episode_stats().late_actions:  # An answer may beat even this timeout.
+                actions.append(episode.get_action(obs(1), timeout=0, fallback=3))
+            last = episode.get_action(obs(2))
+            episode.end(obs(3))
+        eventually(lambda: site.env.reports)
+    (recorded,) = load_recording(tmp_path)
+    assert recorded.chosen_by.tolist() == ["policy"] * (len(actions) - 1) + ["fallback", "policy"]
+    assert recorded.actions.tolist() == [*actions[:-1], 3, last]
+
+
 @everywhere(among=[CLIENT_REMOTE, CLIENT_LOCAL])
 def test_a_rig_records_the_steps_that_its_link_lost(place, tmp_path):
     with place.open(server={"record": tmp_path / "server"}) as site, contextlib.ExitStack() as link:

@@ -61,7 +61,7 @@ def files(parent):
     return {path.relative_to(parent) for path in paths if path.suffix != ".pyc"}
 
 
-def test_the_skinny_distribution_differs_only_by_ray():
+def test_the_skinny_distribution_lacks_only_what_training_needs():
     full, skinny = configparser.ConfigParser(), configparser.ConfigParser()
     full.read(ROOT / "setup.cfg")
     skinny.read(ROOT / "skinny" / "setup.cfg")
@@ -70,7 +70,7 @@ def test_the_skinny_distribution_differs_only_by_ray():
         return set(config[section][key].strip().splitlines())
 
     needs = ("options", "install_requires")
-    assert lines(full, *needs) == lines(skinny, *needs) | {"ray[rllib]>=2.2"}
+    assert lines(full, *needs) == lines(skinny, *needs) | {"ray[rllib]>=2.2", "tqdm>=4.40"}
     assert lines(skinny, "options.extras_require", "onnx") < lines(full, "options.extras_require", "onnx")
     for same in [
         ("metadata", "version"),

@@ -9,8 +9,8 @@ import time
 from datetime import datetime
 from typing import Any
 
+from .. import tokens
 from ..errors import LinkError
-from . import tokens
 from .text import plain, table
 
 WATCH_INTERVAL = 1.0

@@ -7,12 +7,12 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
+from .. import tokens
 from ..core.notices import logger
 from ..errors import InvalidPolicyError, InvalidStepError
 from ..parts import port_of
 from ..port import Port
 from ..samplers.play import FilePlayer, answer, capabilities
-from . import tokens
 from .text import plain
 
 if TYPE_CHECKING:

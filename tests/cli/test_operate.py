@@ -8,8 +8,7 @@ import threading
 
 import pytest
 
-from safe_external_env import EpisodeClosedError, PolicyClient, TooManyEpisodesError
-from safe_external_env.cli import tokens
+from safe_external_env import EpisodeClosedError, PolicyClient, TooManyEpisodesError, tokens
 from safe_external_env.parts import port_of
 
 from ..conformance.linear_policy import linear_snapshot

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from safe_external_env import InvalidStepError, LinkError, PolicyClient, load_recording
-from safe_external_env.cli import tokens
+from safe_external_env import InvalidStepError, LinkError, PolicyClient, load_recording, tokens
 
 from ..support.envs import eventually
 from ..support.policies import SAMPLE, needs

@@ -35,8 +35,6 @@ async def _ask(dialer: Dialer, request: Message) -> Message:
     connection.on_message = replies.put_nowait
     connection.on_lost = lambda: replies.put_nowait(None)
     try:
-        if not connection.welcome.get("operator"):
-            raise LinkError(f"The server at {dialer.name} is older than 0.3.0, and takes no operators. Upgrade it.")
         connection.send(request)
         reply = await asyncio.wait_for(replies.get(), PATIENCE)
         if reply is None:

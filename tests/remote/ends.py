@@ -112,14 +112,13 @@ def say(**facts):
 
 
 class Child:
-    """Runs a function of ``module``, with the library that is in the folder ``library``."""
+    """Runs a function of ``module``."""
 
     module = "tests.remote.children"
-    library = ROOT
 
     def __init__(self, function, *args, **kwargs):
         code = (
-            f"import json, sys; sys.modules.update(ray=None, torch=None); sys.path.insert(0, {str(self.library)!r}); "
+            f"import json, sys; sys.modules.update(ray=None, torch=None); "
             f"import {self.module} as module; args, kwargs = json.loads(sys.argv[1]); "
             f"module.{function}(*args, **kwargs)"
         )

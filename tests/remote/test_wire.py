@@ -68,7 +68,7 @@ STEP = {
     "reward": 0.5,
     "info": {"b": b"\x00\xff"},
 }
-# What release 0.2.0 sends for that step and a beat.
+# That step and a beat. Clients in other languages depend on these bytes.
 IN_MESSAGEPACK = (
     b"\x92\x86\xa4type\xaalog_action\xa7episode\xa2\xc3\xa9\xabobservation\x82\xa1a\xc7\x13\x01f4\x02\x01\x00\x00\x00"
     b"\x02\x00\x00\x00\x00\x00\xc0?\x00\x00\x00\xc0\x07\x93\x03\xc3\xc0\xa6action\xc7\t\x01b1\x01\x02\x00\x00\x00\x01"

@@ -90,13 +90,6 @@ def taken_away(message: Message) -> tuple[Outcome, str] | None:
     return None
 
 
-def says_that_the_server_closed(message: Message) -> bool:
-    """A server of release 0.2.0 reports its own close as a fault of each episode, before it disconnects."""
-    if message["type"] == "closed" and str(message.get("message")).endswith("aborted because the env was closed."):
-        return True
-    return message.get("error") in ("EnvClosedError", "DriverStoppedError")
-
-
 def _has_ended(record: Record) -> bool:
     return record.report is not None and record.report.outcome is Outcome.ENDED
 

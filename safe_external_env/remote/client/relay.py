@@ -151,9 +151,7 @@ class Relay:
         episode = self._in_flight.by_name.get(message.get("episode", ""))
         if episode is None or self.connection is None or kind not in ("ok", "action", "error", "closed"):
             return
-        if kind in ("error", "closed") and messages.says_that_the_server_closed(message):
-            self.connection.close("the server closed")
-        elif kind == "closed":
+        if kind == "closed":
             self._close_as_the_server_did(episode, message)
         else:
             self._take_reply(episode, message)
@@ -335,7 +333,7 @@ class Relay:
         if not episode.safe:
             return
         assert self.connection is not None
-        if episode.holds_slot and self.connection.welcome.get("confirms_safe"):
+        if episode.holds_slot:
             self.connection.send({"type": "safe", "episode": episode.name})
         episode.holds_slot = False
         if not episode.unanswered:

@@ -14,7 +14,8 @@ from ..ends import PATIENCE
 
 
 class Scripted:
-    def __init__(self, actions=ACTIONS, observations=OBSERVATIONS):
+    def __init__(self, actions=ACTIONS, observations=OBSERVATIONS, ignored=("beat", "safe")):
+        self._ignored = ignored
         self._spaces = {"action_space": describe(actions), "observation_space": describe(observations)}
         self._received, self._sockets = queue.SimpleQueue(), []
         self._server = serve(self._read, "127.0.0.1", 0, max_size=None, close_timeout=0.1)
@@ -32,7 +33,7 @@ class Scripted:
             socket.close()
 
     def expect(self, kind):
-        """The client's next message, beats aside, which must be of that type."""
+        """The client's next message that is not ignored, which must be of that type."""
         message = self._received.get(timeout=PATIENCE)
         assert message["type"] == kind, message
         return message
@@ -61,7 +62,7 @@ class Scripted:
         try:
             for frame in socket:
                 for message in wire.decode(frame, True):
-                    if message["type"] != "beat":
+                    if message["type"] not in self._ignored:
                         self._received.put(message)
         except ConnectionClosed:
             pass

@@ -20,10 +20,10 @@ from .scripted import Scripted
 def scripted_pair(hook=None, **welcome):
     with (
         ThreadPoolExecutor(2) as pool,
-        Scripted() as server,
+        Scripted(ignored=["beat"]) as server,
         PolicyClient(server.address, "remote", link_timeout=PATIENCE, on_episode_closed=hook) as client,
     ):
-        server.welcome(**{"confirms_safe": True, **welcome})
+        server.welcome(**welcome)
         try:
             yield server, client, pool
         finally:
@@ -62,11 +62,7 @@ def test_safe_is_sent_before_the_next_start_though_the_end_is_unanswered():
         assert [server.expect(kind)["episode"] == name for kind in ("end", "safe", "start")] == [True, True, False]
 
 
-def test_safe_is_not_sent_to_a_server_that_does_not_offer_it_nor_for_a_refused_start():
-    with scripted_pair(confirms_safe=False) as (server, client, pool):
-        client.end_episode(started(server, client, pool)[0], None)
-        server.reply("end")
-        started(server, client, pool)
+def test_safe_is_not_sent_for_a_refused_start():
     with scripted_pair() as (server, client, pool):
         start = pool.submit(client.start_episode)
         server.reply("start", "error", error="TooManyEpisodesError", message="Full.")

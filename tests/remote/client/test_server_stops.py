@@ -18,8 +18,6 @@ from ...support.envs import Rig, eventually, obs
 from ..ends import PATIENCE, Child, Server, answering
 from .scripted import Scripted
 
-OLD_NOTICE = "The server closed the episode: it was aborted because the env was closed."
-
 
 def test_a_lost_server_is_a_closed_episode_and_a_connection_error():
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
@@ -33,35 +31,6 @@ def test_a_lost_server_is_a_closed_episode_and_a_connection_error():
     for error in errors:
         assert isinstance(error, EpisodeClosedError) and isinstance(error, ConnectionError)
         assert "is lost" in str(error) and ".." not in str(error)
-
-
-@pytest.mark.parametrize(
-    ("request_type", "answer", "fields"),
-    [
-        ("start", "error", {"error": "EnvClosedError", "message": "The env is closed."}),
-        ("get_action", "error", {"error": "EnvClosedError", "message": "The env is closed."}),
-        ("get_action", "error", {"error": "DriverStoppedError", "message": "run() returned."}),
-        ("get_action", "closed", {"outcome": "aborted", "message": OLD_NOTICE}),
-    ],
-)
-def test_an_old_servers_own_close_is_a_broken_link_and_the_rig_goes_on(request_type, answer, fields):
-    def script(env):
-        while True:
-            with contextlib.suppress(ConnectionError), env.episode() as episode:
-                episode.end(obs(episode.get_action(obs(1))))
-                return
-
-    with ThreadPoolExecutor(1) as pool, Scripted() as server:
-        done = pool.submit(connect, Rig(script), server.address, inference_mode="remote", link_timeout=PATIENCE)
-        server.welcome()
-        if request_type != "start":
-            server.reply("start")
-        server.reply(request_type, answer, **fields)
-        server.welcome()
-        server.reply("start")
-        server.reply("get_action", "action", action=1)
-        server.reply("end")
-        assert done.result(PATIENCE).ended == 1
 
 
 def test_a_step_that_a_lost_link_never_answered_leaves_the_port():

@@ -183,7 +183,7 @@ def test_rigs_that_have_gone_are_bounded_and_unnamed_ones_push_out_no_named(monk
         assert list(rigs_of(operator)) == ["a", "c", "stays", "unnamed-8"]
 
 
-@pytest.mark.parametrize("hello", [{"name": "left"}, {"client": "id"}], ids=["named", "as in 0.2.0"])
+@pytest.mark.parametrize("hello", [{"name": "left"}, {"client": "id"}], ids=["named", "unnamed"])
 @pytest.mark.parametrize("by", ["operator", "method"])
 def test_one_rig_is_paused_across_its_connections_while_another_goes_on(hello, by):
     name = hello.get("name", "unnamed-2")

@@ -188,7 +188,7 @@ def test_an_action_names_its_weights():
         ({"reason": "by OSError: stalled"}, "by its client: by OSError: stalled"),
         ({"error": "Überhitzt\x1b[2J\n" + "x" * 10_000}, r"Überhitzt\x1b[2J\nxxx"),
     ],
-    ids=["error", "only a reason, as from 0.2.0", "escape codes"],
+    ids=["error", "only a reason", "escape codes"],
 )
 def test_a_clients_abort_has_its_reason_in_the_report_and_the_log(abort, words, caplog):
     server = Server()

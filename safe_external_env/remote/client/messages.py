@@ -81,15 +81,6 @@ def error_of(message: Message) -> errors.SafeExternalEnvError:
     return error
 
 
-def taken_away(message: Message) -> tuple[Outcome, str] | None:
-    """If the message says that the server has reaped or evicted its episode: which, and the reason."""
-    for outcome in (Outcome.REAPED, Outcome.EVICTED):
-        if message.get("outcome") == outcome.value:
-            detail = str(message.get("message")).partition(f"it was {outcome} ")[2].rstrip(".")
-            return outcome, f"by the server {detail}".rstrip()
-    return None
-
-
 def _has_ended(record: Record) -> bool:
     return record.report is not None and record.report.outcome is Outcome.ENDED
 

@@ -11,6 +11,7 @@ from functools import partial
 from ...core.capabilities import Capabilities, Feature
 from ...core.loop_waker import LoopWaker
 from ...core.records import Record, Step
+from ...core.reports import LEAK_OUTCOMES, Outcome
 from ...core.turns import SOLO
 from ...errors import EpisodeClosedError, InvalidStepError, LinkError, SafeExternalEnvError, UnsupportedError
 from ...port import STOPS, Port
@@ -384,13 +385,12 @@ class Relay:
             self.local.distrust(error)
 
     def _close_as_the_server_did(self, episode: RelayedEpisode, notice: Message) -> None:
-        taken_away = messages.taken_away(notice)
-        if taken_away is None:
-            self._abort_here(episode, messages.error_of(notice), raised="error" in notice)
-        else:
-            outcome, reason = taken_away
+        if notice["outcome"] in LEAK_OUTCOMES:
             self._stop_deciding(episode)
-            self.port.abort([episode.record], None, reason, outcome=outcome)
+            reason = f"by the server {notice.get('reason', '')}".rstrip()
+            self.port.abort([episode.record], None, reason, outcome=Outcome(notice["outcome"]))
+        else:
+            self._abort_here(episode, messages.error_of(notice), raised="error" in notice)
 
     def _abort_here(self, episode: RelayedEpisode, error: BaseException, raised: bool) -> None:
         """Its remaining steps are sent all the same, so that the server counts them as lost."""

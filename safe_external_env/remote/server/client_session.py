@@ -21,12 +21,12 @@ from ...errors import (
 from ...port import Port
 from .. import wire
 from ..wire import Message, WireError
+from .client_errors import ClientErrors, is_clients_doing
 from .connection import ServerConnection
 from .episodes import ClientEpisode, QueuedRequest, TurnLimit, UnansweredEnds
 from .requests import ClientsAbort, Requests, latency_of
 from .rigs import Rig
 from .snapshots import SnapshotSender
-from .wording import Wording, is_clients_doing
 
 MAX_EPISODES = 10_000
 MAX_UNANSWERED = 20_000
@@ -88,7 +88,7 @@ class ClientSession:
         self._shared = shared
         self._port = shared.port
         self._on_lost = on_lost
-        self._wording = Wording(number, shared.driver_port)
+        self._errors = ClientErrors(number, shared.driver_port)
         self._limited = shared.driver_port.max_concurrent is not None
         self._holds_slots = confirms_safe and self._limited
         self._client_times_out = confirms_safe  # Clients that do the one do the other, as the protocol says.
@@ -157,8 +157,14 @@ class ClientSession:
         self._forget_if_done(episode)
         if episode.closed_by_client or self._shared.stopped:  # At a stop, the connection closes instead.
             return
-        text = f"The server closed the episode: {self._wording.ending(report.outcome, record.reason, episode.name)}."
-        notice = {"type": "closed", "episode": episode.name, "outcome": report.outcome.value, "message": text}
+        reason = self._errors.reason(report.outcome, record.reason, episode.name)
+        notice = {
+            "type": "closed",
+            "episode": episode.name,
+            "outcome": report.outcome.value,
+            "reason": reason,
+            "message": f"The server closed the episode: it was {report.outcome} {reason}.",
+        }
         if isinstance(report.error, ActionTimeoutError):
             notice.update(error=ActionTimeoutError.__name__, message=str(report.error))
         self.connection.send(notice)
@@ -173,7 +179,7 @@ class ClientSession:
             )
         self._count_arrival(message)
         if name not in self._episodes:
-            self._episodes[name] = ClientEpisode(name, self._wording.id_in_env(name))
+            self._episodes[name] = ClientEpisode(name, self._errors.id_in_env(name))
         episode = self._episodes[name]
         if message["type"] == "abort":
             self._abort_early(episode, message)
@@ -343,7 +349,7 @@ class ClientSession:
             return
         if not is_clients_doing(error):
             self._port.notices.rationed("request", f"A request of the {self} failed.", error)
-        worded = self._wording.error(error, episode.name, self._open_episodes)
+        worded = self._errors.error(error, episode.name, self._open_episodes)
         already_over = message["type"] == "abort" and isinstance(error, EpisodeClosedError)
         reply = {"type": "ok", "episode": episode.name} if already_over else _error_reply(episode, worded)
         self.connection.send({**reply, "lost": True} if step_lost else reply)

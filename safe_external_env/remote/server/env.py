@@ -17,8 +17,8 @@ from ...env import SafeExternalEnv
 from ...multi_agent_env import SafeExternalMultiAgentEnv
 from ...parts import driver_port_of, port_of
 from .access import Access
-from .listener import SocketListener
 from .rigs import Rigs
+from .server_socket import ServerSocket
 from .sessions import Sessions
 
 
@@ -59,17 +59,17 @@ class PolicyServer(SafeExternalEnv):
     ) -> None:
         # The names are mangled, so that a subclass may use any of its own.
         access = Access(token, operator_token, origins)
-        self.__listener = SocketListener(host, port, ssl, access)
+        self.__server_socket = ServerSocket(host, port, ssl, access)
         self.__dismiss_clients = arguments.switch(dismiss_clients, "dismiss_clients")
         self.__starting = threading.RLock()
-        self.__socket: socket.socket | None = None
+        self.__listening: socket.socket | None = None
         super().__init__(action_space, observation_space, max_concurrent, **env_arguments)
         self.__rigs = Rigs(port_of(self).clock)
 
     @property
     def address(self) -> str:
         """What a client connects to, such as ``ws://127.0.0.1:9900``."""
-        return self.__listener.address
+        return self.__server_socket.address
 
     def start(self) -> None:
         """Take the port, and start serving.
@@ -78,13 +78,13 @@ class PolicyServer(SafeExternalEnv):
             OSError: The port is taken.
         """
         with self.__starting:
-            if self.__socket is not None:
+            if self.__listening is not None:
                 return
-            listening = self.__socket = self.__listener.bind()
+            listening = self.__listening = self.__server_socket.bind()
             try:
                 super().start()
             except Exception:
-                self.__socket = None
+                self.__listening = None
                 listening.close()
                 raise
 
@@ -96,7 +96,7 @@ class PolicyServer(SafeExternalEnv):
             rig: Pause only the rig of this name, as ``status`` shows it. It stays paused if it connects again.
         """
         driver_port_of(self).pause(arguments.rig_name(rig, "rig"), arguments.switch(abort, "abort"))
-        if rig is not None and self.__socket is not None and rig not in self.__rigs.by_name:
+        if rig is not None and self.__listening is not None and rig not in self.__rigs.by_name:
             logger.warning("%s It is paused if it connects.", self.__rigs.no_such_rig(rig))
 
     def resume(self, rig: str | None = None) -> None:
@@ -107,11 +107,13 @@ class PolicyServer(SafeExternalEnv):
         return self.__dismiss_clients and port_of(self).closed_in_order
 
     async def run(self) -> None:
-        listening = self.__socket
+        listening = self.__listening
         assert listening is not None, "A sampler starts the server. By hand, call start() and not run()."
         with listening, contextlib.closing(Sessions(self, self.__rigs)) as sessions:
             warn = partial(port_of(self).notices.rationed, "refused connection")
-            serving = asyncio.ensure_future(self.__listener.serve(listening, sessions.admit, warn, self.__dismisses))
+            serving = asyncio.ensure_future(
+                self.__server_socket.serve(listening, sessions.admit, warn, self.__dismisses)
+            )
             stopped = asyncio.ensure_future(sessions.env_stopped.wait())
             try:
                 await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)

@@ -10,7 +10,7 @@ from websockets.exceptions import ConnectionClosed
 
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.parts import port_of
-from safe_external_env.remote.server import listener, rigs
+from safe_external_env.remote.server import rigs, server_socket
 
 from ...support.envs import eventually, obs
 from ..ends import Server, answering
@@ -72,8 +72,8 @@ def test_the_two_tokens_must_differ():
 
 
 def test_a_full_server_still_takes_an_operator(monkeypatch):
-    monkeypatch.setattr(listener, "MAX_CLIENTS", 1)
-    monkeypatch.setattr(listener, "MAX_OPERATORS", 1)
+    monkeypatch.setattr(server_socket, "MAX_CLIENTS", 1)
+    monkeypatch.setattr(server_socket, "MAX_OPERATORS", 1)
     with (
         answering(Server()) as server,
         greeted(server.address),

@@ -37,7 +37,7 @@ _PORT_FOR_EACH_ENV = (
 _sockets_by_port: weakref.WeakValueDictionary[int, socket.socket] = weakref.WeakValueDictionary()  # Of this process.
 
 
-class SocketListener:
+class ServerSocket:
     """Checks its arguments when it is made, and takes the port only in ``bind``."""
 
     def __init__(self, host: str, port: int, ssl: SSLContext | None, access: Access) -> None:

@@ -15,10 +15,10 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from safe_external_env import PolicyServer
 from safe_external_env.remote.connection import MESSAGES_PER_TURN
-from safe_external_env.remote.server import listener as bounds
+from safe_external_env.remote.server import server_socket as bounds
 from safe_external_env.remote.server.access import Access
-from safe_external_env.remote.server.listener import SocketListener
 from safe_external_env.remote.server.requests import Requests
+from safe_external_env.remote.server.server_socket import ServerSocket
 
 from ...support.envs import ACTIONS, OBSERVATIONS, eventually
 from ..ends import Server, answering
@@ -42,7 +42,7 @@ class Echo:
 @contextlib.contextmanager
 def opened(token=None, ssl=None, origins=(), count_turns=False):
     """A listener, and beside the test's own connections a good client, which must go on being served."""
-    listener, loop = SocketListener("127.0.0.1", 0, ssl, Access(token, None, origins)), asyncio.new_event_loop()
+    listener, loop = ServerSocket("127.0.0.1", 0, ssl, Access(token, None, origins)), asyncio.new_event_loop()
     listener.warnings, listener.losses, listener.turn, listener.beats_by_turn = [], [], 0, collections.Counter()
 
     def next_turn():

@@ -30,7 +30,7 @@ def is_clients_doing(error: Exception) -> bool:
     )
 
 
-class Wording:
+class ClientErrors:
     """For one connection. In the env, its episodes' ids begin with its number, so it can name no other's."""
 
     def __init__(self, connection_number: int, driver_port: DriverPort) -> None:
@@ -52,9 +52,10 @@ class Wording:
                 "on_limit='wait'."
             )
         if isinstance(error, EpisodeClosedError) and error.outcome is not None:
+            reason = self.reason(error.outcome, error.reason, name)
             return EpisodeClosedError(
-                f"Episode {name!r} has already completed: {self.ending(error.outcome, error.reason, name)}. Start a "
-                "new episode, with a new id."
+                f"Episode {name!r} has already completed: it was {error.outcome} {reason}. Start a new episode, with "
+                "a new id."
             )
         if isinstance(error, EpisodeClosedError) and error.episode_id is not None:
             return EpisodeClosedError(
@@ -65,10 +66,11 @@ class Wording:
             return UnsupportedError(self._driver_port.refusal(error.feature))
         return _public_class(error)(self._without_other_ids(str(error), name))
 
-    def ending(self, outcome: Outcome, reason: str, name: str) -> str:
+    def reason(self, outcome: Outcome, reason: str, name: str) -> str:
+        """The end of the sentence "It was aborted ..."."""
         if outcome is Outcome.EVICTED:
-            return "it was evicted to make room for another episode"
-        return f"it was {outcome} {self._without_other_ids(reason, name)}".rstrip(".")
+            return "to make room for another episode"
+        return self._without_other_ids(reason, name).rstrip(".")
 
     def _without_other_ids(self, text: str, name: str) -> str:
         """For text that has no data to word it from. An error of the user's policy may quote any episode's id."""

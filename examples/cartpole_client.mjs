@@ -1,7 +1,8 @@
 // CartPole in JavaScript, for cartpole_server.py or `safe-external-env serve`. It needs no package.
 //   node examples/cartpole_client.mjs [ws://127.0.0.1:9900]      (before Node 22, add --experimental-websocket)
+// If the server has a token, start it with --no-tls. On a network that others can read, put a wss:// proxy in front.
 const address = process.argv[2] ?? "ws://127.0.0.1:9900";
-const token = process.env.SAFE_EXTERNAL_ENV_TOKEN ?? process.env.POLICY_TOKEN;
+const token = process.env.SAFE_EXTERNAL_ENV_TOKEN;
 const LINK_TIMEOUT = 2;
 
 // Replace these three with your game or device.

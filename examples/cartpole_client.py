@@ -1,17 +1,16 @@
 """Plays CartPole for cartpole_server.py. It needs neither Ray nor PyTorch, and outlasts a restart of the server.
 
 python examples/cartpole_client.py
+
+If the server has a token, set the variable SAFE_EXTERNAL_ENV_TOKEN to it.
 """
 
 import argparse
 import itertools
-import os
 
 import gymnasium
 
 from safe_external_env import EpisodeClosedError, PolicyClient
-
-TOKEN = os.environ.get("SAFE_EXTERNAL_ENV_TOKEN") or os.environ.get("POLICY_TOKEN")
 
 
 def make_safe(report):
@@ -24,10 +23,12 @@ def main():
     parser.add_argument("address", nargs="?", default="ws://127.0.0.1:9900")
     parser.add_argument("--inference", choices=["local", "remote"], default="local")
     parser.add_argument("--episodes", type=int, help="by default, until Ctrl-C")
+    parser.add_argument("--no-tls", action="store_true", help="if the server was given it too")
     options = parser.parse_args()
 
     game = gymnasium.make("CartPole-v1")  # Replace the game with your own.
-    with PolicyClient(options.address, options.inference, token=TOKEN, on_episode_closed=make_safe) as client:
+    ssl = False if options.no_tls else None
+    with PolicyClient(options.address, options.inference, ssl=ssl, on_episode_closed=make_safe) as client:
         for _ in itertools.islice(itertools.count(), options.episodes):
             try:
                 with client.episode() as episode:

@@ -12,7 +12,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 from safe_external_env import ExternalEnvRunner, PolicyServer
 
-TOKEN = os.environ.get("SAFE_EXTERNAL_ENV_TOKEN") or os.environ.get("POLICY_TOKEN")
+TOKEN = os.environ.get("SAFE_EXTERNAL_ENV_TOKEN")
 
 
 class CartPoleServer(PolicyServer):
@@ -23,6 +23,7 @@ class CartPoleServer(PolicyServer):
             host=config["host"],
             port=config["port"] + config.worker_index,  # Each env runner takes a port of its own.
             token=TOKEN,
+            ssl=False if config["no_tls"] else None,
         )
 
 
@@ -30,13 +31,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--host", default="127.0.0.1", help="any other needs the variable SAFE_EXTERNAL_ENV_TOKEN")
     parser.add_argument("--port", type=int, default=9900)
+    parser.add_argument("--no-tls", action="store_true", help="the JavaScript client needs it, if there is a token")
     parser.add_argument("--goal", type=float, default=200, help="stop at this mean return")
     parser.add_argument("--iterations", type=int, default=100, help="or after so many updates")
     options = parser.parse_args()
 
     algorithm = (
         PPOConfig()
-        .environment(CartPoleServer, env_config={"host": options.host, "port": options.port})
+        .environment(CartPoleServer, env_config=vars(options))
         .env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=0)
         .training(train_batch_size_per_learner=2000, minibatch_size=250, num_epochs=6, lr=0.002, vf_loss_coeff=0.01)
         .rl_module(model_config={"fcnet_hiddens": [32]})

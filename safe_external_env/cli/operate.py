@@ -7,11 +7,16 @@ import json
 import sys
 import time
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import tokens
 from ..errors import LinkError
 from .text import plain, table
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+    from ..remote.operator_client import OperatorClient
 
 WATCH_INTERVAL = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -23,6 +28,9 @@ def add_parser(commands: Any) -> None:
         epilog = f"A server with a token needs its operator's token, in the variable {tokens.OPERATOR}."
         parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
         parser.add_argument("address", metavar="ADDRESS", help="the server's, such as ws://trainer:9900")
+        tls = parser.add_mutually_exclusive_group()
+        tls.add_argument("--no-tls", action="store_true", help="send the token in the clear, for ssl=False")
+        tls.add_argument("--ca-file", metavar="FILE", help="for a wss:// address, trust the certificates in this file")
         return parser
 
     status = add("status", "show a server and its rigs")
@@ -40,14 +48,29 @@ def add_parser(commands: Any) -> None:
     resume.set_defaults(run=_resume)
 
 
-def _ask(options: argparse.Namespace, **request: Any) -> dict[str, Any]:
-    from ..remote import operator_client  # Only now, so that the other commands load no networking.
+def _client(options: argparse.Namespace) -> OperatorClient:
+    from ..remote.operator_client import OperatorClient  # Only now, so that the other commands load no networking.
 
-    return operator_client.ask(options.address, tokens.read(tokens.OPERATOR), request)
+    token = tokens.read(tokens.OPERATOR)
+    if options.ca_file is not None:
+        return OperatorClient(options.address, token, _trusting(options.ca_file))
+    return OperatorClient(options.address, token, False if options.no_tls else None)
+
+
+def _trusting(path: str) -> SSLContext:
+    import ssl
+
+    # Not create_default_context: from Python 3.13, it refuses an authority made by the usual openssl command.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(path)
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}. --ca-file needs certificates in PEM.") from None
+    return context
 
 
 def _pause(options: argparse.Namespace) -> int:
-    reply = _ask(options, type="pause", rig=options.rig, abort=options.abort)
+    reply = _client(options).ask({"type": "pause", "rig": options.rig, "abort": options.abort})
     still_open = reply["open_episodes"]
     left = f" Open episodes, which may finish: {still_open}. --abort closes them now." if still_open else ""
     print(plain(f"Paused {_whom(options)}.{left}"))
@@ -55,7 +78,7 @@ def _pause(options: argparse.Namespace) -> int:
 
 
 def _resume(options: argparse.Namespace) -> int:
-    _ask(options, type="resume", rig=options.rig)
+    _client(options).ask({"type": "resume", "rig": options.rig})
     print(plain(f"Resumed {_whom(options)}."))
     return 0
 
@@ -65,17 +88,18 @@ def _whom(options: argparse.Namespace) -> str:
 
 
 def _status(options: argparse.Namespace) -> int:
+    client = _client(options)
     render = json.dumps if options.json else _describe_server
     if not options.watch:
-        print(render(_ask(options, type="status")))
+        print(render(client.ask({"type": "status"})))
         return 0
-    text = render(_ask(options, type="status"))  # A wrong address or token fails at once.
+    text = render(client.ask({"type": "status"}))  # A wrong address or token fails at once.
     while True:
         clear = _CLEAR_SCREEN if sys.stdout.isatty() and not options.json else ""
         print(clear + text, flush=True)
         time.sleep(WATCH_INTERVAL)
         try:
-            text = render(_ask(options, type="status"))
+            text = render(client.ask({"type": "status"}))
         except LinkError as error:  # The trainer may be restarting.
             text = json.dumps({"type": "error", "message": str(error)}) if options.json else plain(error)
 

@@ -33,6 +33,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--port", type=int, default=9900, help="0 takes any free one (default: %(default)s)")
     parser.add_argument("--record", metavar="FOLDER", help="record every step there")
     parser.add_argument("--multi-agent", action="store_true", help="clients send dicts by agent id")
+    parser.add_argument(
+        "--no-tls", action="store_true", help="no TLS despite a token, for a proxy or for clients in other languages"
+    )
     parser.set_defaults(run=_serve)
 
 
@@ -63,11 +66,11 @@ def _serve(options: argparse.Namespace) -> int:
 
 def _make_server(options: argparse.Namespace, policy: Any) -> PolicyServer:
     from ..remote.server import MultiAgentPolicyServer, PolicyServer
-    from ..remote.server.access import Access
+    from ..remote.server.access import check_tokens
 
     token, operator_token = tokens.read(tokens.CLIENT), tokens.read(tokens.OPERATOR)
     try:  # The server checks this too, but its error could not be told from those about other arguments.
-        Access(token, operator_token).check_host(options.host)
+        check_tokens(options.host, token, operator_token, keyed=not options.no_tls)
     except ValueError as error:
         raise ValueError(f"{error} This command reads them from {tokens.CLIENT} and {tokens.OPERATOR}.") from None
     server_class = MultiAgentPolicyServer if options.multi_agent else PolicyServer
@@ -78,6 +81,7 @@ def _make_server(options: argparse.Namespace, policy: Any) -> PolicyServer:
         port=options.port,
         token=token,
         operator_token=operator_token,
+        ssl=False if options.no_tls else None,
         record=options.record,
         realtime=True,  # There is no learner to wait for, so it suits a rig that insists on this.
     )

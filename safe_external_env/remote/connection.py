@@ -147,7 +147,7 @@ class BaseConnection(asyncio.Protocol):
         try:
             if self.transport.can_write_eof():
                 self.transport.write_eof()
-            else:
+            elif self.protocol.close_rcvd or not self.protocol.close_sent:  # TLS cannot stop writing only.
                 self.transport.close()
         except OSError:
             self.transport.abort()

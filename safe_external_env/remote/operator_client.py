@@ -1,8 +1,10 @@
-"""The operator's end of the link: one request about a server's rigs, and its reply."""
+"""The operator's end of a connection: one request about a server's rigs, and its reply."""
 
 from __future__ import annotations
 
 import asyncio
+from ssl import SSLContext
+from typing import Literal
 
 from ..errors import LinkError
 from .client.dialer import Dialer
@@ -11,22 +13,28 @@ from .wire import Message
 PATIENCE = 10.0
 
 
-def ask(address: str, token: str | None, request: Message) -> Message:
-    """Connect, send ``request``, and hang up. ``docs/protocol.md`` lists the requests and their replies.
+class OperatorClient:
+    """The arguments are as for ``connect``. A malformed one raises ``ValueError``."""
 
-    Raises:
-        LinkError: The server cannot be reached, refuses ``token``, or does not answer.
-        ValueError: ``address`` is malformed, or the server knows no such rig.
-    """
-    reply = asyncio.run(_ask(Dialer(address, token, None, PATIENCE), request))
-    if reply["type"] == "error":
-        raise ValueError(reply.get("message"))
-    return reply
+    def __init__(self, address: str, token: str | None, ssl: SSLContext | Literal[False] | None = None) -> None:
+        self._dialer = Dialer(address, token, ssl, PATIENCE, operator=True)
+
+    def ask(self, request: Message) -> Message:
+        """Connect, send ``request``, and hang up. ``docs/protocol.md`` lists the requests and their replies.
+
+        Raises:
+            LinkError: The server cannot be reached, refuses the token, or does not answer.
+            ValueError: The server knows no such rig.
+        """
+        reply = asyncio.run(_ask(self._dialer, request))
+        if reply["type"] == "error":
+            raise ValueError(reply.get("message"))
+        return reply
 
 
 async def _ask(dialer: Dialer, request: Message) -> Message:
     try:
-        connection = await dialer.dial({"operator": True})
+        connection = await dialer.dial({})
     except LinkError:
         raise
     except OSError as error:

@@ -99,8 +99,9 @@ def test_several_agents_can_share_the_policy():
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs Node.js")
-def test_the_javascript_client_is_served():
-    with serving(LEFT) as server:
+def test_the_javascript_client_is_served_with_a_token_and_no_tls(monkeypatch):
+    monkeypatch.setenv(tokens.CLIENT, "secret")
+    with serving(LEFT, "--no-tls") as server:
         script = ["node", "--experimental-websocket", ROOT / "examples" / "cartpole_client.mjs", server.address]
         with subprocess.Popen(script, stdout=subprocess.PIPE, text=True) as client:
             try:

@@ -15,7 +15,7 @@ from safe_external_env import EpisodeClosedError, PolicyClient, connect
 
 from ..support.envs import Rig, obs
 from ..support.policies import COMMANDS, MIXED
-from .ends import PATIENCE, READING, local_server, say
+from .ends import PATIENCE, READING, Server, local_server, say
 
 LONGEST = 3600  # No child outlives this, whatever becomes of its parent.
 
@@ -153,6 +153,19 @@ def forks(address, connected):
         return  # The usual way out, with its exit handlers.
     say(status=os.waitpid(child, 0)[1])
     say(action=int(client.get_action(episode if connected else client.start_episode(), obs(7))))
+
+
+def forks_a_helper(fate):
+    """The helper outlives its server, until a line of input comes."""
+    server = Server()
+    server.start()
+    if not os.fork():
+        say(port=server.port)
+        sys.stdin.readline()
+        os._exit(0)
+    if fate == "closed":
+        server.close()
+    os._exit(0)
 
 
 def holds_the_gil(address, link_timeout):

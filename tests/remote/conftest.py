@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from safe_external_env import tokens
+
 from .ends import reserved_port
 
 
@@ -12,7 +14,13 @@ def certificates():
     server, client = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.issue_cert("127.0.0.1").configure_cert(server)
     authority.configure_trust(client)
-    return SimpleNamespace(server=server, client=client)
+    return SimpleNamespace(server=server, client=client, authority=authority)
+
+
+@pytest.fixture(autouse=True)
+def no_tokens(monkeypatch):
+    for variable in (tokens.CLIENT, tokens.OPERATOR):
+        monkeypatch.delenv(variable, raising=False)
 
 
 @pytest.fixture

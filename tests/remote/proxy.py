@@ -13,6 +13,7 @@ class Proxy:
         self.target, self.delay, self.stall_for = port, delay, stall_for
         self.chances = {"cut": cut, "stall": stall, "jitter": jitter}
         self.faults = dict.fromkeys(self.chances, 0)
+        self.recorded = None  # Set it to a dict, to keep the bytes of each direction of each connection.
         self.silent = False  # Swallows everything, a close included, as a pulled cable does.
         self._seeds = random.Random(seed)
         self._ready = threading.Event()
@@ -53,6 +54,8 @@ class Proxy:
             with contextlib.suppress(OSError):
                 while data := await reader.read(2**16):
                     chunks.put_nowait((self._loop.time() + self.delay, data))
+                    if self.recorded is not None:
+                        self.recorded[reader] = self.recorded.get(reader, b"") + data
             chunks.put_nowait((self._loop.time() + self.delay, b""))
 
         reading = asyncio.create_task(read())

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from ssl import SSLContext
 from typing import Any, Callable, Literal
 
-from ... import arguments
+from ... import arguments, tokens
 from ...core.clock import wait_for_event
 from ...core.reports import EpisodeReport, EpisodeStats
 from ...episode import AsyncEpisode, Episode
@@ -29,7 +29,7 @@ def connect(
     *,
     inference_mode: Literal["local", "remote"] = "local",
     token: str | None = None,
-    ssl: SSLContext | None = None,
+    ssl: SSLContext | Literal[False] | None = None,
     link_timeout: float = 2.0,
     episodes: int | None = None,
     name: str | None = None,
@@ -41,6 +41,10 @@ def connect(
 
     Args:
         inference_mode: ``"remote"`` asks the server for each action. ``"local"`` runs its policy here.
+        token: The server's. By default it is read from ``SAFE_EXTERNAL_ENV_TOKEN``. With a ``ws://`` address it also
+            keys TLS, so that only a server that knows it can drive the env.
+        ssl: False turns that TLS off, as the server's ``ssl=False`` does. For a ``wss://`` address, a context that
+            trusts the server's certificate.
         link_timeout: Seconds of silence after which both ends abort the open episodes.
         episodes: Also return when so many have closed.
         name: The rig's, in the server's status and log, in recordings, and for a pause.
@@ -52,7 +56,7 @@ def connect(
         Exception: Whatever ``run()`` raised.
     """
     port = port_of(env)
-    dialer = Dialer(address, token, ssl, link_timeout)
+    dialer = Dialer(address, _given_or_from_variable(token), ssl, link_timeout)
     options = LinkOptions(
         arguments.rig_name(name), _is_local(inference_mode), episodes=arguments.limit(episodes, "episodes")
     )
@@ -87,6 +91,7 @@ class PolicyClient:
         update_interval: None, False or 0 keeps the weights until ``update_policy_weights``. Otherwise each version is
             taken as it comes.
         session: Not used.
+        token: As for ``connect``, and so are ``ssl`` and ``link_timeout``.
         on_episode_closed: Makes the device safe. It is given the ``EpisodeReport`` of each episode, once.
         name: The rig's, in the server's status and log, in recordings, and for a pause.
         record: A folder, or a ``Recorder``, for every step of this client.
@@ -100,13 +105,13 @@ class PolicyClient:
         session: object = None,
         *,
         token: str | None = None,
-        ssl: SSLContext | None = None,
+        ssl: SSLContext | Literal[False] | None = None,
         link_timeout: float = 2.0,
         on_episode_closed: Callable[[EpisodeReport], object] | None = None,
         name: str | None = None,
         record: Any = None,
     ) -> None:
-        dialer = Dialer(address, token, ssl, link_timeout)
+        dialer = Dialer(address, _given_or_from_variable(token), ssl, link_timeout)
         options = LinkOptions(arguments.rig_name(name), _is_local(inference_mode), _follows(update_interval))
         if on_episode_closed is not None and not callable(on_episode_closed):
             raise TypeError(f"on_episode_closed must be a function of a report, but it is {on_episode_closed!r}.")
@@ -292,6 +297,10 @@ def _build_client_env(hook: Callable[[EpisodeReport], object] | None, record: ob
     port = port_of(env)
     port.outlive_main_thread()
     return port
+
+
+def _given_or_from_variable(token: str | None) -> str | None:
+    return tokens.read(tokens.CLIENT) if token is None else token
 
 
 def _is_local(inference_mode: object) -> bool:

@@ -5,50 +5,96 @@ from __future__ import annotations
 import asyncio
 import math
 import re
-import ssl as tls
 from http import HTTPStatus
-from typing import Any, Callable
+from ssl import SSLCertVerificationError, SSLContext, SSLEOFError, SSLError, create_default_context
+from typing import Any, Callable, Literal, NamedTuple
 
 from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidURI
 from websockets.uri import parse_uri
 
-from ... import arguments
+from ... import arguments, tokens
 from ...core.notices import printable
 from ...errors import LinkError
-from .. import wire
+from .. import tls, wire
 from ..connection import HELLO_WAIT, LINK_TIMEOUTS, PROTOCOL_LOGGER, BaseConnection, checked_token
 from ..wire import Message
 
 MAX_POLICY_BYTES = 2**30
 _SCHEMES = {"": "ws", "http": "ws", "https": "wss"}
-_NOT_UP_YET = (502, 503, 504)  # What a reverse proxy answers while the server behind it is down.
+_NOT_UP_YET = (429, 502, 503, 504, 530)  # What a reverse proxy answers while the server behind it is down.
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})")
 _MAX_STATUS_LINE = 1024
+
+
+class _Remedies(NamedTuple):
+    """The parts of an error's advice that differ between a program's arguments and a command's options."""
+
+    token: str
+    no_token: str
+    no_tls: str
+    trust: str
+    what_to_trust: str
+
+
+_FOR_CLIENT = _Remedies(
+    token=f"pass the server's token as token=, or in {tokens.CLIENT}",
+    no_token=f"leave out token= here and unset {tokens.CLIENT}",
+    no_tls="ssl=False",
+    trust="ssl=",
+    what_to_trust="with a context that trusts its certificate",
+)
+_FOR_OPERATOR = _Remedies(
+    token=f"start the server with an operator_token, and set {tokens.OPERATOR} to the same",
+    no_token=f"unset {tokens.OPERATOR}",
+    no_tls="--no-tls",
+    trust="--ca-file",
+    what_to_trust="with its certificate, or with that of the authority that signed it",
+)
 
 
 class DismissedError(LinkError):
     """The server has closed with ``dismiss_clients``, so there is no use in waiting for it."""
 
 
+class WrongServerError(LinkError):
+    """What answers at the address is no ``PolicyServer``, or does not agree with this end about TLS."""
+
+
 class Dialer:
     """Makes connections to one server. It checks its arguments when it is built.
+
+    Args:
+        operator: ``token`` is the operator's, and the errors name the commands' options.
 
     Attributes:
         name: The server's host and port, for messages.
         trouble: Why there is no connection, as of the last attempt or loss.
     """
 
-    def __init__(self, address: str, token: str | None, ssl: tls.SSLContext | None, link_timeout: float) -> None:
+    def __init__(
+        self,
+        address: str,
+        token: str | None,
+        ssl: SSLContext | Literal[False] | None,
+        link_timeout: float,
+        operator: bool = False,
+    ) -> None:
         try:
             scheme, _, rest = address.rpartition("://")
             self._uri = parse_uri(f"{_SCHEMES.get(scheme, scheme)}://{rest}")
         except (AttributeError, TypeError, ValueError, InvalidURI):
             raise ValueError(f"address must be like 'ws://trainer:9900', but it is {address!r}.") from None
-        if ssl is not None and not isinstance(ssl, tls.SSLContext):
-            raise TypeError(f"ssl must be an ssl.SSLContext that trusts the server, or None, but it is {ssl!r}.")
-        if ssl is not None and not self._uri.secure:
-            raise ValueError("ssl is given, but the address is not one for TLS. Begin it with wss://.")
+        self._remedies = remedies = _FOR_OPERATOR if operator else _FOR_CLIENT
+        if not (ssl is None or ssl is False or isinstance(ssl, SSLContext)):
+            raise TypeError(
+                "ssl must be None, for TLS that is keyed by the token; False, for no TLS; or an ssl.SSLContext that "
+                f"trusts the server. But it is {ssl!r}."
+            )
+        if ssl and not self._uri.secure:
+            raise ValueError(f"{remedies.trust} is given, but the address is not one for TLS. Begin it with wss://.")
+        if ssl is False and self._uri.secure:
+            raise ValueError(f"{remedies.no_tls} is given, but the address is one for TLS. Begin it with ws://.")
         seconds = arguments.seconds(link_timeout, "link_timeout")
         if seconds is None or not LINK_TIMEOUTS[0] <= seconds <= LINK_TIMEOUTS[1]:
             raise ValueError("link_timeout must be from {:g} to {:g} seconds.".format(*LINK_TIMEOUTS))
@@ -56,7 +102,15 @@ class Dialer:
         self.name = f"{self._uri.host}:{self._uri.port}"
         self.trouble = "it has not answered yet"
         self._token = checked_token(token)
-        self._ssl = ssl or (tls.create_default_context() if self._uri.secure else None)
+        self._operator = operator
+        self._was_welcomed = False
+        self._ssl: SSLContext | None = None
+        self._server_name: str | None = None  # Only for TLS that is keyed by the token.
+        if self._uri.secure:
+            self._ssl = ssl or create_default_context()
+        elif ssl is None and token is not None:
+            self._server_name = tls.OPERATOR if operator else tls.CLIENT
+            self._ssl = tls.client_context(token, self._server_name)
 
     async def dial(self, hello: Message) -> ClientConnection:
         """A connection that has been welcomed.
@@ -66,6 +120,8 @@ class Dialer:
             OSError: Any other. The server may be there later.
         """
         hello = {"type": "hello", "version": wire.VERSION, "token": self._token, "lists": True, **hello}
+        if self._operator:
+            hello["operator"] = True
         protocol = ClientProtocol(self._uri, max_size=MAX_POLICY_BYTES, logger=PROTOCOL_LOGGER)
         connection = ClientConnection(self, protocol, hello)
         try:
@@ -75,21 +131,69 @@ class Dialer:
                 connection.transport.abort()
             if isinstance(error, asyncio.TimeoutError):
                 raise OSError("no answer came") from None
-            if isinstance(error, tls.SSLError) and not isinstance(error, tls.SSLEOFError):
-                raise LinkError(
-                    f"TLS with the server at {self.name} failed: {error}. Pass ssl= with a context that trusts its "
-                    "certificate; if it has none, use a ws:// address."
-                ) from None
+            if isinstance(error, WrongServerError) and self._was_welcomed:
+                # The address was right. While the trainer restarts, a proxy may answer with anything at all.
+                raise OSError(str(error)) from None
             raise
+        self._was_welcomed = True
         return connection
 
+    def wrong_answer(self, answer: str, status: int | None = None) -> WrongServerError:
+        """For an answer to the HTTP request that no ``PolicyServer`` would give to a client that it can serve."""
+        if status == HTTPStatus.UPGRADE_REQUIRED and self._ssl is None:
+            return WrongServerError(
+                f"The server at {self.name} uses TLS, and this end does not. If the server has a token, "
+                f"{self._remedies.token}, and leave out {self._remedies.no_tls}. If it has a certificate of its own, "
+                "begin the address with wss://."
+            )
+        scheme = "" if self._uri.secure else ", which begins with wss:// for a proxy that uses TLS"
+        return WrongServerError(
+            f"{self.name} answered with {answer}, so it is no PolicyServer. Check the address{scheme}. If it is "
+            "RLlib's PolicyServerInput, give the trainer a PolicyServer as its env instead."
+        )
+
     async def _open(self, connection: ClientConnection) -> None:
-        await connection.loop.create_connection(lambda: connection, self._uri.host, self._uri.port, ssl=self._ssl)
+        try:
+            await connection.loop.create_connection(
+                lambda: connection, self._uri.host, self._uri.port, ssl=self._ssl, server_hostname=self._server_name
+            )
+        except OSError as error:
+            if isinstance(error, SSLEOFError) or not str(error):  # asyncio's error for this has no text.
+                raise OSError("it closed the connection during the TLS handshake, and may have no TLS") from None
+            if isinstance(error, SSLError):
+                raise WrongServerError(self._explain(error)) from None
+            raise
         await connection.answered.wait()
         if connection.refusal:
             raise connection.refusal
         if connection.ended:
             raise OSError(connection.reason)
+        if connection.welcome.get("token_ignored"):
+            raise WrongServerError(
+                f"The server at {self.name} has no token, so it may not be yours, and lets anyone in. Give it the "
+                f"same token as this end; or {self._remedies.no_token}."
+            )
+
+    def _explain(self, error: SSLError) -> str:
+        remedies, untrusted = self._remedies, isinstance(error, SSLCertVerificationError)
+        if self._uri.secure and untrusted:
+            return (
+                f"TLS with the server at {self.name} failed: {error}. Pass {remedies.trust} {remedies.what_to_trust}. "
+                "If it has a token and no certificate of its own, begin the address with ws://."
+            )
+        if self._uri.secure:
+            return f"TLS with the server at {self.name} failed: {error}. If it has none, begin the address with ws://."
+        if untrusted:
+            return (
+                f"The token is wrong, or the server at {self.name} is not yours: it does not know the token. Check "
+                f"the address, and {remedies.token}. If the server has a certificate of its own, begin the address "
+                "with wss://."
+            )
+        return (
+            f"This end has a token, and so uses TLS, but the server at {self.name} does not ({error.reason}). If it "
+            f"has no token, give it one, or {remedies.no_token}. If it has ssl=False or is of release 0.3.0, pass "
+            f"{remedies.no_tls} here."
+        )
 
 
 class ClientConnection(BaseConnection):
@@ -131,7 +235,7 @@ class ClientConnection(BaseConnection):
         # RLlib's PolicyServerInput answers in HTTP/1.0.
         if self._first_line is not None:
             line = self._first_line = self._first_line + data[:_MAX_STATUS_LINE]
-            if b"\n" in line or len(line) >= _MAX_STATUS_LINE:
+            if b"\n" in line or len(line) >= _MAX_STATUS_LINE or not b"HTTP/".startswith(line[:5]):
                 self._first_line = None
                 self._check_status_line(line)
         super().data_received(data)
@@ -186,13 +290,10 @@ class ClientConnection(BaseConnection):
         elif int(found[1]) in _NOT_UP_YET:
             self.end(f"it answered with HTTP {int(found[1])}")
         elif int(found[1]) != HTTPStatus.SWITCHING_PROTOCOLS:
-            self._end_at_wrong_server(f"HTTP {int(found[1])}")
+            self._end_at_wrong_server(f"HTTP {int(found[1])}", int(found[1]))
 
-    def _end_at_wrong_server(self, answer: str) -> None:
-        self.refusal = LinkError(
-            f"{self._dialer.name} answered with {answer}, so it is no PolicyServer. Check the address. If it is "
-            "RLlib's PolicyServerInput, give the trainer a PolicyServer as its env instead."
-        )
+    def _end_at_wrong_server(self, answer: str, status: int | None = None) -> None:
+        self.refusal = self._dialer.wrong_answer(answer, status)
         self.end(f"it answered with {answer}")
 
     def _take_refusal(self, message: Message) -> None:

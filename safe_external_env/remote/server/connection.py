@@ -16,9 +16,16 @@ from .access import Access
 
 MAX_HELLO_BYTES = 32 * 2**10  # With the HTTP request, whose cookies may be long.
 DEFAULT_LINK_TIMEOUT = 2.0
+TLS_HANDSHAKE = b"\x16"  # The first byte that a TLS client sends. No HTTP request begins with it.
 
 _HEALTH_CHECKS = (b"GET /healthz ", b"GET /healthz?")
 _NEW_IMPORT = "This server reads no pickles. Change the client's import to: from safe_external_env import PolicyClient"
+_NO_TLS = "It began with TLS, but this server has none. Give both ends a token or neither, and ssl=False or neither."
+_NEEDS_TLS = {
+    "ws": "This server has a token, and so uses TLS. Give the client the same token, and no ssl=False. For a proxy in "
+    "front or a client in another language, give the server ssl=False (--no-tls).",
+    "wss": "This server uses TLS. Begin its address with wss://.",
+}
 
 
 class Session(Protocol):
@@ -55,6 +62,7 @@ class ServerConnection(BaseConnection):
         self._admit = admit
         self._warn = warn
         self._session: Session | None = None
+        self._token_ignored = False
         self._bytes_before_hello = 0
         self._partial_line: bytes | None = b""  # Of the HTTP request. None once that has ended.
         self._in_first_line = True
@@ -65,6 +73,8 @@ class ServerConnection(BaseConnection):
         return f"{host}:{port}"
 
     def welcome(self, fields: Message) -> None:
+        if self._token_ignored:
+            fields = {**fields, "token_ignored": True}
         self.send({"type": "welcome", "version": wire.VERSION, "link_timeout": self.link_timeout, **fields})
 
     def refuse(self, text: str, temporary: bool = False) -> None:
@@ -79,6 +89,8 @@ class ServerConnection(BaseConnection):
         self.close("the server closed", CloseCode.NORMAL_CLOSURE)
 
     def data_received(self, data: bytes) -> None:
+        if not self._bytes_before_hello and data.startswith(TLS_HANDSHAKE):  # No line break may ever come.
+            self._reject(HTTPStatus.BAD_REQUEST, _NO_TLS)
         if self._session is None and not self.ended:
             room = MAX_HELLO_BYTES - self._bytes_before_hello
             self._bytes_before_hello += len(data)
@@ -90,6 +102,9 @@ class ServerConnection(BaseConnection):
             super().data_received(data)
 
     def handshake(self, event: Any) -> None:
+        if self._access.needs_tls and self.transport.get_extra_info("ssl_object") is None:
+            self._reject(HTTPStatus.UPGRADE_REQUIRED, _NEEDS_TLS[self._access.scheme])  # Before it sends its token.
+            return
         for origin in event.headers.get_all("Origin"):
             if origin not in self._access.origins:
                 text = f"The Origin {origin[:100]!a} is not allowed. List it in PolicyServer(..., origins=[...])."
@@ -121,6 +136,7 @@ class ServerConnection(BaseConnection):
         if self.is_operator:
             self._access.check_operator(hello.pop("token", None))
         else:
+            self._token_ignored = "token" in hello and not self._access.has_token
             self._access.check_client(hello.pop("token", None))
         version = wire.whole_number(hello.get("version"))
         if version is None:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Collection
 from functools import partial
 from ssl import SSLContext
-from typing import Any
+from typing import Any, Literal
 
 from ... import arguments
 from ...core.notices import logger
@@ -32,10 +32,12 @@ class PolicyServer(SafeExternalEnv):
     Args:
         host: The address to listen at. Any but loopback needs a ``token``.
         port: 0 takes any that is free; ``address`` then tells which.
-        token: The secret that clients must show.
+        token: The secret that clients must have. It also keys TLS, so whoever has it can pose as this server. Any
+            host but loopback needs 16 characters or more.
         operator_token: The secret for the commands ``status``, ``pause`` and ``resume``. A server that has a ``token``
             refuses them without it.
-        ssl: A server's context with its certificate loaded, for TLS.
+        ssl: False turns TLS off, for a proxy in front or for clients in other languages. A context with your own
+            certificate loaded takes the place of the TLS that the token keys.
         origins: The web pages that may connect, such as ``["https://game.example"]``.
         dismiss_clients: At a clean close, tell the connected clients not to wait for it to come back. After a
             signal or an uncaught exception they still wait, since the trainer may be restarted.
@@ -52,14 +54,13 @@ class PolicyServer(SafeExternalEnv):
         port: int = 9900,
         token: str | None = None,
         operator_token: str | None = None,
-        ssl: SSLContext | None = None,
+        ssl: SSLContext | Literal[False] | None = None,
         origins: Collection[str] = (),
         dismiss_clients: bool = False,
         **env_arguments: Any,
     ) -> None:
         # The names are mangled, so that a subclass may use any of its own.
-        access = Access(token, operator_token, origins)
-        self.__server_socket = ServerSocket(host, port, ssl, access)
+        self.__server_socket = ServerSocket(host, port, Access(host, token, operator_token, ssl, origins))
         self.__dismiss_clients = arguments.switch(dismiss_clients, "dismiss_clients")
         self.__starting = threading.RLock()
         self.__listening: socket.socket | None = None

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import os
 import socket
 import weakref
 from functools import partial
-from ssl import SSLContext
 from typing import Callable
 
 from ..connection import HELLO_WAIT
 from ..wire import Message
 from .access import Access
-from .connection import ServerConnection, Session
+from .connection import TLS_HANDSHAKE, ServerConnection, Session
 
 MAX_CLIENTS = 4096
 MAX_OPERATORS = 64  # Counted apart, so that a full server can still be paused.
@@ -22,6 +22,7 @@ MAX_AWAITING_HELLO = 512  # Beyond it, the oldest is closed.
 
 _ACCEPT_AT_ONCE = 64
 _PAUSE_AFTER_FAILED_ACCEPT = 0.01
+_FIRST_PAUSE_BETWEEN_PEEKS, _LONGEST_PAUSE_BETWEEN_PEEKS = 0.001, 0.1
 
 _OWN_SERVER_HAS_THE_PORT = (
     "Another PolicyServer of this process has that port. Close it; if nothing refers to it any more, as when a "
@@ -37,20 +38,24 @@ _PORT_FOR_EACH_ENV = (
 _sockets_by_port: weakref.WeakValueDictionary[int, socket.socket] = weakref.WeakValueDictionary()  # Of this process.
 
 
+def _close_inherited_sockets() -> None:
+    """A forked helper would keep the port for as long as it lives, even after the server's process has died."""
+    for listening in list(_sockets_by_port.values()):
+        listening.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_sockets)
+
+
 class ServerSocket:
     """Checks its arguments when it is made, and takes the port only in ``bind``."""
 
-    def __init__(self, host: str, port: int, ssl: SSLContext | None, access: Access) -> None:
-        if not isinstance(host, str):
-            raise TypeError(f"host must be a name or an address, such as '127.0.0.1', but it is {host!r}.")
+    def __init__(self, host: str, port: int, access: Access) -> None:
         if isinstance(port, bool) or not hasattr(port, "__index__") or not 0 <= port <= 65535:
             raise ValueError(f"port must be from 1 to 65535, or 0 for any free one, but it is {port!r}.")
-        access.check_host(host)
-        if ssl is not None and not isinstance(ssl, SSLContext):
-            raise TypeError(f"ssl must be an ssl.SSLContext with the certificate loaded, or None, but it is {ssl!r}.")
         self.port = int(port)
         self._host = host
-        self._ssl = ssl
         self._access = access
         self._clients: set[ServerConnection] = set()
         self._operators: set[ServerConnection] = set()
@@ -60,7 +65,7 @@ class ServerSocket:
     @property
     def address(self) -> str:
         host = f"[{self._host}]" if ":" in self._host else self._host or "0.0.0.0"
-        return f"{'wss' if self._ssl else 'ws'}://{host}:{self.port}"
+        return f"{self._access.scheme}://{host}:{self.port}"
 
     def bind(self) -> socket.socket:
         family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
@@ -97,7 +102,10 @@ class ServerSocket:
                     await self._accept(listening, partial(self._admit_if_room, admit), warn)
                 await asyncio.sleep(0)  # While connections are queued, sock_accept never lets the loop turn.
         finally:
-            listening.close()  # First, so that a server that takes over can have the port, and gets the clients.
+            # The port first, so that a server that takes over can have it, and gets the clients.
+            with contextlib.suppress(OSError):  # Only Linux allows this. It frees the port from forked children too.
+                listening.shutdown(socket.SHUT_RDWR)
+            listening.close()
             await self._close_connections(dismisses())
 
     async def _accept(
@@ -128,14 +136,22 @@ class ServerSocket:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task is not None
         timer = loop.call_later(HELLO_WAIT, task.cancel)
+        handed_over = False
         try:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await loop.connect_accepted_socket(lambda: connection, accepted, ssl=self._ssl)
+            context = self._access.context
+            if context is not None and await _first_byte(accepted) != TLS_HANDSHAKE:
+                context = None  # A health check is answered, and a client is told that it needs TLS.
+            handed_over = True
+            await loop.connect_accepted_socket(lambda: connection, accepted, ssl=context)
             await asyncio.wait([connection.admitted, connection.gone], return_when=asyncio.FIRST_COMPLETED)
         except OSError as error:
-            warn(f"A connection failed before its hello: {error!r}. With ssl=, clients need a wss:// address.")
+            if handed_over:
+                warn(f"A client's TLS handshake failed ({error!r}). Check its token, and its address.")
         finally:
             timer.cancel()
+            if not handed_over:
+                accepted.close()
             if not connection.admitted.done() and hasattr(connection, "transport"):
                 if not self._closing:
                     connection.refuse(f"No hello came in time. Send it within {HELLO_WAIT:g} s of connecting.", True)
@@ -179,3 +195,13 @@ class ServerSocket:
                 connection.close("the server closed")
                 connection.transport.abort()
         await asyncio.gather(*tasks, *(connection.gone for connection in connections), return_exceptions=True)
+
+
+async def _first_byte(accepted: socket.socket) -> bytes:
+    """It stays unread, and is empty if the other end has closed. This polls, as Windows' loop has no add_reader."""
+    pause = _FIRST_PAUSE_BETWEEN_PEEKS
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return accepted.recv(1, socket.MSG_PEEK)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_BETWEEN_PEEKS)

@@ -303,14 +303,6 @@ def test_an_episode_that_the_server_loses_while_it_waits_for_a_slot_here_is_abor
         assert done.result(PATIENCE).aborted == 2
 
 
-def test_tls_and_a_token(certificates):
-    with answering(Server(ssl=certificates.server, token="secret")) as server:
-        with client_of(server, ssl=certificates.client, token="secret") as client:
-            assert client.get_action(client.start_episode(), obs(6)) == 6
-        with client_of(server, token="secret") as client:
-            pytest.raises(LinkError, client.start_episode).match("trusts its certificate")
-
-
 def test_closing_wakes_a_start_that_waits_for_a_slot():
     with pair(max_concurrent=1, on_limit="wait") as (server, holder), ThreadPoolExecutor(1) as pool:
         holder.start_episode()

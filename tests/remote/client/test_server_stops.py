@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from safe_external_env import ActionTimeoutError, EpisodeClosedError, LinkError, PolicyClient, connect
+from safe_external_env import ActionTimeoutError, EpisodeClosedError, LinkError, PolicyClient, connect, tokens
 from safe_external_env.core.listeners import Listener
 from safe_external_env.parts import port_of
 from safe_external_env.remote.client import link
@@ -61,14 +61,17 @@ def test_a_step_that_a_lost_link_never_answered_leaves_the_port():
         eventually(lambda: gc.collect() is None or not kept)
 
 
-def test_a_dismissed_client_raises_at_each_start_and_connect_returns(caplog):
+@pytest.mark.parametrize("token", ["", "secret"], ids=["plain", "TLS"])
+def test_a_dismissed_client_raises_at_each_start_and_connect_returns(token, monkeypatch, caplog):
+    monkeypatch.setenv(tokens.CLIENT, token)
+
     def script(env):
         env.start_episode()
         env.start_episode()  # It waits for a slot.
 
     env, reports = Rig(script), []
     with ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as stack:
-        with answering(Server(max_concurrent=2, on_limit="wait", dismiss_clients=True)) as server:
+        with answering(Server(max_concurrent=2, on_limit="wait", dismiss_clients=True, token=token or None)) as server:
             client = stack.enter_context(PolicyClient(server.address, "remote", on_episode_closed=reports.append))
             episode = client.start_episode()
             done = pool.submit(connect, env, server.address, inference_mode="remote", link_timeout=PATIENCE)
@@ -95,7 +98,7 @@ def test_a_client_that_waits_for_its_server_keeps_saying_so(port, was_there, mon
 
 
 @contextlib.contextmanager
-def answers_with(*answers):
+def answers_with(*answers, port=0):
     """A server that gives each connection the next answer, a byte at a time."""
 
     def serve():
@@ -106,7 +109,7 @@ def answers_with(*answers):
                 for byte in answer:
                     connection.send(bytes([byte]))
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=serve, daemon=True)
         thread.start()
         yield f"127.0.0.1:{listener.getsockname()[1]}"
@@ -120,6 +123,7 @@ def answers_with(*answers):
         (b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n", "HTTP 404"),
         (b"HTTP/1.1 101 Switching Protocols\r\n\r\n", "a faulty handshake"),
         (b"SSH-2.0-OpenSSH\r\n", "something other than HTTP"),
+        (b"\x15\x03\x03\x00\x02\x02\x46", "something other than HTTP.*wss://"),  # A TLS alert.
     ],
 )
 def test_what_is_no_policy_server_is_named_but_a_proxys_error_or_a_cut_is_waited_out(answer, words, caplog):
@@ -129,6 +133,19 @@ def test_what_is_no_policy_server_is_named_but_a_proxys_error_or_a_cut_is_waited
     ):
         pytest.raises(LinkError, client.start_episode).match(f"answered with {words}.*PolicyServerInput")
     assert caplog.text.count("Waiting for the server") == 1
+
+
+@pytest.mark.parametrize("token", [None, "secret"])
+def test_a_rig_that_was_once_welcomed_waits_through_whatever_answers_in_the_servers_place(port, token, monkeypatch):
+    monkeypatch.setattr(link, "_LONGEST_PAUSE", 0.01)
+    answers = [b"HTTP/1.1 %d Error\r\n\r\n" % status for status in (200, 302, 403, 404, 426, 429, 500, 530)]
+    with PolicyClient(f"127.0.0.1:{port}", "remote", token=token) as client:
+        with answering(Server(port=port, token=token)):
+            client.start_episode()
+        with answers_with(*answers, b"SSH-2.0-OpenSSH\r\n", port=port):
+            pass
+        with answering(Server(port=port, token=token)):
+            assert client.get_action(client.start_episode(timeout=PATIENCE), obs(4)) == 4
 
 
 def test_a_client_that_holds_the_gil_is_told_that_it_was_the_silent_end():

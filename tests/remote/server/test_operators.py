@@ -16,7 +16,7 @@ from ...support.envs import eventually, obs
 from ..ends import Server, answering
 from ..raw import connected, greeted
 
-TOKENS = {"token": "for clients", "operator_token": "for operators"}
+TOKENS = {"token": "for clients", "operator_token": "for operators", "ssl": False}
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def rigs_of(operator):
 @pytest.mark.parametrize("request_type", ["status", "pause", "resume"])
 @pytest.mark.parametrize("has_operator_token", [True, False])
 def test_only_the_operators_token_will_do(request_type, has_operator_token):
-    with answering(Server(**TOKENS) if has_operator_token else Server(token="for clients")) as server:
+    with answering(Server(**TOKENS) if has_operator_token else Server(token="for clients", ssl=False)) as server:
         if request_type == "resume":
             server.pause()
         hellos = [{"operator": True, "token": token} for token in ("for clients", "wrong", None)]

@@ -21,7 +21,7 @@ from safe_external_env.remote.server.requests import Requests
 from safe_external_env.remote.server.server_socket import ServerSocket
 
 from ...support.envs import ACTIONS, OBSERVATIONS, eventually
-from ..ends import Server, answering
+from ..ends import Child, Server, answering
 from ..raw import PATIENCE, connected, greeted
 
 TOKEN = "correct horse"
@@ -40,9 +40,10 @@ class Echo:
 
 
 @contextlib.contextmanager
-def opened(token=None, ssl=None, origins=(), count_turns=False):
+def opened(token=None, ssl=False, origins=(), count_turns=False):
     """A listener, and beside the test's own connections a good client, which must go on being served."""
-    listener, loop = ServerSocket("127.0.0.1", 0, ssl, Access(token, None, origins)), asyncio.new_event_loop()
+    access = Access("127.0.0.1", token, None, ssl, origins)
+    listener, loop = ServerSocket("127.0.0.1", 0, access), asyncio.new_event_loop()
     listener.warnings, listener.losses, listener.turn, listener.beats_by_turn = [], [], 0, collections.Counter()
 
     def next_turn():
@@ -251,6 +252,15 @@ def test_a_port_that_is_taken_names_the_remedy():
     assert "close_all()" in by_a_server and "close_all()" not in by_something_else
     for remedy in ("worker_index", "evaluation_config", "max_concurrent_trials"):
         assert remedy in by_a_server and remedy in by_something_else
+
+
+@pytest.mark.parametrize("fate", ["closed", "dead"])
+def test_a_forked_helper_does_not_keep_the_port(fate):
+    with Child("forks_a_helper", fate) as trainer:
+        port = trainer.hear()["port"]
+        assert trainer.process.wait(PATIENCE) == 0
+        with answering(Server(port=port)) as server, greeted(server.address):
+            trainer.tell()
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "", "::", "trainer", "localhost.example"])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
@@ -61,10 +61,18 @@ class DriverPort:
         started_at: str,
         rig: str | None = None,
         hold_slot: bool = False,
+        pause_reason: Callable[[], str | None] | None = None,
     ) -> Record:
-        """As ``start_episode``. With ``hold_slot``, the episode keeps its slot until ``release_slot`` too."""
+        """As ``start_episode``.
+
+        Args:
+            hold_slot: The episode keeps its slot until ``release_slot`` too.
+            pause_reason: Says why this start is paused, or None, in place of the env's pauses. It is called under the
+                env's lock. Call ``recheck_starts`` when its answer may have changed.
+        """
         records: list[Record] = []
         options = {"_records": records, "_line": started_at, "_rig": rig, "_hold_slot": hold_slot}
+        options["_pause_reason"] = pause_reason
         if timeout is not None:
             options["timeout"] = timeout
         if explore is not None:
@@ -85,6 +93,9 @@ class DriverPort:
     def release_slot(self, record: Record) -> None:
         """The client's hook has returned, or its link is lost. It may come before the close, and more than once."""
         self._lifecycle.release_slot(record)
+
+    def recheck_starts(self) -> None:
+        self._lifecycle.recheck_starts()
 
     def pause(self, rig: str | None, abort: bool) -> None:
         """As the env's ``pause``, for one rig or for all. Unlike ``Port.pause``, it waits for the server's hooks."""
@@ -128,10 +139,12 @@ class DriverPort:
         reason: str,
         error: BaseException | None = None,
         outcome: Outcome = Outcome.ABORTED,
+        *,
+        fault: bool = True,
     ) -> None:
         """``reason`` completes the sentence "It was aborted ...". ``observation`` is the last, or None."""
         observations = self._port.schema.last_observations(observation)
-        self._lifecycle.end_as_aborted(episode_id, observations, Abort(error, reason, outcome=outcome))
+        self._lifecycle.end_as_aborted(episode_id, observations, Abort(error, reason, outcome=outcome, fault=fault))
 
 
 class DecidedByClient(NamedTuple):

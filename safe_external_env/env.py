@@ -148,6 +148,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             record = Record(
                 episode_id, trains, started_at, explores, rig=rig, hold_slot=hold_slot, loop=awaiting_task.loop
             )
+            record.pause_reason = carried.get("_pause_reason")
             if "_records" in carried:
                 carried["_records"].append(record)
             return record

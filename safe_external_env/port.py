@@ -11,6 +11,7 @@ from .core.capabilities import Capabilities, Feature
 from .core.hooks import HOOK_GRACE
 from .core.lifecycle import Lifecycle
 from .core.listeners import Listener
+from .core.pauses import OWN
 from .core.records import Abort, ByAgent, Record, Step
 from .core.reports import EpisodeStats, OpenEpisode, Outcome
 from .core.step_queue import InlineDecider
@@ -20,6 +21,7 @@ from .process.supervisor import Supervisor
 from .values.schema import Schema
 
 STOPS = (DriverStoppedError, EnvClosedError)  # What ``take`` raises once no more steps will come.
+OWN_PAUSE = OWN
 
 # For a client that has no env yet, and must answer as an env would.
 env_closed = messages.env_closed
@@ -184,15 +186,17 @@ class Port:
         *,
         raised: bool = False,
         outcome: Outcome = Outcome.ABORTED,
+        fault: bool = True,
     ) -> None:
-        """Abort these episodes, or all that are open. One whose start is still waiting is aborted when it opens.
+        """Abort these episodes, or all that are open. A start that is still waiting for a slot begins again.
 
         Args:
             reason: For messages, if there is no error: "because ...".
             raised: A call that is waiting in one of ``episodes`` raises ``error``, not ``EpisodeClosedError``.
             outcome: For episodes that the server has reaped or evicted, so that both ends report the same.
+            fault: False if nothing went wrong, so that ``max_aborts`` does not count it.
         """
-        self._lifecycle.abort(episodes, Abort(error, reason, raised, outcome))
+        self._lifecycle.abort(episodes, Abort(error, reason, raised, outcome, fault))
         aborted = set(episodes or ())
         with self._lifecycle.lock:
             self.forget([step for step in self._step_queue.unanswered if episodes is None or step.episode in aborted])
@@ -231,7 +235,28 @@ class Port:
         self._subscribers.append(subscriber)
         subscriber(*self._published)
 
-    # Pauses. A ``rig`` of None stands for the whole env.
+    # Pauses and holds. A listener may call these four.
+
+    def hold_starts(self, held: bool, source: str = "sampler") -> None:
+        """While any source holds them, starts wait. That counts against no timeout, and ``resume`` does not end it."""
+        self._lifecycle.hold_starts(source, held)
+
+    @property
+    def starts_held(self) -> bool:
+        return bool(self._lifecycle.pauses.holds)
+
+    def set_pause(self, source: str, reason: str | None) -> None:
+        """Pause the env, or with no reason lift the pause of that source. ``OWN_PAUSE`` is that of ``env.pause()``."""
+        self._lifecycle.set_pause(source, reason)
+
+    def pauses(self) -> dict[str, str]:
+        """The reason for each pause, by its source."""
+        with self._lifecycle.lock:
+            return dict(self._lifecycle.pauses.reasons)
+
+    def abort_for_pause(self, which: Callable[[Record], bool] = lambda episode: True, *, wait: bool = False) -> None:
+        """Abort those open episodes, which is no fault. With ``wait``, return when their hooks have."""
+        self._lifecycle.abort_for_pause(which, wait)
 
     def pause(self, rig: str | None = None, abort: bool = False) -> None:
         """It does not wait for the hooks."""

@@ -70,7 +70,7 @@ def test_a_clients_decision_goes_through_an_override_and_is_dropped_if_that_chan
         )
 
 
-def test_an_abort_that_comes_while_the_start_waits_takes_effect_when_it_opens(clock):
+def test_a_start_that_is_aborted_while_it_waits_asks_to_be_admitted_again(clock):
     class Admitted:
         deadline = None
 
@@ -88,7 +88,8 @@ def test_an_abort_that_comes_while_the_start_waits_takes_effect_when_it_opens(cl
         port(env).abort(admitted[1:], LinkError("The link is lost."))
         env.end_episode("a", None)
         clock.settle()
-        assert (start.result(), env.outcomes) == ("b", {"a": "ended", "b": "aborted"})
+        assert (start.result(), env.outcomes) == ("b", {"a": "ended"})
+        assert [record.opened_at is not None for record in admitted] == [True, False, True]
 
 
 def test_an_episode_that_lost_its_link_raises_a_connection_error_that_carries_its_data(clock):

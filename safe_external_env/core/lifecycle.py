@@ -22,7 +22,7 @@ from .hooks import HOOK_GRACE, HOOK_WAIT, Hook, Hooks
 from .leases import Leases
 from .listeners import Listener
 from .notices import Notices, logger
-from .pauses import Pauses
+from .pauses import OWN, Pauses
 from .reaper import Reaper
 from .records import Abort, ByAgent, Ending, Record, Step
 from .reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
@@ -186,16 +186,44 @@ class Lifecycle:
 
     # Pausing
 
+    def set_pause(self, source: str, reason: str | None) -> None:
+        """Pause the env, or with no reason lift the pause of that source. It may be called under the lock."""
+        with self.lock:
+            if self.pauses.reasons.get(source) == reason:
+                return
+            if reason is None:
+                del self.pauses.reasons[source]
+            else:
+                self.pauses.reasons[source] = reason
+            self.recheck_starts()
+            for listener in self.listeners:
+                listener.pauses_changed()
+
+    def hold_starts(self, source: str, held: bool) -> None:
+        """It may be called under the lock."""
+        with self.lock:
+            if held == (source in self.pauses.holds):
+                return
+            self.pauses.hold(source, held, self.clock.now())
+            if not held:
+                self.recheck_starts()
+            for listener in self.listeners:
+                listener.pauses_changed()
+
+    def recheck_starts(self) -> None:
+        with self.lock:
+            self.pauses.wake_all()
+            self.slots.wake_whole_line()  # A paused start leaves the line, where it would hold up the others.
+
     def pause(self, rig: str | None, abort: bool) -> None:
-        """Hold the starts of one rig, or of all. It waits for no hook."""
-        aborted = []
+        """The env's own pause. It waits for no hook."""
         with self.lock:
             self.pauses.set(rig, True)
-            self.slots.wake_whole_line()  # A paused start leaves the line, or it would open at the next free slot.
-            if abort:
-                records = [record for record in self.open.values() if rig is None or record.rig == rig]
-                aborted = self._close_as_aborted(records, Abort(None, "because of a pause"))
-        self.hooks.start(aborted)
+            if rig is None:
+                self.set_pause(OWN, self.pauses.reasons.get(OWN, "pause() was called"))
+            self.recheck_starts()
+        if abort:
+            self.abort_for_pause(lambda record: rig is None or record.rig == rig, wait=False)
         logger.info("%s is paused.", messages.env_or_rig(rig))
 
     def pause_and_wait(self, rig: str | None, abort: bool) -> None:
@@ -204,10 +232,21 @@ class Lifecycle:
             self.workers.submit([partial(self.pause, rig, abort)])
             return
         self.pause(rig, abort)
-        if not abort or self.hooks.running_here:  # Two hooks that paused would wait for each other.
+        if abort:
+            self.abort_for_pause(lambda record: rig is None or record.rig == rig, wait=True)
+
+    def abort_for_pause(self, which: Callable[[Record], bool], wait: bool) -> None:
+        """Abort those open episodes. With ``wait``, return when their hooks have, unless that would block them."""
+        if self.interrupted():
+            self.workers.submit([partial(self.abort_for_pause, which, False)])
             return
         with self.lock:
-            closing = [record for record in self.hooks.closing if rig is None or record.rig == rig]
+            why = Abort(None, "because of a pause", fault=False)
+            self._close_as_aborted(list(filter(which, self.open.values())), why)
+            closing = list(filter(which, self.hooks.closing))
+        self.hooks.start(closing)
+        if not wait or self.hooks.running_here:  # Two hooks that paused would wait for each other.
+            return
         give_up_at = self.clock.now() + HOOK_WAIT
         self.hooks.wait_until_called(closing)
         for record in closing:
@@ -216,6 +255,9 @@ class Lifecycle:
     def resume(self, rig: str | None) -> None:
         with self.lock:
             self.pauses.set(rig, False)
+            if rig is None:
+                self.set_pause(OWN, None)
+            self.recheck_starts()
         logger.info("%s is resumed.", messages.env_or_rig(rig))
 
     # Stopping
@@ -323,7 +365,7 @@ class Lifecycle:
                 open=len(self.open),
                 waiting=self.waiting_starts,
                 unread_steps=len(self.step_queue.unread),
-                paused=self.pauses.whole_env,
+                paused=bool(self.pauses.reasons),
                 **self._counts,
             )
 
@@ -366,8 +408,6 @@ class Lifecycle:
         self.slots.opened(record)
         for listener in self.listeners:
             listener.opened(record, now)
-        if record.abort_when_open is not None:
-            self._close_as_aborted([record], record.abort_when_open)
 
     def renew(self, episode_id: str) -> Record:
         """The open episode of that id, with a fresh lease. Each call of the driver's begins here."""
@@ -453,8 +493,9 @@ class Lifecycle:
         now, aborted = self.clock.now(), []
         reason = f"by {messages.brief(why.error)}" if why.error is not None and records else why.reason
         for record in records:
-            if record.opened_at is None:  # The link broke after the server had let it start.
-                record.abort_when_open = record.abort_when_open or why
+            if record.opened_at is None:  # It was admitted, and is waiting for a slot.
+                record.withdrawn = True
+                self.slots.wake_whole_line()
             elif self.open.get(record.episode_id) is record and not self.reaper.reap_if_expired(record, now):
                 self.close_episode(record, why.outcome, reason, error=why.error, raised=why.raised)
                 aborted.append(record)

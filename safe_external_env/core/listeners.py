@@ -53,5 +53,8 @@ class Listener:
     def hook_returned(self, record: Record) -> None:
         pass
 
+    def pauses_changed(self) -> None:
+        """``Port.pauses()`` or ``Port.starts_held`` has changed. No start has acted on that yet."""
+
     def env_closed(self) -> None:
         """The env's hooks are done, and the process may be about to end. It may block briefly, and come twice."""

@@ -41,10 +41,10 @@ def limit_reached(limit: int, holders: Sequence[Record], total: int, waiting: in
     return TooManyEpisodesError("\n".join(lines))
 
 
-def paused() -> TooManyEpisodesError:
+def paused(reason: str) -> TooManyEpisodesError:
     error = TooManyEpisodesError(
         "The episode did not start: the rig is paused, and was not resumed in time. Call resume(), or run "
-        "`safe-external-env resume`; or pass a longer timeout."
+        f"`safe-external-env resume`; or pass a longer timeout. The reason for the pause: {printable(reason)}"
     )
     error.paused = True
     return error

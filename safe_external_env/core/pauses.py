@@ -1,21 +1,48 @@
-"""Which rigs are paused, and the starts that wait for a resume. The caller holds the lifecycle's lock."""
+"""What keeps episodes from starting, and the starts that wait for it to end. The caller holds the lifecycle's lock."""
 
 from __future__ import annotations
 
 from .records import Record
 from .waiting import Waker
 
+OWN = "env"  # The source of a pause by the env's ``pause()`` or ``max_aborts``.
+
 
 class Pauses:
-    """A ``rig`` of None stands for all of them. One rig may be resumed while all others stay paused."""
+    """A pause is for people: it has a reason, and a start can time out in it. A hold is silent, and stops that clock.
+
+    Each has a source, so that whoever lifts one does not lift another's.
+    """
 
     def __init__(self) -> None:
-        self.whole_env = False
+        self.reasons: dict[str, str] = {}  # By source.
+        self.holds: set[str] = set()
         self.waiting: dict[Record, Waker] = {}
+        self._held_since = 0.0
+        self._held_before = 0.0  # The length of all earlier holds.
         self._by_rig: dict[str | None, bool] = {}  # The rigs that differ from ``whole_env``.
 
+    def reason_for(self, record: Record) -> str | None:
+        """Why this start is paused, or None if it is not."""
+        if record.pause_reason is not None:
+            return record.pause_reason()
+        if record.rig in self._by_rig:
+            return "by name" if self._by_rig[record.rig] else None
+        return "; ".join(self.reasons.values()) if self.reasons else None
+
+    def hold(self, source: str, held: bool, now: float) -> None:
+        self._held_before, self._held_since = now - self.unheld_time(now), now
+        if held:
+            self.holds.add(source)
+        else:
+            self.holds.discard(source)
+
+    def unheld_time(self, now: float) -> float:
+        """The clock by which a start times out. It stands still during a hold."""
+        return (self._held_since if self.holds else now) - self._held_before
+
     def covers(self, rig: str | None) -> bool:
-        return self._by_rig.get(rig, self.whole_env)
+        return self._by_rig.get(rig, OWN in self.reasons)
 
     def rigs(self) -> list[str]:
         """Those that were paused by name."""
@@ -23,13 +50,11 @@ class Pauses:
 
     def set(self, rig: str | None, paused: bool) -> None:
         if rig is None:
-            self.whole_env = paused
             self._by_rig.clear()
-        elif paused == self.whole_env:
+        elif paused == (OWN in self.reasons):
             self._by_rig.pop(rig, None)
         else:
             self._by_rig[rig] = paused
-        self.wake_all()
 
     def wake_all(self) -> None:
         for waker in self.waiting.values():

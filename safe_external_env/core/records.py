@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Callable, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Record:
         started_at: The ``file:line`` of the user's code that started it.
         rig: The name of the rig that drives it, if that has one.
         hold_slot: Its real hook runs on another machine, so it keeps its slot until ``Slots.release``.
+        pause_reason: Says why its start is paused, or None, in place of the env's pauses. It is called under the lock.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Record:
         *,
         rig: str | None = None,
         hold_slot: bool = False,
+        pause_reason: Callable[[], str | None] | None = None,
         loop: Any = None,
     ) -> None:
         self.episode_id = episode_id
@@ -48,6 +50,7 @@ class Record:
         self.explore = explore
         self.rig = rig
         self.hold_slot = hold_slot
+        self.pause_reason = pause_reason
         self.thread = threading.current_thread().name
         self.loop = loop  # The asyncio loop of the task that started it. An async hook runs there.
 
@@ -56,7 +59,7 @@ class Record:
         self.last_action = LastAction()
 
         self.opened_at: float | None = None  # Lifecycle. None while its start is waiting.
-        self.abort_when_open: Abort | None = None  # Lifecycle. An abort that came while its start was waiting.
+        self.withdrawn = False  # Lifecycle. It was aborted while its start was waiting, which must begin again.
         self.ending: Ending | None = None  # Lifecycle. Set once, when it closes.
         self.last_call = 0.0  # Leases.
         self.index = -1  # StepQueue. A small number that no other episode has, from its first taken step to its last.
@@ -102,12 +105,14 @@ class Abort(NamedTuple):
         reason: For when there is no error: "because ...".
         raised: A call that waits for an action raises ``error`` itself, and not ``EpisodeClosedError``.
         outcome: Another than ABORTED if the other end of a link has reaped or evicted them.
+        fault: False if nothing went wrong, as for a pause, so that ``max_aborts`` does not count it.
     """
 
     error: BaseException | None
     reason: str = ""
     raised: bool = False
     outcome: Outcome = Outcome.ABORTED
+    fault: bool = True
 
 
 class Ending(NamedTuple):

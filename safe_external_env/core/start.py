@@ -16,12 +16,12 @@ MAX_WAITERS = 10_000
 
 
 def open_episode(lifecycle: Lifecycle, new_record: Callable[[], Record], timeout: float | None) -> None:
-    """Return when an episode is open. ``timeout`` covers all the waits.
+    """Return when an episode is open. ``timeout`` covers all the waits, but for that in a hold.
 
-    If a pause comes while it waits for a slot, it gives up that attempt, and begins again with a new record. Otherwise
-    it would keep the slot that a server has given it for the whole pause.
+    If a pause or an abort comes while it waits for a slot, it gives up that attempt, and begins again with a new
+    record. Otherwise it would keep its admission for the whole pause, or open an episode that is already aborted.
     """
-    give_up_at = None if timeout is None else lifecycle.clock.now() + timeout
+    give_up_at = math.inf if timeout is None else _unheld_time(lifecycle) + timeout
     while True:
         record = new_record()
         try:
@@ -34,23 +34,24 @@ def open_episode(lifecycle: Lifecycle, new_record: Callable[[], Record], timeout
         lifecycle.start_failed(record, None)
 
 
-def _try_to_open(lifecycle: Lifecycle, record: Record, give_up_at: float | None) -> None:
+def _try_to_open(lifecycle: Lifecycle, record: Record, give_up_at: float) -> None:
     clock, admit = lifecycle.clock, lifecycle.capabilities.admit
     wait(_WaitForResume(lifecycle, record, give_up_at), clock)
     if admit is not None:
-        time_left = None if give_up_at is None else max(give_up_at - clock.now(), 0.0)
+        time_left = None if give_up_at == math.inf else max(give_up_at - _unheld_time(lifecycle), 0.0)
         # The server holds a hook's slot until the hook returns, so a hook that waited there could wait for ever.
         wait(admit(record, 0.0 if lifecycle.hooks.running_here else time_left), clock)
     wait(_TakeSlot(lifecycle, record, give_up_at), clock)
 
 
 class _WaitForResume:
-    """Done at once, unless the rig is paused. It is not in the line for slots, where it would block other rigs."""
+    """Done at once, unless there is a pause or a hold. It is not in the line for slots, where it would block others."""
 
-    def __init__(self, lifecycle: Lifecycle, record: Record, give_up_at: float | None) -> None:
+    def __init__(self, lifecycle: Lifecycle, record: Record, give_up_at: float) -> None:
         self._lifecycle = lifecycle
         self._record = record
-        self.deadline = give_up_at
+        self._give_up_at = give_up_at
+        self.deadline: float | None = None
 
     def submit(self, waker: Waker) -> bool:
         self._waker = waker
@@ -60,13 +61,18 @@ class _WaitForResume:
         lifecycle, pauses, record = self._lifecycle, self._lifecycle.pauses, self._record
         with lifecycle.lock:
             lifecycle.check_start(record)
-            if not pauses.covers(record.rig):
+            reason = pauses.reason_for(record)
+            if reason is None and not pauses.holds:
                 pauses.waiting.pop(record, None)
                 return True
-            timed_out = self.deadline is not None and lifecycle.clock.now() >= self.deadline
-            if timed_out or (record not in pauses.waiting and not _may_wait(lifecycle)):
-                raise messages.paused()
+            now = lifecycle.clock.now()
+            time_left = self._give_up_at - pauses.unheld_time(now)
+            if reason is not None and (time_left <= 0 or lifecycle.hooks.running_here):
+                raise messages.paused(reason)
+            if record not in pauses.waiting and lifecycle.waiting_starts >= MAX_WAITERS:
+                raise messages.paused(reason or "the learner is updating")
             pauses.waiting[record] = self._waker
+            self.deadline = None if pauses.holds or time_left == math.inf else now + time_left
             return False
 
     def cancel(self, error: BaseException) -> None:
@@ -75,15 +81,15 @@ class _WaitForResume:
 
 
 class _TakeSlot:
-    """Done when the episode is open. It is also done, with the episode not open, when its rig gets paused."""
+    """Done when the episode is open. It is also done, with the episode not open, when the start must begin again."""
 
-    def __init__(self, lifecycle: Lifecycle, record: Record, give_up_at: float | None) -> None:
+    def __init__(self, lifecycle: Lifecycle, record: Record, give_up_at: float) -> None:
         self._lifecycle = lifecycle
         self._record = record
-        if give_up_at is None:
+        if give_up_at == math.inf and lifecycle.slots.on_limit == "raise":
             # Even "raise" waits a little for a hook that is running. Otherwise a driver that starts again straight
             # after being reaped would be refused its own slot.
-            give_up_at = lifecycle.clock.now() + HOOK_GRACE if lifecycle.slots.on_limit == "raise" else math.inf
+            give_up_at = _unheld_time(lifecycle) + HOOK_GRACE
         self._give_up_at = give_up_at
         self.deadline: float | None = None
 
@@ -97,29 +103,32 @@ class _TakeSlot:
         with lifecycle.lock:
             lifecycle.check_start(record)
             now = lifecycle.clock.now()
-            if lifecycle.pauses.covers(record.rig):
+            if record.withdrawn or lifecycle.pauses.reason_for(record) is not None:
                 slots.leave_line(record)
                 return True
+            if lifecycle.pauses.holds:
+                self.deadline = None
+                return record not in slots.line  # One that is in line keeps its place.
+            unheld_time = lifecycle.pauses.unheld_time(now)
             # The slot is looked at before the deadline, so one that frees at the deadline is taken.
             if slots.has_one_for(record):
                 lifecycle.open_episode(record)
                 slots.leave_line(record)
             else:
-                evicted = self._stay_in_line(now)
+                evicted = self._stay_in_line(now, unheld_time)
         if record.opened_at is not None:
-            lifecycle.hooks.start([record])  # It has closed already if a sampler aborted it while it waited.
             lifecycle.reaper.ensure_running()
             return True
         lifecycle.hooks.start(evicted)
         lifecycle.warn_of_stuck_hooks()
-        self.deadline = min(self._give_up_at, now + HOOK_WAIT)
+        self.deadline = now + min(self._give_up_at - unheld_time, HOOK_WAIT)
         return False
 
     def cancel(self, error: BaseException) -> None:
         with self._lifecycle.lock:
             self._lifecycle.slots.leave_line(self._record)
 
-    def _stay_in_line(self, now: float) -> list[Record]:
+    def _stay_in_line(self, now: float, unheld_time: float) -> list[Record]:
         """Raise if this start may not wait, or may wait no longer. Returns the episodes that it evicted."""
         lifecycle, slots, record = self._lifecycle, self._lifecycle.slots, self._record
         if lifecycle.leases.idlest is not None:  # After the process has stood still, the reaper may not have run yet.
@@ -130,9 +139,9 @@ class _TakeSlot:
                 raise slots.limit_error(now)
             slots.join_line(record, self._waker)
         if slots.on_limit == "evict" and lifecycle.open and slots.free_after_hooks < 0:
-            self._give_up_at = max(self._give_up_at, now + HOOK_GRACE)  # Or the eviction would be for nothing.
+            self._give_up_at = max(self._give_up_at, unheld_time + HOOK_GRACE)  # Or it would evict for nothing.
             return [self._evict()]
-        if now >= self._give_up_at:
+        if unheld_time >= self._give_up_at:
             slots.leave_line(record)
             raise slots.limit_error(now)
         return []
@@ -144,6 +153,11 @@ class _TakeSlot:
         if lifecycle.slots.free_after_hooks < 0:  # Others in line need a victim too.
             lifecycle.slots.wake_line()
         return victim
+
+
+def _unheld_time(lifecycle: Lifecycle) -> float:
+    with lifecycle.lock:
+        return lifecycle.pauses.unheld_time(lifecycle.clock.now())
 
 
 def _may_wait(lifecycle: Lifecycle) -> bool:

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from safe_external_env import EnvClosedError, EpisodeClosedError, TooManyEpisodesError
+from safe_external_env.core.listeners import Listener
 from safe_external_env.parts import driver_port_of
 
 from ..support.clock import Latch
@@ -180,3 +181,68 @@ def test_on_the_episodes_own_loop_it_waits_for_a_plain_hook(clock):
         assert not paused
         latch.open()
         loop.result()
+
+
+def test_each_source_lifts_only_its_own_pause_and_a_listener_hears_every_change(clock):
+    class Hears(Listener):
+        def pauses_changed(self):
+            heard.append(port(env).pauses())
+
+    heard = []
+    with Rig(clock=clock) as env:
+        port(env).listen(Hears())
+        env.pause()
+        port(env).set_pause("server", "a loose belt")
+        port(env).set_pause("server", "a loose belt")
+        env.resume()
+        pytest.raises(TooManyEpisodesError, env.start_episode, timeout=0).match("a loose belt")
+        start = clock.call(env.start_episode, "a")
+        port(env).set_pause("server", None)
+        assert start.result() == "a"
+    own, servers = {"env": "pause() was called"}, {"server": "a loose belt"}
+    assert heard == [own, {**own, **servers}, servers, {}]
+
+
+@pytest.mark.parametrize("timeout", [None, 0, 5])
+@pytest.mark.parametrize("on_limit", ["raise", "wait", "evict"])
+def test_a_hold_is_no_pause_and_outlasts_any_timeout(clock, on_limit, timeout):
+    with Rig(max_concurrent=1, on_limit=on_limit, clock=clock) as env:
+        port(env).hold_starts(True)
+        port(env).hold_starts(True, "another")
+        start = clock.call(env.start_episode, "a", timeout=timeout)
+        clock.advance(100)
+        env.resume()
+        port(env).hold_starts(False)
+        clock.settle()
+        assert start.blocked and not env.episode_stats().paused
+        port(env).hold_starts(False, "another")
+        assert (start.result(), env.episode_stats().rejected) == ("a", 0)
+
+
+def test_starts_in_line_keep_their_places_and_the_rest_of_their_timeouts_through_a_hold(clock):
+    with Rig(max_concurrent=1, on_limit="wait", clock=clock) as env:
+        env.start_episode("holder")
+        first, second = (clock.call(env.start_episode, name, timeout=5) for name in ("first", "second"))
+        clock.advance(2)
+        port(env).hold_starts(True)
+        env.end_episode("holder", None)
+        clock.advance(100)
+        assert first.blocked
+        port(env).hold_starts(False)
+        clock.advance(2)
+        assert (first.result(), second.blocked) == ("first", True)
+        clock.advance(1)
+        pytest.raises(TooManyEpisodesError, second.result)
+
+
+def test_a_hold_that_a_listener_sets_at_a_close_catches_the_very_next_start(clock):
+    class Holds(Listener):
+        def closed(self, *event):
+            port(env).hold_starts(True)
+
+    with Rig(clock=clock) as env:
+        port(env).listen(Holds())
+        driver = clock.call(lambda: (env.end_episode(env.start_episode(), None), env.start_episode()))
+        assert (driver.blocked, env.episode_stats().started) == (True, 1)
+        port(env).hold_starts(False)
+        driver.result()

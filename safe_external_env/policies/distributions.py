@@ -75,7 +75,10 @@ class Gaussian:
 
 
 class SquashedGaussian(Gaussian):
-    """SAC's. As in RLlib, its best action is the mean itself, which is not squashed."""
+    """SAC's. RLlib leaves the tanh out of the best action, which is then one that training never tried."""
+
+    def best(self, inputs: Any) -> Any:
+        return np.tanh(super().best(inputs))
 
     def sample(self, inputs: Any, random: np.random.Generator) -> Any:
         return np.tanh(super().sample(inputs, random))
@@ -106,8 +109,9 @@ class ActionDistribution:
         if len(kinds) != len(leaves):
             raise ValueError(f"{len(kinds)} distributions do not fit {space}")
         self.kinds = list(kinds)
+        self.squashed = "squashed_gaussian" in kinds
         # Near the edges, RLlib's log-probability of a squashed action differs from one version to the next.
-        self.has_rllibs_logp = "squashed_gaussian" not in kinds
+        self.has_rllibs_logp = not self.squashed
         parts = [_KINDS[name](leaf) for name, leaf in zip(kinds, leaves)]
         self.width = sum(part.width for part in parts)
         self._parts = list(zip(parts, _slices([part.width for part in parts])))

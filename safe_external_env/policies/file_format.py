@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import InvalidPolicyError
 
-FORMAT = 1
+FORMAT = 2  # The newest. It has the layout of version 1, whose readers neither squash a best action nor clip to a Box.
 _KEYS = tuple(f"safe_external_env.{name}".encode() for name in ("format", "sha256", "policy"))
 
 # The numbers of fields in onnx.proto.
@@ -40,9 +40,10 @@ _NESTED: dict[str, dict[int, str]] = {
 }
 
 
-def pack(description: dict[str, Any], model: bytes) -> bytes:
+def pack(description: dict[str, Any], model: bytes, version: int = 1) -> bytes:
+    """``version`` is the oldest whose readers give the right actions. Older ones refuse the file."""
     text = json.dumps(description, allow_nan=False, separators=(",", ":")).encode()
-    values = (b"%d" % FORMAT, _digest(text, model), text)
+    values = (b"%d" % version, _digest(text, model), text)
     entries = [_field(_METADATA, _field(_KEY, key) + _field(_VALUE, value)) for key, value in zip(_KEYS, values)]
     return b"".join([*entries, model])  # A reader takes messages that follow each other for one message.
 
@@ -84,7 +85,8 @@ def unpack(data: bytes, name: str) -> tuple[bytes, bytes]:
             f"{name} refers to other files, or has operators from outside standard ONNX, which could. "
             "A policy is one file. Export it again with export_policy, and do not convert it."
         )
-    if not whole or version != b"%d" % FORMAT or digest != _digest(text, model):
+    known = version in [b"%d" % number for number in range(1, FORMAT + 1)]
+    if not (whole and known) or digest != _digest(text, model):
         raise InvalidPolicyError(f"{name} is cut short or was changed: its checksum does not match. {_REMEDY}")
     return text, model
 

@@ -24,7 +24,8 @@ def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
     """
     if os.path.isdir(path):
         raise InvalidPolicyError(f"{path} is a directory. If it is a checkpoint, make a file of it with export_policy.")
-    return LoadedPolicy(Snapshot.from_bytes(Path(path).read_bytes(), os.fspath(path)), os.fspath(path))
+    name = os.fspath(path)
+    return LoadedPolicy(Snapshot.from_bytes(Path(path).read_bytes(), name, within_bounds=True), name)
 
 
 class LoadedPolicy:

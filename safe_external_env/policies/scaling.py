@@ -14,13 +14,21 @@ MODES = ("unsquash", "clip", "none")  # RLlib's normalize_actions, its clip_acti
 
 
 class Scaling:
-    def __init__(self, mode: str, space: Any) -> None:
+    """With ``within_bounds``, every Box is clipped to, as a deployed policy's must be.
+
+    Attributes:
+        clips_more: Whether ``within_bounds`` clips a Box that the mode alone would let an action leave.
+    """
+
+    def __init__(self, mode: str, space: Any, within_bounds: bool = False) -> None:
         if mode not in MODES:
             raise ValueError(f"{mode!r} is not a way to scale actions")
         self.mode = mode
         self._scales = [
-            _BoxScale(mode, leaf) if kind(leaf) == "Box" else _CategoryScale(leaf) for leaf in structure.leaves(space)
+            _BoxScale(mode, leaf, within_bounds) if kind(leaf) == "Box" else _CategoryScale(leaf)
+            for leaf in structure.leaves(space)
         ]
+        self.clips_more = any(isinstance(scale, _BoxScale) and scale.clips_more for scale in self._scales)
         self._join = structure.joiner(space)
         self._nested = kind(space) in ("Dict", "Tuple")
 
@@ -52,13 +60,16 @@ class _CategoryScale:
 class _BoxScale:
     """As RLlib's ``unsquash_action`` and ``clip_action``. On the policy's side, each action is a flat vector."""
 
-    def __init__(self, mode: str, space: Any) -> None:
+    def __init__(self, mode: str, space: Any, within_bounds: bool) -> None:
         self._dtype, self._shape = np.dtype(space.dtype), space.shape
         self._low, self._high = space.low.reshape(1, -1), space.high.reshape(1, -1)
         unsquashed = mode == "unsquash" and space.is_bounded()
         self._stretched = unsquashed and self._dtype in (np.float32, np.float64)  # From -1 to 1 becomes the bounds.
         self._shifted = unsquashed and self._dtype.kind in "iu"  # 0 becomes the lower bound.
-        self._clipped = self._stretched or mode == "clip"
+        clipped_by_mode = self._stretched or mode == "clip"
+        has_a_bound = bool(space.bounded_below.any() or space.bounded_above.any())
+        self.clips_more = within_bounds and has_a_bound and not clipped_by_mode
+        self._clipped = clipped_by_mode or self.clips_more
         if self._stretched:
             self._half_width = (self._high - self._low) / 2
 

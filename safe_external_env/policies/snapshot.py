@@ -104,10 +104,14 @@ class Snapshot:
             "explore": self.explore,
             "epsilon": self.epsilon,
         }
-        return file_format.pack(description, self.network.model)
+        if self.scaling.clips_more:
+            description["within_bounds"] = True
+        needs_version_2 = self.scaling.clips_more or (self.distribution is not None and self.distribution.squashed)
+        return file_format.pack(description, self.network.model, 2 if needs_version_2 else 1)
 
     @staticmethod
-    def from_bytes(data: bytes, name: str = "The policy") -> Snapshot:
+    def from_bytes(data: bytes, name: str = "The policy", *, within_bounds: bool = False) -> Snapshot:
+        """With ``within_bounds``, actions are clipped to their Box even if the data does not ask for that."""
         text, model = file_format.unpack(data, name)
         try:
             described = json.loads(text)
@@ -121,7 +125,7 @@ class Snapshot:
                 },
                 Network(model),
                 None if described["draw"] is None else ActionDistribution(described["draw"], actions),
-                Scaling(described["scaling"], actions),
+                Scaling(described["scaling"], actions, within_bounds or described.get("within_bounds", False)),
                 list(map(array_from_json, described["state"])),
                 int(described["weights_version"]),
                 bool(described["explore"]),

@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import InvalidPolicyError, InvalidStepError, load_policy, play
+from safe_external_env import InvalidPolicyError, InvalidStepError, load_policy, load_recording, play
 from safe_external_env.core.clock import Clock
 from safe_external_env.core.notices import Notices
-from safe_external_env.policies import file_format
+from safe_external_env.policies import LoadedPolicy, Snapshot, file_format
 from safe_external_env.values.schema import MultiAgentSchema, Schema
 from safe_external_env.values.space_codec import space_from_json, space_to_json
 
+from ..conformance.linear_policy import linear_snapshot
 from ..support.envs import MultiRig, Rig
-from ..support.policies import COMMANDS, MIXED, SAMPLE, TORQUE, assert_same, needs, sample_episode
+from ..support.policies import COMMANDS, MIXED, SAMPLE, TORQUE, VECTOR, assert_same, needs, sample_episode
 
 pytestmark = needs("onnxruntime")
 NOTICES = Notices(Clock())
@@ -51,6 +52,30 @@ def test_a_file_of_version_1_gives_the_actions_that_it_gave():
 
 def test_a_loaded_policys_snapshot_is_written_as_the_very_bytes_of_its_file():
     assert load_policy(SAMPLE).snapshot.to_bytes() == SAMPLE.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("draw", "scaling", "rule"),
+    [
+        ("squashed_gaussian", "unsquash", lambda mean: 2 * np.tanh(mean)),
+        ("squashed_gaussian", "none", np.tanh),
+        ("gaussian", "none", lambda mean: np.clip(mean, -2, 2)),
+    ],
+)
+def test_a_file_of_version_1_squashes_and_stays_in_its_box_also_on_a_local_client(draw, scaling, rule, tmp_path):
+    linear = linear_snapshot(VECTOR, spaces.Box(-2, 2, (1,)), scale=1)
+    text, model = file_format.unpack(linear.to_bytes(), "")
+    description = {**json.loads(text), "draw": [draw], "scaling": scaling}
+    (tmp_path / "policy").write_bytes(file_format.pack(description, model, version=1))
+    policy = load_policy(tmp_path / "policy")
+    sent = policy.snapshot.to_bytes()
+    on_a_client = LoadedPolicy(Snapshot.from_bytes(sent), "")
+    observations = np.outer([-50, -5, 5, 50], np.float32([1, 0, 1]))
+    means = linear.network([[observation] for observation in observations])[0][:, :1]
+    assert np.abs(means).max() > 2
+    for own in (policy, on_a_client):
+        assert_same(np.array([own(observation) for observation in observations]), rule(means))
+    assert b"format\x12\x012" in sent[:50]  # A client of release 0.3.0 refuses it, and asks the server instead.
 
 
 def test_episodes_and_agents_each_have_their_own_memory():
@@ -134,12 +159,9 @@ def test_someone_elses_file_is_refused(tmp_path):
     pytest.raises(InvalidPolicyError, load_policy, tmp_path).match("If it is a checkpoint")
 
 
-def test_a_newer_format_is_refused(tmp_path, monkeypatch):
-    described, model = parts()
-    with monkeypatch.context() as patch:
-        patch.setattr(file_format, "FORMAT", 2)
-        data = file_format.pack(described, model)
-    assert "format version 2, and this release reads up to 1. Upgrade" in refusal(tmp_path, data)
+def test_a_newer_format_is_refused(tmp_path):
+    data = file_format.pack(*parts(), version=3)
+    assert "format version 3, and this release reads up to 2. Upgrade" in refusal(tmp_path, data)
 
 
 @needs("onnx")

@@ -11,12 +11,12 @@ if not HAS_RUNNER:
 
 import torch
 import tree
-from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGaussian
+from ray.rllib.core.distribution.torch.torch_distribution import TorchMultiDistribution, TorchSquashedGaussian
 from ray.rllib.core.models.catalog import Catalog
 from scipy import stats
 
 from safe_external_env.policies.distributions import epsilon_greedy
-from safe_external_env.rllib.export.forward import numpy_distribution
+from safe_external_env.rllib.export.forward import best_action, numpy_distribution
 
 from ..support.policies import COMMANDS, TORQUE
 
@@ -51,6 +51,15 @@ def test_log_probabilities_are_rllibs(space, distribution):
     real = distribution.from_logits(torch.from_numpy(inputs))
     nested = tree.unflatten_as(real.sample(), list(map(torch.from_numpy, actions)))
     np.testing.assert_allclose(draw.logp(inputs, actions), real.logp(nested), rtol=1e-5, atol=1e-4)
+
+
+def test_a_squashed_best_action_is_the_median_draw_whatever_the_bounds_and_nesting():
+    torch.manual_seed(0)
+    inputs = torch.tensor([[1.5, -1.0]]).expand(DRAWS, 2)
+    plain, wide = (TorchSquashedGaussian.from_logits(inputs, *bounds) for bounds in ((-1, 1), (0, 4)))
+    nested = TorchMultiDistribution({"plain": plain, "wide": (wide,)})
+    for best, drawn in zip(tree.flatten(best_action(nested)), tree.flatten(nested.sample())):
+        assert best[0].item() == pytest.approx(drawn.median().item(), abs=0.01)
 
 
 def test_dqn_tries_each_unmasked_action_equally_often():

@@ -26,7 +26,11 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
-from ray.rllib.core.distribution.torch.torch_distribution import TorchDeterministic, TorchDiagGaussian
+from ray.rllib.core.distribution.torch.torch_distribution import (
+    TorchDeterministic,
+    TorchDiagGaussian,
+    TorchSquashedGaussian,
+)
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -36,7 +40,7 @@ from safe_external_env import InvalidPolicyError, UnsupportedError, export_polic
 from safe_external_env.policies.preprocessing import Moments
 
 from ..support.envs import Rig
-from ..support.policies import COMMANDS, MIXED, TORQUE, VECTOR, assert_same
+from ..support.policies import COMMANDS, MIXED, TORQUE, VECTOR, assert_same, fix_the_outputs
 from ..support.samplers import built, configure
 
 LENGTH = 12
@@ -151,6 +155,12 @@ def config_for(observations=VECTOR, actions=TORQUE, algorithm=PPOConfig, model=N
     return config
 
 
+def squashing(distribution):
+    if distribution is not TorchSquashedGaussian:
+        return distribution
+    return type("Squashing", (distribution,), {"to_deterministic": lambda self: TorchDeterministic(self.loc.tanh())})
+
+
 def played(algorithm):
     """Whole episodes, as RLlib's runner plays them with weights that are not a new module's."""
     runner, random = algorithm.env_runner, np.random.default_rng(0)
@@ -161,6 +171,8 @@ def played(algorithm):
     }
     algorithm.learner_group.set_weights(weights)
     runner.set_state({"rl_module": weights})
+    if isinstance(algorithm.config, SACConfig):  # RLlib's own best action lacks the tanh of its draws.
+        runner.module.get_inference_action_dist_cls = lambda: squashing(runner.module.action_dist_cls)
     for connector in runner._env_to_module.connectors:
         connector._update_stats = False
     episodes = runner.env.unwrapped.envs[0].unwrapped.episodes
@@ -215,6 +227,24 @@ def test_a_loaded_policy_gives_the_real_actions_over_whole_episodes(case, tmp_pa
     export_policy(tmp_path / "checkpoint", tmp_path / "saved.onnx")
     for name in ("live.onnx", "saved.onnx"):
         assert_plays(load_policy(tmp_path / name), episodes)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bounds", "expected"),
+    [
+        ({"algorithm": SACConfig}, (0, 10), 5 + 5 * np.tanh([1.5, -0.5])),
+        ({"algorithm": SACConfig, "normalize_actions": False}, (-0.5, 0.5), [0.5, np.tanh(-0.5)]),
+        ({"normalize_actions": False}, (-1, 1), [1, -0.5]),
+        ({}, (0, np.inf), [1.5, 0]),
+    ],
+    ids=["SAC", "SAC, not normalised", "PPO, not normalised", "PPO, one bound"],
+)
+def test_a_files_action_is_squashed_as_sacs_draws_are_and_never_leaves_its_box(settings, bounds, expected, tmp_path):
+    with built(config_for(actions=spaces.Box(*bounds, (2,)), **settings)) as algorithm:
+        fix_the_outputs(algorithm.learner_group._learner.module["default_policy"], [1.5, -0.5, -5, -5])
+        export_policy(algorithm, tmp_path / "policy")
+    assert_same(load_policy(tmp_path / "policy")([0, 0, 0]), np.array(expected))
+    assert b"format\x12\x012" in (tmp_path / "policy").read_bytes()[:50]  # Release 0.3.0 would act otherwise.
 
 
 def test_one_module_of_several_keeps_the_filter_of_each_of_its_agents(tmp_path):

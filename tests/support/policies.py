@@ -41,6 +41,15 @@ def assert_same(ours, real, tolerance=1e-5):
         np.testing.assert_allclose(ours, real, rtol=0, atol=tolerance)
 
 
+def fix_the_outputs(module, outputs):
+    """Have one of RLlib's modules give these inputs to its distribution, whatever it sees."""
+    import torch
+
+    *_, last = (layer for layer in module.pi.modules() if isinstance(layer, torch.nn.Linear))
+    last.weight.data.zero_()
+    last.bias.data.copy_(torch.tensor(outputs))
+
+
 # PPO with an LSTM, FlattenObservations and MeanStdFilter, from MIXED to COMMANDS. It must load for ever.
 SAMPLE = Path(__file__).parents[1] / "policies" / "version_1.onnx"
 

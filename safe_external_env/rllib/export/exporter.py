@@ -51,7 +51,8 @@ class Exporter:
         module.eval()
         self._observation_space = self._shared_space(source.env_to_module.input_observation_space)
         self._action_space = self._shared_space(source.env_to_module.input_action_space)
-        self._scaling = Scaling(connectors.scaling_mode(source.module_to_env), self._action_space)
+        mode = connectors.scaling_mode(source.module_to_env)
+        self._scaling = Scaling(mode, self._action_space, within_bounds=not training)
         self._weights: list[bytes] | None = None
         self._network: Network | None = None
         # What can be refused without a trace is refused first, since a trace takes seconds.

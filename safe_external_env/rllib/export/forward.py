@@ -52,6 +52,16 @@ def _leaf_classes(distribution: Any) -> list[Any]:
     return [distribution]
 
 
+def best_action(distribution: Any) -> Any:
+    """As RLlib's ``to_deterministic().sample()``, but with the tanh that it leaves out of SAC's action."""
+    own_rule = type(distribution).to_deterministic  # A subclass that has its own keeps it.
+    if own_rule is distributions.TorchSquashedGaussian.to_deterministic:
+        return distribution._squash(distribution.loc)
+    if own_rule is distributions.TorchMultiDistribution.to_deterministic:
+        return tree.map_structure(best_action, distribution._original_struct)
+    return distribution.to_deterministic().sample()
+
+
 def initial_state(module: Any) -> list[Any]:
     return list(tree.flatten(convert_to_numpy(module.get_initial_state()))) if module.is_stateful() else []
 
@@ -100,7 +110,7 @@ class FlatForward(torch.nn.Module):
         else:
             if Columns.ACTIONS not in output:
                 distribution = module.get_inference_action_dist_cls().from_logits(output[Columns.ACTION_DIST_INPUTS])
-                output[Columns.ACTIONS] = distribution.to_deterministic().sample()
+                output[Columns.ACTIONS] = best_action(distribution)
             named = {f"action_{i}": leaf for i, leaf in enumerate(tree.flatten(output.pop(Columns.ACTIONS)))}
         if self._all_columns:
             named.update(output)

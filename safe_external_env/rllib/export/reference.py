@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 import tree
-from ray.rllib.connectors.module_to_env import GetActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.numpy import convert_to_numpy
@@ -22,7 +21,7 @@ from ...policies import Snapshot, structure
 from ...policies.preprocessing import Moments, Normalize, Preprocessor
 from ...values.converters import converter
 from ...values.spaces import from_zero, to_zero
-from .forward import FlatForward, initial_state
+from .forward import FlatForward, best_action, initial_state
 
 ROWS, _STEPS = 3, 4  # A check plays so many episodes side by side, for so many steps.
 _EXPLORATION_TIMES = (0, 10**9)  # The first step of training, and one by which any schedule of exploration has moved.
@@ -119,8 +118,9 @@ class Reference:
         module = self._module
         with torch.no_grad():
             output = module.forward_inference(self._forward.batch(self._samples.as_tensors(seen, states)))
-            output[Columns.ACTION_LOGP] = None  # RLlib cannot compute it for the best of several nested actions.
-            GetActions()._get_actions(output, module, False)
+            if Columns.ACTIONS not in output:
+                distribution = module.get_inference_action_dist_cls().from_logits(output[Columns.ACTION_DIST_INPUTS])
+                output[Columns.ACTIONS] = best_action(distribution)
         real_leaves = tree.flatten(convert_to_numpy(output[Columns.ACTIONS]))
         struct = get_base_struct_from_space(module.action_space)
         split, join = structure.splitter(snapshot.action_space), structure.joiner(snapshot.action_space)
@@ -129,7 +129,7 @@ class Reference:
             real = join([leaf[index] for leaf in real_leaves])
             if snapshot.scaling.mode == "unsquash":
                 real = unsquash_action(real, struct)
-            elif snapshot.scaling.mode == "clip":
+            if snapshot.scaling.mode == "clip" or snapshot.scaling.clips_more:
                 real = clip_action(real, struct)
             real = from_zero(real, snapshot.action_space)
             _compare("its actions", list(map(np.ravel, split(action))), list(map(np.ravel, split(real))))

@@ -26,7 +26,7 @@ from ...policies import structure
 from ...policies.distributions import refuse_nan
 from ...policies.scaling import Scaling
 from ..export.connectors import observation_connectors, scaling_mode
-from ..export.forward import numpy_distribution
+from ..export.forward import best_action, numpy_distribution
 from .builders import AgentDecision, EpisodeBuilder
 
 
@@ -257,7 +257,7 @@ def choose_best(output: dict[str, Any], module: Any) -> None:
     if Columns.ACTIONS in output or Columns.ACTION_DIST_INPUTS not in output:
         return
     inputs = output[Columns.ACTION_DIST_INPUTS]
-    best = module.get_inference_action_dist_cls().from_logits(inputs).to_deterministic().sample()
+    best = best_action(module.get_inference_action_dist_cls().from_logits(inputs))
     output[Columns.ACTIONS] = best
     if Columns.ACTION_LOGP not in output:
         output[Columns.ACTION_LOGP] = module.get_exploration_action_dist_cls().from_logits(inputs).logp(best)

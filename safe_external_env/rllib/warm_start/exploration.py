@@ -45,12 +45,18 @@ class Scatter:
 
     def far_from(self, actions: Any) -> Any:
         """Other actions, of the kind that a critic must learn to rank below these."""
-        return self._moved(actions, [2 * torch.randn(leaf.shape) for leaf in tree.flatten(actions)], True)
+        deviations = [2 * torch.randn(leaf.shape) for leaf in tree.flatten(actions)]
+        return self._moved(actions, deviations, True, keep_mean=False)
 
-    def _moved(self, actions: Any, deviations: list[Any], at_random: bool) -> Any:
+    def _moved(self, actions: Any, deviations: list[Any], at_random: bool, keep_mean: bool = True) -> Any:
         moved = []
         for leaf, space, width, deviation in zip(tree.flatten(actions), self._spaces, self.ranges, deviations):
-            if width is not None:
+            if width is not None and self._squashed and keep_mean:
+                # The Gaussian is fitted before the tanh, so the targets must be symmetric there. Otherwise the best
+                # action would lie up to 6% of the range nearer to a bound than the recorded one.
+                spread = (_unsquashed(leaf + SPREAD * width) - _unsquashed(leaf - SPREAD * width)) / 2
+                leaf = torch.tanh(_unsquashed(leaf) + deviation * spread)
+            elif width is not None:
                 leaf = leaf + deviation * SPREAD * width
                 if self._squashed:
                     leaf = leaf.clamp(-_SQUASHED_LIMIT, _SQUASHED_LIMIT)
@@ -59,6 +65,10 @@ class Scatter:
                 leaf = (torch.rand(leaf.shape) * categories).to(leaf.dtype)
             moved.append(leaf)
         return tree.unflatten_as(actions, moved)
+
+
+def _unsquashed(actions: Any) -> Any:
+    return actions.clamp(-_SQUASHED_LIMIT, _SQUASHED_LIMIT).atanh()
 
 
 def _range(space: Any, recorded: Any, scaling_mode: str) -> Any:

@@ -17,6 +17,9 @@ from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGa
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 
 from ...errors import UnsupportedError
+from ...policies import structure
+from ...policies.scaling import Scaling
+from ..export.forward import best_action
 from .conversion import Examples
 from .exploration import Scatter
 from .report import ImitationFit
@@ -46,6 +49,7 @@ class Imitation:
             lambda *leaves: np.concatenate(leaves), *(own.columns[Columns.ACTIONS] for own in examples)
         )
         self._scatter = Scatter(self._module.action_space, actions, trainee.scaling_mode, self._squashed)
+        self._scaling = Scaling(trainee.scaling_mode, self._module.action_space, within_bounds=True)
         self._temperature = trainee.temperature(module_id) if trainee.name == "SAC" else None
         returns = np.concatenate([own.returns for own in examples])
         self._mean_return = float(returns.mean())
@@ -158,18 +162,22 @@ class Imitation:
             for batch in self._sequences:
                 policy, values = self._forward(batch)
                 value_errors += [value - batch.returns for value in values]
-                best = tree.flatten(policy.to_deterministic().sample())
+                best = self._as_deployed(best_action(policy))
                 for own, recorded, width in zip(best, tree.flatten(batch.actions), self._scatter.ranges):
                     own, recorded = own[batch.imitated], recorded[batch.imitated]
                     if width is None:
                         agreements.append((own == recorded).flatten())
                     else:
-                        if self._squashed:  # SAC's best action skips the tanh that its drawn ones pass through.
-                            own = own.clamp(-1, 1)
                         errors.append(((own - recorded) / width).flatten())
         action_error = _root_mean_square(errors) if errors else None
         agreement = torch.cat(agreements).float().mean().item() if agreements else None
         return ImitationFit(self._steps, action_error, agreement, _root_mean_square(value_errors))
+
+    def _as_deployed(self, actions: Any) -> list[Any]:
+        """The leaves of these actions, clipped as a policy file clips them, and still on the policy's scale."""
+        for_env = self._scaling([leaf.numpy() for leaf in tree.flatten(actions)])
+        leaves = [np.array(leaf) for leaf in zip(*map(structure.splitter(self._module.action_space), for_env))]
+        return list(map(torch.from_numpy, self._scaling.to_policy_scale(leaves)))
 
 
 def _optimizer(parameters: list[Any]) -> Any:

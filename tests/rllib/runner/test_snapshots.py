@@ -36,8 +36,8 @@ from safe_external_env.rllib.runner import snapshots
 
 from ...support.clock import Call
 from ...support.envs import MultiRig, Rig, endless, eventually, obs
-from ...support.policies import MIXED, TORQUE, VECTOR, assert_same
-from ...support.runners import column, config_for, play_episode, report, running
+from ...support.policies import MIXED, TORQUE, VECTOR, assert_same, fix_the_outputs
+from ...support.runners import column, config_for, for_agents, play_episode, report, running
 from ...support.samplers import built, configure
 
 pytestmark = pytest.mark.usefixtures("with_snapshots")
@@ -497,3 +497,22 @@ def test_memory_stays_flat_over_a_thousand_swaps():
                 assert paths(runner)[0] >= 400
                 sizes.append(psutil.Process().memory_info().rss / 1e6)
     assert sizes[-1] - sizes[0] < 5, sizes
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("rig", [Rig, MultiRig])
+def test_sacs_best_action_passes_through_the_tanh_as_its_draws_do(rig):
+    given = []
+
+    def script(env):
+        for explore in (False, True):
+            with env.episode(explore=explore) as episode:
+                for _ in range(3):
+                    given.extend(tree.flatten(episode.get_action(for_agents(env, obs(0)))))
+                episode.end(for_agents(env, obs(0)))
+
+    with running(rig(script, actions=spaces.Box(0, 10, (1,))), algorithm=SACConfig) as runner:
+        fix_the_outputs(runner.module["p"] if rig is MultiRig else runner.module, [1.0, -5.0])
+        runner.sample(num_episodes=1)
+        runner.sample(num_episodes=1, explore=False)
+    np.testing.assert_allclose(given, [[5 + 5 * np.tanh(1)]] * 6, atol=0.05)

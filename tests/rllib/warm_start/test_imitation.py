@@ -150,6 +150,18 @@ def test_sacs_critics_hold_its_actor_at_the_demonstration(discrete):
 
 
 @slow
+def test_sacs_best_action_is_the_demonstrated_one_up_to_the_bounds():
+    def whole_range(levels):
+        return 5 + 4.5 * levels
+
+    with built(config_for(SACConfig, model={"fcnet_hiddens": [32, 32]})) as algorithm:
+        report = warm_start(algorithm, recorded(whole_range))
+        error = flow_error(algorithm.env_runner, whole_range)
+    assert error < 0.15
+    assert 10 * report.fits["default_policy"].action_error == pytest.approx(error, rel=0.4)
+
+
+@slow
 @pytest.mark.parametrize("sampler", ["runner", "face"])
 def test_nested_actions_are_imitated_and_each_part_explores(sampler):
     actions = spaces.Dict(flow=FLOW, gear=GEARS)

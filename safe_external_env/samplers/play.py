@@ -86,6 +86,9 @@ class FilePlayer:
         if step.episode.memory is None:  # It keeps this policy, since another could not read its recurrent state.
             step.episode.memory = (self._policy, {})
         policy, state = step.episode.memory
+        for agent_id, turn in step.turns.items():
+            if turn.done:  # Or an endless episode would keep the state of every agent that it ever had.
+                state.pop(agent_id, None)
         # The policy sees a step with a logged action too, or its recurrent state would miss that observation.
         return policy.act(_observations(step), state), policy.snapshot.version
 

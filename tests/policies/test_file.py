@@ -78,6 +78,24 @@ def test_a_file_of_version_1_squashes_and_stays_in_its_box_also_on_a_local_clien
     assert b"format\x12\x012" in sent[:50]  # A client of release 0.3.0 refuses it, and asks the server instead.
 
 
+@pytest.mark.parametrize("logged", [False, True])
+def test_play_forgets_the_recurrent_state_of_agents_that_have_finished(logged, monkeypatch):
+    policy, [(observation, action), *_] = load_policy(SAMPLE), sample_episode()
+    remembered, act = [], policy.act
+    monkeypatch.setattr(policy, "act", lambda seen, memory: remembered.append(len(memory)) or act(seen, memory))
+
+    def script(env):
+        with env.episode() as episode:
+            for visitor in range(20):
+                seen = {"host": observation, visitor: observation}
+                episode.log_action(seen, dict.fromkeys(seen, action)) if logged else episode.get_action(seen)
+                episode.log_returns({}, multiagent_terminated_dict={visitor: True})
+            episode.get_action({"host": observation})
+
+    play(MultiRig(script, actions=COMMANDS, observations=MIXED), policy)
+    assert remembered == [0, *[1] * 20]
+
+
 def test_episodes_and_agents_each_have_their_own_memory():
     policy, schema = load_policy(SAMPLE), Schema(MIXED, COMMANDS, NOTICES)
     steps = [(*schema.observations(observation).values(), action) for observation, action in sample_episode()]

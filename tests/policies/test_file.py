@@ -78,6 +78,20 @@ def test_a_file_of_version_1_squashes_and_stays_in_its_box_also_on_a_local_clien
     assert b"format\x12\x012" in sent[:50]  # A client of release 0.3.0 refuses it, and asks the server instead.
 
 
+def test_a_deployed_rig_records_the_version_of_its_file(tmp_path):
+    pytest.importorskip("mcap")
+    (tmp_path / "policy").write_bytes(linear_snapshot(VECTOR, TORQUE, version=41).to_bytes())
+
+    def script(env):
+        with env.episode() as episode:
+            episode.get_action([0, 0, 0])
+            episode.end([0, 0, 0])
+
+    play(Rig(script, actions=TORQUE, observations=VECTOR), load_policy(tmp_path / "policy"), record=tmp_path / "log")
+    [episode] = load_recording(tmp_path / "log")
+    assert list(episode.weights_versions) == [41]
+
+
 @pytest.mark.parametrize("logged", [False, True])
 def test_play_forgets_the_recurrent_state_of_agents_that_have_finished(logged, monkeypatch):
     policy, [(observation, action), *_] = load_policy(SAMPLE), sample_episode()

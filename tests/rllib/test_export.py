@@ -247,6 +247,17 @@ def test_a_files_action_is_squashed_as_sacs_draws_are_and_never_leaves_its_box(s
     assert b"format\x12\x012" in (tmp_path / "policy").read_bytes()[:50]  # Release 0.3.0 would act otherwise.
 
 
+@pytest.mark.parametrize("use_msgpack", [False, True])
+def test_a_file_carries_the_version_of_its_weights(use_msgpack, tmp_path):
+    with built(config_for()) as algorithm:
+        algorithm.train()
+        algorithm.train()
+        export_policy(algorithm, tmp_path / "live")
+        algorithm.save_to_path(tmp_path / "checkpoint", use_msgpack=use_msgpack)
+    export_policy(tmp_path / "checkpoint", tmp_path / "saved")
+    assert [load_policy(tmp_path / name).snapshot.version for name in ("live", "saved")] == [2, 2]
+
+
 def test_one_module_of_several_keeps_the_filter_of_each_of_its_agents(tmp_path):
     mapping = {"a": "pair", "b": "single", "c": "pair"}
     filters = pipeline(lambda: MeanStdFilter(multi_agent=True))

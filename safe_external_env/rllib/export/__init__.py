@@ -42,8 +42,9 @@ def export_policy(algorithm_or_checkpoint: Any, path: str | os.PathLike[str], *,
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "export_policy needs the name of a file, not of a folder", str(target))
     try:
-        exporter = Exporter(sources.find(algorithm_or_checkpoint, module_id), training=False)
-        data = exporter.snapshot().to_bytes()
+        source = sources.find(algorithm_or_checkpoint, module_id)
+        exporter = Exporter(source, training=False)
+        data = exporter.snapshot(version=source.version).to_bytes()
         exporter.check(Snapshot.from_bytes(data))
     except UnsupportedError as error:
         raise UnsupportedError(f"The policy cannot be exported: {error}.") from error.__cause__

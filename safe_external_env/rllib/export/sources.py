@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +16,12 @@ from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.env_to_module import AgentToModuleMapping
 from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+from ray.rllib.utils.checkpoints import try_import_msgpack
+from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
 from ...core.turns import AgentId
 from ...errors import UnsupportedError
+from .. import rollback
 from .connectors import FLATTEN, observation_connectors
 
 _OLD_STACK = "it is from RLlib's old API stack, which has no RLModule. Train it on the new one"
@@ -29,6 +33,7 @@ class PolicySource(NamedTuple):
     env_to_module: Any  # A pipeline of connectors, as is the next.
     module_to_env: Any
     agents: Sequence[AgentId] = (None,)  # Those that the module plays; None for a single-agent env's.
+    version: int = 0  # Of the weights.
 
 
 def find(origin: Any, module_id: str | None) -> PolicySource:
@@ -52,10 +57,12 @@ def _in_algorithm(algorithm: Any, module_id: str | None) -> PolicySource:
         pipelines = algorithm.env_to_module_connector, algorithm.module_to_env_connector
     if None in pipelines:
         raise UnsupportedError("the algorithm has no connectors to act in an env with")
+    rollback.finish_updates(algorithm)  # Or the weights could be those of no version.
     weights = algorithm.learner_group.get_weights()  # A runner's may be older.
     module_id = _choose(list(weights), module_id)
     module = algorithm.get_module(module_id)
-    return _source(_for_inference(module, weights[module_id]), *pipelines, module_id)
+    source = _source(_for_inference(module, weights[module_id]), *pipelines, module_id)
+    return source._replace(version=rollback.weights_version(algorithm))
 
 
 def _in_checkpoint(directory: Path, module_id: str | None) -> PolicySource:
@@ -74,7 +81,17 @@ def _in_checkpoint(directory: Path, module_id: str | None) -> PolicySource:
     if not all(folder.is_dir() for folder in folders):
         raise UnsupportedError("the checkpoint has no connectors to act in an env with")
     env_to_module, module_to_env = map(ConnectorPipelineV2.from_checkpoint, folders)
-    return _source(_for_inference(module, module.get_state()), env_to_module, module_to_env, module_id)
+    source = _source(_for_inference(module, module.get_state()), env_to_module, module_to_env, module_id)
+    return source._replace(version=_saved_version(modules.parent))
+
+
+def _saved_version(learner: Path) -> int:
+    """RLlib has no way to read a learner's state but to build the learner."""
+    if (learner / "state.msgpack").is_file():
+        state = try_import_msgpack(error=True).loads((learner / "state.msgpack").read_bytes(), strict_map_key=False)
+    else:
+        state = pickle.loads((learner / "state.pkl").read_bytes())
+    return int(state.get(WEIGHTS_SEQ_NO, 0))
 
 
 def _choose(module_ids: list[str], module_id: str | None) -> str:

@@ -17,6 +17,7 @@ from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
 from ...errors import UnsupportedError
+from .. import rollback
 from ..export import connectors
 
 _SERVED = ("PPO", "APPO", "IMPALA", "SAC", "DQN")
@@ -71,6 +72,7 @@ class Trainee:
                 )
             if isinstance(module, TargetNetworkAPI):
                 module.make_target_networks()
+        rollback.finish_updates(algorithm)
         self.modules.set_state(algorithm.learner_group.get_weights())
 
     def trains(self, module_id: str) -> bool:
@@ -112,23 +114,23 @@ class Trainee:
         if algorithm.env_runner is None:
             algorithm.env_to_module_connector.set_state(filters)
         if module_ids:
-            version = self._newest_version() + 1  # Learners and runners ignore weights that are not newer.
-            weights = {module_id: self.modules[module_id].get_state() for module_id in module_ids}
-            algorithm.learner_group.set_state(
-                {COMPONENT_LEARNER: {COMPONENT_RL_MODULE: weights, WEIGHTS_SEQ_NO: version}}
-            )
             state[COMPONENT_RL_MODULE] = self.modules.get_state(inference_only=True)
-            state[WEIGHTS_SEQ_NO] = version
-        # RLlib's sync_weights does not wait, and skips a runner that is busy.
+            state[WEIGHTS_SEQ_NO] = self._newest_version() + 1  # Weights that are not newer are ignored.
+        # The runners come first, so that no action pairs the new weights with the old filters. RLlib's sync_weights
+        # does not wait, and skips a runner that is busy.
         for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group):
             if group is not None:
                 group.foreach_env_runner(lambda runner: runner.set_state(state))
+        if module_ids:
+            weights = {module_id: self.modules[module_id].get_state() for module_id in module_ids}
+            algorithm.learner_group.set_state(
+                {COMPONENT_LEARNER: {COMPONENT_RL_MODULE: weights, WEIGHTS_SEQ_NO: state[WEIGHTS_SEQ_NO]}}
+            )
 
     def _newest_version(self) -> int:
-        """After a restore, a runner's version may be ahead of the learner's."""
-        learners = self._algorithm.learner_group.foreach_learner(lambda learner: learner._weights_seq_no)
+        """After a restore, the version of one of RLlib's own runners may be ahead of the learner's."""
         runners = self._algorithm.env_runner_group.foreach_env_runner(lambda runner: runner._weights_seq_no)
-        return int(max(*runners, *(result.get() for result in learners)))
+        return int(max(rollback.weights_version(self._algorithm), *runners))
 
     def _check_several_agents(self) -> None:
         if self.buffer is not None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -73,6 +74,25 @@ def switch(value: Any, name: str) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, but it is {value!r}.")
     return bool(value)
+
+
+def stop_function(value: Any) -> Callable[[], object] | None:
+    """A mistake in it would otherwise show only when the device has to stop."""
+    if value is None:
+        return None
+    if not callable(value):
+        raise TypeError(f"stop must be a function, but it is {value!r}. Write `stop=motor.off`, with no parentheses.")
+    if inspect.isgeneratorfunction(value) or inspect.isasyncgenfunction(value):
+        raise TypeError(f"stop is {value!r}, which has a `yield`, so calling it would run none of its code.")
+    try:
+        inspect.signature(value, follow_wrapped=False).bind()
+    except ValueError:  # Some functions that are written in C do not tell their parameters.
+        pass
+    except TypeError as error:
+        raise TypeError(
+            f"stop is called with no arguments, which {value!r} refuses: {error}. Write `stop=lambda: motor.write(0)`."
+        ) from None
+    return value  # type: ignore[no-any-return]
 
 
 def rig_name(value: Any, name: str = "name") -> str | None:

@@ -12,11 +12,11 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from . import keywords
+from . import overrides
 from .core.capabilities import Feature
 from .core.get_action import ChosenActions
 from .core.lifecycle import Lifecycle
-from .core.records import Abort, Record, started_by_call
+from .core.records import Abort, Record
 from .core.reports import Outcome
 from .core.turns import SOLO
 from .errors import SafeExternalEnvError
@@ -25,7 +25,8 @@ from .values.schema import Schema
 
 
 class DriverPort:
-    def __init__(self, lifecycle: Lifecycle, port: Port) -> None:
+    def __init__(self, lifecycle: Lifecycle, port: Port, start_requests: overrides.StartRequests) -> None:
+        self._start_requests = start_requests
         self._lifecycle = lifecycle
         self._port = port
         self._env = port.env
@@ -70,23 +71,18 @@ class DriverPort:
             pause_reason: Says why this start is paused, or None, in place of the env's pauses. It is called under the
                 env's lock. Call ``recheck_starts`` when its answer may have changed.
         """
-        records: list[Record] = []
-        options = {"_records": records, "_line": started_at, "_rig": rig, "_hold_slot": hold_slot}
-        options["_pause_reason"] = pause_reason
-        if timeout is not None:
-            options["timeout"] = timeout
-        if explore is not None:
-            options["explore"] = explore
+        options = {name: value for name, value in (("timeout", timeout), ("explore", explore)) if value is not None}
+        for_record = {"rig": rig, "hold_slot": hold_slot, "pause_reason": pause_reason}
+        request = overrides.StartRequest(options, started_at, for_record=for_record)
         kept = None
         try:
-            started = keywords.call(self._env, "start_episode", episode_id, training_enabled, **options)
-            kept = started_by_call(records, started, self._env)
+            _, kept = self._start_requests.start(request, episode_id, training_enabled)
             return kept
         except BaseException as error:  # Such as from an override, after its super() had opened the episode.
-            self._port.abort([record for record in records if record.opened_at is not None], error)
+            self._port.abort([record for record in request.records if record.opened_at is not None], error)
             raise
         finally:
-            for record in records:
+            for record in request.records:
                 if record is not kept:  # No client knows of it, so none would ever release its slot.
                     self.release_slot(record)
 
@@ -112,6 +108,10 @@ class DriverPort:
         """The last action reached the client too late, and its driver used this one."""
         self._lifecycle.replace_with_fallback(episode_id, self._port.schema.actions(action))
 
+    def note_unreceived(self, episode_id: str) -> None:
+        """The last action never reached the client's driver, so it does not count as a step."""
+        self._lifecycle.note_unreceived(episode_id)
+
     def log_decided(
         self,
         episode_id: str,
@@ -126,11 +126,11 @@ class DriverPort:
         """As ``log_action``, for an action that the client's snapshot of the policy chose. See ``ChosenActions``."""
         chosen = ChosenActions({}, "policy", {SOLO: decision}, wait_until_read, latency, client_times_out)
         decided = DecidedByClient(self._port.schema, observation, action, chosen)
-        keywords.call(self._env, "log_action", episode_id, observation, action, _decided=decided)
+        self._call("log_action", episode_id, observation, action, _decided=decided)
 
     def end(self, episode_id: str, observation: Any, truncated: Any = False) -> None:
         options = {} if truncated is False else {"truncated": truncated}
-        keywords.call(self._env, "end_episode", episode_id, observation, **options)
+        self._call("end_episode", episode_id, observation, **options)
 
     def abort(
         self,
@@ -145,6 +145,10 @@ class DriverPort:
         """``reason`` completes the sentence "It was aborted ...". ``observation`` is the last, or None."""
         observations = self._port.schema.last_observations(observation)
         self._lifecycle.end_as_aborted(episode_id, observations, Abort(error, reason, outcome=outcome, fault=fault))
+
+    def _call(self, name: str, episode_id: str, *args: Any, **options: Any) -> None:
+        record = overrides.open_record(self._lifecycle, episode_id)
+        overrides.call(self._env, record, name, episode_id, *args, **options)
 
 
 class DecidedByClient(NamedTuple):

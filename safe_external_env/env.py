@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 import uuid
 from collections.abc import Mapping
-from typing import Any, Literal, NoReturn
+from typing import Any, Callable, Literal, NoReturn
 
-from . import arguments, keywords
+from . import arguments, overrides
 from .compat.private_parts import PrivateParts
 from .compat.subclassing import CloseMethod, EnvType, MissingParts, not_picklable
 from .core.clock import Clock
@@ -43,6 +43,8 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             or ``"evict"`` the episode that has been idle longest.
         idle_timeout: Seconds without a call after which an episode is reaped; None for never.
         action_timeout: Seconds without an action after which the episode is aborted; None for never.
+        max_aborts: After so many episodes in a row were aborted or reaped, the env pauses itself until ``resume``.
+            A pause, a lost connection and a shutdown do not count.
         realtime: Keep serving actions while the learner updates. Needs ``ExternalEnvRunner``.
         exclusive: The name of a device that only one driver on this machine may use at a time.
         record: A folder, or a ``Recorder``, in which to keep every step. Needs the extra ``record``.
@@ -59,6 +61,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         on_limit: Literal["raise", "wait", "evict"] = "raise",
         idle_timeout: float | None = 3600.0,
         action_timeout: float | None = None,
+        max_aborts: int | None = None,
         realtime: bool = False,
         exclusive: str | None = None,
         record: Any = None,
@@ -73,6 +76,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             on_limit=arguments.on_limit(on_limit),
             idle_timeout=arguments.seconds(idle_timeout, "idle_timeout"),
             action_timeout=arguments.seconds(action_timeout, "action_timeout"),
+            max_aborts=arguments.limit(max_aborts, "max_aborts"),
             find_hook=lambda: _own_hook(self),
             clock=_clock,
         )
@@ -109,9 +113,19 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         *,
         timeout: float | None = None,
         explore: bool = True,
+        stop: Callable[[], object] | None = None,
     ) -> Episode:
-        """An episode for a ``with`` or ``async with`` block, which starts it and cannot leave it open."""
-        return Episode(self._safe_external_env, episode_id, training_enabled, timeout, explore)
+        """An episode for a ``with`` or ``async with`` block, which starts it and cannot leave it open.
+
+        Args:
+            stop: Switches the device off. It is called on any thread when the episode closes, before
+                ``on_episode_closed``, even while the driver hangs. If the driver was still in the block then, it is
+                called again as the driver leaves, so it must be safe to repeat. Should a later episode have the
+                device by then (it has the same ``stop``, or ``max_concurrent`` is 1), that one is aborted first.
+                If it is ``async``, it runs on the loop that started the episode, and only while that is not blocked.
+        """
+        stop = arguments.stop_function(stop)
+        return Episode(self._safe_external_env, episode_id, training_enabled, timeout, explore, stop)
 
     def start_episode(
         self,
@@ -133,24 +147,20 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             TooManyEpisodesError: No slot is free, or none became free in time, or a pause outlasted ``timeout``.
         """
         parts = self._safe_external_env
-        carried = keywords.carried(self, "start_episode")  # From an Episode, or a server's DriverPort.
-        timeout = arguments.seconds(carried.get("timeout", timeout), "timeout", may_be_zero=True)
+        if not overrides.hashable(episode_id):
+            raise refusal("episode_id", "a string", episode_id, "Pass one, or None for a fresh id.")
+        request = parts.start_requests.find(episode_id)  # From an Episode, or a server's DriverPort.
+        timeout = arguments.seconds(request.options.get("timeout", timeout), "timeout", may_be_zero=True)
         if episode_id is None:
             episode_id = uuid.uuid4().hex
-        elif not _hashable(episode_id):
-            raise refusal("episode_id", "a string", episode_id, "Pass one, or None for a fresh id.")
         trains = flag(training_enabled, "training_enabled")
-        explores = flag(carried.get("explore", explore), "explore")
-        started_at = carried.get("_line") or users_line()
+        explores = flag(request.options.get("explore", explore), "explore")
+        started_at = request.started_at or users_line()
 
         def new_record() -> Record:
-            rig, hold_slot = carried.get("_rig", parts.lifecycle.rig), carried.get("_hold_slot", False)
-            record = Record(
-                episode_id, trains, started_at, explores, rig=rig, hold_slot=hold_slot, loop=awaiting_task.loop
-            )
-            record.pause_reason = carried.get("_pause_reason")
-            if "_records" in carried:
-                carried["_records"].append(record)
+            fields = {"rig": parts.lifecycle.rig, "device": request.device, "loop": awaiting_task.loop}
+            record = Record(episode_id, trains, started_at, explores, **fields | request.for_record)
+            request.records.append(record)
             return record
 
         parts.supervisor.watch()
@@ -170,8 +180,8 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             EpisodeClosedError: The episode is closed, or closed during the wait.
             ActionTimeoutError: No action came in time, and the episode is aborted.
         """
-        parts, carried = self._safe_external_env, keywords.carried(self, "get_action")
-        schema = parts.port.schema
+        parts = self._safe_external_env
+        schema, carried = parts.port.schema, overrides.options_for(parts.lifecycle, episode_id, "get_action")
         if carried:
             timeout, fallback = carried.get("timeout", timeout), carried.get("fallback", fallback)
         try:
@@ -215,7 +225,8 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         schema = parts.port.schema
         parts.lifecycle.keep_alive(episode_id)
         observations = schema.observations(observation)
-        decided = keywords.carried(self, "log_action").get("_decided")  # On a server, by a client's snapshot.
+        # On a server, by a client's snapshot.
+        decided = overrides.options_for(parts.lifecycle, episode_id, "log_action").get("_decided")
         chosen = decided.chosen(observation, action) if decided else ChosenActions(schema.actions(action))
         ActionRequest(parts.lifecycle, {episode_id: observations}, chosen=chosen).wait()
 
@@ -245,8 +256,8 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         """
         parts = self._safe_external_env
         parts.lifecycle.keep_alive(episode_id)
-        # It is popped, so that it does not apply to another episode that the hook ends.
-        truncated = flag(keywords.carried(self, "end_episode").pop("truncated", truncated), "truncated")
+        carried = overrides.options_for(parts.lifecycle, episode_id, "end_episode")
+        truncated = flag(carried.get("truncated", truncated), "truncated")
         parts.lifecycle.end(episode_id, parts.port.schema.last_observations(observation), truncated)
 
     def pause(self, *, abort: bool = False) -> None:
@@ -258,7 +269,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         self._safe_external_env.lifecycle.pause_and_wait(None, arguments.switch(abort, "abort"))
 
     def resume(self) -> None:
-        """End a pause. Without one, it does nothing."""
+        """End a pause by ``pause`` or ``max_aborts``, and count the aborts from zero again."""
         self._safe_external_env.lifecycle.resume(None)
 
     def episode_stats(self) -> EpisodeStats:
@@ -327,11 +338,3 @@ def _fallback(schema: Schema, fallback: Any, timeout: float | None) -> Any:
         return schema.actions(fallback)
     except InvalidStepError as error:
         raise InvalidStepError(f"The fallback: {error}") from None
-
-
-def _hashable(value: object) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True

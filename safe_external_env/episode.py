@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, Callable
 
-from . import keywords
-from .core.records import Record, started_by_call
+from . import overrides
+from .core.records import Record
+from .core.stops import device_of
 from .parts import Parts
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -22,8 +23,17 @@ class Episode:
     """
 
     def __init__(
-        self, parts: Parts, episode_id: str | None, training_enabled: bool, timeout: float | None, explore: bool = True
+        self,
+        parts: Parts,
+        episode_id: str | None,
+        training_enabled: bool,
+        timeout: float | None,
+        explore: bool,
+        stop: Callable[[], object] | None,
     ):
+        self._start_requests = parts.start_requests
+        self._stop = stop
+        self._started_at: str | None = None
         self._lifecycle = parts.lifecycle
         self._env = parts.env
         self._arguments = (episode_id, training_enabled)
@@ -42,9 +52,8 @@ class Episode:
     def get_action(self, observation: Any, *, timeout: float | None = None, fallback: Any = None) -> Any:
         if timeout is None and fallback is None:
             return self._env.get_action(self.id, observation)
-        return keywords.call(
-            self._env, "get_action", self.id, observation, **_given(timeout=timeout, fallback=fallback)
-        )
+        options = _given(timeout=timeout, fallback=fallback)
+        return overrides.call(self._env, self._record, "get_action", self.id, observation, **options)
 
     def log_action(self, observation: Any, action: Any) -> None:
         self._env.log_action(self.id, observation, action)
@@ -60,7 +69,7 @@ class Episode:
 
     def end(self, observation: Any, *, truncated: bool = False) -> None:
         option = {} if truncated is False else {"truncated": truncated}
-        keywords.call(self._env, "end_episode", self.id, observation, **option)
+        overrides.call(self._env, self._record, "end_episode", self.id, observation, **option)
 
     def keep_alive(self) -> None:
         """Renew the lease without a step, as during a long homing move."""
@@ -69,16 +78,15 @@ class Episode:
     def __enter__(self) -> Episode:
         if self._record is not None:
             raise TypeError("An Episode serves one `with` block. Call env.episode() again for the next.")
-        # start_episode adds its record to this list before it opens the episode. If we learnt of the episode only
-        # from the result, Ctrl-C or an override that raised after super() would leave it open.
-        records: list[Record] = []
+        device = None if self._stop is None else device_of(self._stop)
+        request = overrides.StartRequest(dict(self._options), self._started_at, device)
         try:
-            started = keywords.call(self._env, "start_episode", *self._arguments, _records=records, **self._options)
-            self._record = started_by_call(records, started, self._env)
-            self._id = self._record.episode_id if started is None else started
+            returned, self._record = self._start_requests.start(request, *self._arguments)
+            self._id = self._record.episode_id if returned is None else returned
+            self._lifecycle.enter_block(self._record, self._stop, device)
             return self
         except BaseException as error:
-            for record in records:
+            for record in request.records:
                 self._lifecycle.leave_block(record, error)
             raise
 
@@ -96,7 +104,7 @@ class Episode:
             )
 
     async def __aenter__(self) -> AsyncEpisode:
-        self._options["_line"] = users_line()  # A greenlet cannot see the frames that await it.
+        self._started_at = users_line()  # A greenlet cannot see the frames that await it.
         episode = AsyncEpisode(self)
         await episode._call(self.__enter__)
         return episode
@@ -105,7 +113,7 @@ class Episode:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if isinstance(error, GeneratorExit) and self._record:  # A coroutine that is being destroyed may not await.
-            self._lifecycle.abort_soon(self._record, error)
+            self._lifecycle.leave_block_soon(self._record, error)
         else:
             await AsyncEpisode(self)._call(self.__exit__, kind, error, traceback)
 

@@ -6,6 +6,7 @@ from typing import Any, Callable
 
 from .core.lifecycle import Lifecycle
 from .driver_port import DriverPort
+from .overrides import StartRequests
 from .port import Port
 from .process.supervisor import Supervisor
 from .values.schema import Schema
@@ -21,6 +22,7 @@ class Parts:
     ) -> None:
         self.env = env
         self.lifecycle = lifecycle
+        self.start_requests = StartRequests(env, lifecycle)
         self.supervisor = Supervisor(env, lifecycle, exclusive, realtime=realtime)
         schema = schema_class(env.observation_space, env.action_space, lifecycle.notices)
         self.port = Port(lifecycle, self.supervisor, schema, realtime)
@@ -36,7 +38,7 @@ def port_of(env: object) -> Port:
 
 def driver_port_of(env: object) -> DriverPort:
     parts = _parts_of(env)
-    return DriverPort(parts.lifecycle, parts.port)
+    return DriverPort(parts.lifecycle, parts.port, parts.start_requests)
 
 
 def record_to(env: object, record: Any) -> None:

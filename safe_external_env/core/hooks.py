@@ -1,4 +1,4 @@
-"""Runs ``on_episode_closed`` once for each closed episode, which holds its slot until then."""
+"""Calls ``stop`` and then ``on_episode_closed`` for each closed episode, which holds its slot until then."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..errors import EnvClosedError
 from . import messages
 from .clock import Clock
 from .loop_hooks import LoopHooks, running_loop
-from .notices import Notices
+from .notices import Notices, logger
 from .records import Record
 from .reports import LEAK_OUTCOMES, EpisodeReport, Outcome
 from .threads import Workers
@@ -27,6 +27,8 @@ HOOK_WAIT = 10.0  # How long a caller waits for the hook of an episode that it c
 HOOK_GRACE = 2.0  # How long a caller waits for the hook of an episode that something else closed.
 
 Hook = Callable[[EpisodeReport], object]
+_STOP, _HOOK = "stop", "on_episode_closed"
+_Failures = dict[str, BaseException]  # By the name of the function that raised.
 
 # The episodes whose hooks this thread or task is in, innermost first. A hook may end another episode.
 _running: ContextVar[tuple[Record, ...]] = ContextVar("running hooks", default=())
@@ -37,7 +39,7 @@ class Hooks:
 
     Args:
         find_hook: Gives the user's hook as it is now, or None if there is none.
-        on_returned: Called under the lock, once for each episode.
+        on_returned: Called under the lock, once for each episode and for each stand-in that repeats a ``stop``.
     """
 
     def __init__(
@@ -61,6 +63,8 @@ class Hooks:
         # The lifecycle adds each episode that closes, with None. Once its hook has begun, the value is the id of the
         # thread that runs it; and if that returns an awaitable, the awaitable.
         self.closing: OrderedDict[Record, int | Awaitable[object] | None] = OrderedDict()
+        # The lifecycle adds it here too. It leaves before its outcome is logged, since a log handler may block.
+        self.in_hook: dict[Record, None] = {}
 
     @property
     def running_here(self) -> Record | None:
@@ -74,7 +78,8 @@ class Hooks:
     def run_and_wait(self, record: Record) -> None:
         """Run the hook in this thread if that is safe, which is quickest, and else in another."""
         could_be_interrupted = threading.current_thread() is threading.main_thread()  # By a second Ctrl-C.
-        would_block_a_loop = awaiting_task.loop is not None and self._find_hook() is not None and not self._is_async()
+        may_block = record.block is not None or (self._find_hook() is not None and not self._is_async())
+        would_block_a_loop = awaiting_task.loop is not None and may_block
         if could_be_interrupted or would_block_a_loop:
             self.start([record])
         else:
@@ -101,11 +106,16 @@ class Hooks:
                 self._loop_hooks.watch()
         return returned
 
+    def wait_until(self, condition: Callable[[], bool], timeout: float) -> None:
+        """``condition`` is asked under the lock, whenever the last hook has returned."""
+        self._wait_until(condition, None, timeout)
+
     def need_this_loop(self, records: Sequence[Record]) -> bool:
         """Whether the hook of one of these has to run on the loop of this thread."""
         loop = running_loop()
         records = [record for record in records if loop is not None and record.loop is loop]
-        if records and self._is_async():
+        stops = [record.block.stop for record in records if record.block]
+        if records and (self._is_async() or any(map(inspect.iscoroutinefunction, stops))):
             return True
         # A plain function may still return a coroutine, and the only way to know is to let it run.
         self.wait_until_called(records)
@@ -121,7 +131,7 @@ class Hooks:
     def warn_if_stuck(self, at_a_client: Record | None = None) -> None:
         """Warn once of the oldest hook, or else of a client's, if it has taken too long."""
         with self._lock:
-            record = next(iter(self.closing), at_a_client)
+            record = next((each for each in self.closing if each in self.in_hook or each.in_stop), at_a_client)
             if record is None or record.ending is None or record is self._warned_of:
                 return
             seconds = self._clock.now() - record.ending.at
@@ -144,41 +154,82 @@ class Hooks:
         return record not in self.closing or inspect.isawaitable(self.closing[record])
 
     def _run(self, record: Record) -> None:
-        outer, thread = _running.get(), threading.get_ident()
+        thread = threading.get_ident()
         with self._lock:
             if not self._not_begun(record):  # Several threads may be sent for one hook.
                 return
             self.closing[record] = thread
-        failure, left_to_a_loop = None, False
+        names = [_STOP] if record.repeats else [_STOP, _HOOK] if record.block else [_HOOK]
+        self._call_in_turn(record, names, {})
+
+    def _call_in_turn(self, record: Record, names: list[str], failures: _Failures) -> None:
+        """If one gives an awaitable, this returns, and ``_awaited`` goes on with the rest."""
+        outer, left_to_a_loop = _running.get(), False
         try:
             _running.set((record, *outer))
-            hook = self._find_hook()
-            assert record.report is not None
-            result = hook(record.report) if hook else None
-            if inspect.isawaitable(result):
-                with self._lock:
-                    self.closing[record] = result
-                    self._wake(record)
-                self._loop_hooks.run(record, partial(_await_hook, record, result), partial(self._finish, record))
-                left_to_a_loop = True
-        except BaseException as error:
-            failure = error
+            while names:
+                name = names.pop(0)
+                try:
+                    result = self._call_stop(record) if name == _STOP else self._call_hook(record)
+                    if inspect.isawaitable(result):
+                        with self._lock:
+                            self.closing[record] = result
+                            self._wake(record)
+                        then = partial(self._awaited, record, name, names, failures)
+                        self._loop_hooks.run(record, partial(_await_hook, record, result), then)
+                        left_to_a_loop = True
+                        return
+                except BaseException as error:
+                    failures[name] = error
+                self._stop_returned(record)
         finally:
             _running.set(outer)
             if not left_to_a_loop:
-                self._finish(record, failure)
+                self._finish(record, failures)
 
-    def _finish(self, record: Record, failure: BaseException | None) -> None:
+    def _call_stop(self, record: Record) -> object:
+        block = record.block
+        assert block is not None
+        if record.repeats:  # Two calls at once could garble each other on one serial line. But this one must come.
+            self._wait_until(lambda: next(iter(block.calls), record) is record, record.repeats, HOOK_GRACE)
+        return block.stop()
+
+    def _call_hook(self, record: Record) -> object:
+        assert record.report is not None
+        hook = self._find_hook()
+        return hook(record.report) if hook else None
+
+    def _awaited(
+        self, record: Record, name: str, names: list[str], failures: _Failures, failure: BaseException | None
+    ) -> None:
+        if failure is not None:
+            failures[name] = failure
+        self._stop_returned(record)
+        if names:  # On another thread, since a plain hook would block this loop.
+            self._workers.submit([partial(self._call_in_turn, record, names, failures)])
+        else:
+            self._finish(record, failures)
+
+    def _stop_returned(self, record: Record) -> None:
+        if record.block is not None:
+            with self._lock:
+                record.block.calls.pop(record, None)
+                self._wake(record.repeats or record)
+
+    def _finish(self, record: Record, failures: _Failures) -> None:
         try:
-            if failure is not None:
-                self._notices.rationed("hook", f"on_episode_closed raised for {record.episode_id!r}.", failure)
-            # Only now: a blocked terminal may be what froze the driver, and logging to it must not delay the stop.
-            # But before the slot is freed, or close() could return, and the process end, with the line unwritten.
-            self._log_outcome(record)
+            with self._lock:
+                self.in_hook.pop(record, None)
+                self._on_returned(record)
+            # Only now: a blocked terminal may be what froze the driver, and logging to it must neither delay the stop
+            # nor keep the slot. But while it is in ``closing``, or the process could end with the line unwritten.
+            for name, failure in failures.items():
+                self._notices.rationed(name, f"{name} raised for {record.episode_id!r}.", failure)
+            if not record.repeats:
+                self._log_outcome(record)
         finally:
             with self._lock:
                 self.closing.pop(record, None)
-                self._on_returned(record)
                 self._wake(record)
                 if not self.closing:
                     self._wake(None)
@@ -193,6 +244,8 @@ class Hooks:
                 self._notices.rationed("abort", messages.aborted(record, report))
             else:  # Somebody asked for it, as with close(), a pause or a signal. A clean stop should not warn.
                 self._notices.rationed("requested abort", messages.aborted(record, report), level=logging.INFO)
+        if record.caused_pause is not None:
+            logger.error("%s", messages.paused_itself(record.caused_pause), exc_info=report.error)
 
     def _wake(self, record: Record | None) -> None:
         for waker in self._wakers.pop(record, ()):

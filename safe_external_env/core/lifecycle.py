@@ -8,26 +8,28 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Callable
 
 from ..errors import TooManyEpisodesError
 from . import messages
+from .breaker import Breaker
 from .capabilities import Capabilities, Feature
 from .clock import Clock
-from .history import History
+from .history import History, closed_error
 from .hooks import HOOK_GRACE, HOOK_WAIT, Hook, Hooks
 from .leases import Leases
 from .listeners import Listener
 from .notices import Notices, logger
 from .pauses import OWN, Pauses
 from .reaper import Reaper
-from .records import Abort, ByAgent, Ending, Record, Step
+from .records import Abort, Block, ByAgent, Ending, Record, Step
 from .reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .slots import Slots
 from .step_queue import ErrorMaker, StepQueue
+from .stops import LEAVE_GRACE, Stops
 from .threads import Workers
 from .turns import AgentId
 from .waiting import Waker
@@ -47,6 +49,7 @@ class Lifecycle:
         on_limit: str = "raise",
         idle_timeout: float | None = None,
         action_timeout: float | None = None,
+        max_aborts: int | None = None,
         find_hook: Callable[[], Hook | None] = lambda: None,
         clock: Clock | None = None,
     ) -> None:
@@ -58,19 +61,21 @@ class Lifecycle:
         self.workers = Workers()
         self.open: OrderedDict[str, Record] = OrderedDict()
         self.hooks = Hooks(find_hook, self._hook_returned, self.lock, self.clock, self.notices, self.workers)
-        self.slots = Slots(max_concurrent, on_limit, self.open, self.hooks.closing)
+        self.slots = Slots(max_concurrent, on_limit, self.open, self.hooks.in_hook)
+        self.stops = Stops(max_concurrent == 1, self.hooks.in_hook)
         self.leases = Leases(idle_timeout)
         self.reaper = Reaper(
             self.lock,
             self.clock,
             self.workers,
             self.leases,
-            has_work=lambda: bool(self.open) and self.stopped is None,
+            has_work=lambda: bool(self.open),
             reap=self._close_as_reaped,
             abort=self._close_as_aborted,
             start_hooks=self.hooks.start,
         )
         self.pauses = Pauses()
+        self._breaker = Breaker(max_aborts)
         self.history = History()
         self.step_queue = StepQueue(self.lock, self.clock)
         self.capabilities = Capabilities()
@@ -136,19 +141,85 @@ class Lifecycle:
         """On a server: the client has aborted the episode, and may have sent its last observations."""
         with self.lock:
             record = self.renew(episode_id)
-            self.close_episode(record, why.outcome, why.reason, error=why.error, observations=observations)
+            self.close_episode(
+                record, why.outcome, why.reason, error=why.error, fault=why.fault, observations=observations
+            )
         self.hooks.run_and_wait(record)
 
+    def note_unreceived(self, episode_id: str) -> None:
+        """The last action never reached whoever was to apply it, so it does not count as a step."""
+        with self.lock:
+            last_action = self.renew(episode_id).last_action
+            last_action.unreceived = last_action.given is not None
+
+    # ``with`` blocks
+
+    def enter_block(self, record: Record, stop: Callable[[], object] | None, device: Hashable) -> None:
+        """Raises if the episode has closed already: the driver would switch on a device that nothing switches off."""
+        with self.lock:
+            self.raise_if_stopped()
+            now = self.clock.now()
+            self.reaper.reap_if_expired(record, now)
+            if record.ending is not None:
+                raise closed_error(record.ending, now)
+            if stop is not None:
+                record.device, record.block = device, Block(stop)
+                self.stops.opened(record)  # Again, since an override may have kept its start from knowing the device.
+
     def leave_block(self, record: Record, error: BaseException | None) -> bool:
-        """A ``with`` block ends. See that ``record`` is closed and its hook has returned. True if this aborted it."""
+        """See that ``record`` is closed, its device stopped, and its hook has returned. True if this aborted it."""
         if self.interrupted():
-            self.abort_soon(record, error)
+            self.leave_block_soon(record, error)
             return False
+        return self._leave_block(record, error)
+
+    def leave_block_soon(self, record: Record, error: BaseException | None) -> None:
+        """For a caller that may neither wait nor take the lock."""
+        self.workers.submit([partial(self._leave_block, record, error)])
+
+    def _leave_block(self, record: Record, error: BaseException | None) -> bool:
+        repeat, later = None, []
+        if record.block is not None and self.stopped is not messages.forked:
+            with self.lock:
+                if record.ending is not None:  # The driver may have switched the device on since the first call.
+                    repeat, later = self._repeat_stop(record)
+                record.block.left = True
         aborted = self.abort_and_wait([record], Abort(error, "because its `with` block was left without end()"))
-        self.hooks.start([record])  # Ctrl-C may have come between an earlier close and the start of its hook.
+        # Ctrl-C may have come between an earlier close and the start of its hook.
+        self.hooks.start([record, *later])
+        if repeat is not None:
+            self.hooks.run_and_wait(repeat)
         if self.hooks.running_here is not record:
             self.hooks.wait(record, HOOK_GRACE)
         return aborted
+
+    def _repeat_stop(self, record: Record) -> tuple[Record, list[Record]]:
+        """Make one more call of its ``stop`` due. Also returns the episodes that this aborted. Under the lock."""
+        assert record.block is not None
+        reason = f"because the driver of episode {record.episode_id!r} left its block late, and stopped the same device"
+        later = self.stops.later_episodes(record, self.open.values())
+        self._close_as_aborted(later, Abort(None, reason, fault=False))
+        repeat = self.stops.repeat(record, self.clock.now())
+        self.hooks.closing[repeat] = record.block.calls[repeat] = None
+        return repeat, later
+
+    def repeat_stops_for_slow_drivers(self) -> None:
+        """The process may end or be suspended before they leave their blocks. Wait briefly, then stop for them."""
+        here = threading.get_ident()
+        with self.lock:
+            blocks = {record: record.block for record in self.stops.not_left() if record.block}
+        slow = {record: block for record, block in blocks.items() if block.thread != here and not block.given_up}
+        if not slow:
+            return
+        self.hooks.wait_until(lambda: all(block.left for block in slow.values()), LEAVE_GRACE)
+        due: list[Record] = []
+        with self.lock:
+            for record, block in slow.items():
+                if not block.left and not block.given_up:
+                    block.given_up = True
+                    repeat, later = self._repeat_stop(record)
+                    due += [repeat, *later]
+        self.hooks.start(due)
 
     def start_failed(self, record: Record, error: BaseException | None) -> None:
         """An attempt to open it is given up. With Ctrl-C, that can happen just after the episode has opened."""
@@ -180,15 +251,13 @@ class Lifecycle:
             self.hooks.run_and_wait(aborted[0])
         return bool(aborted)
 
-    def abort_soon(self, record: Record, error: BaseException | None) -> None:
-        """For a caller that may neither wait nor take the lock."""
-        self.workers.submit([partial(self.abort_and_wait, [record], Abort(error))])
-
     # Pausing
 
     def set_pause(self, source: str, reason: str | None) -> None:
         """Pause the env, or with no reason lift the pause of that source. It may be called under the lock."""
         with self.lock:
+            if source == OWN and reason is None:
+                self._breaker.in_a_row = 0
             if self.pauses.reasons.get(source) == reason:
                 return
             if reason is None:
@@ -285,7 +354,10 @@ class Lifecycle:
     def wait_for_hooks(self) -> bool:
         """After a stop: wait for the hooks, and only then let the sampler hear of the stop. False if one is stuck."""
         # A hook that closes the env waits for no other, since two hooks that did so would wait for each other.
-        returned = self.hooks.running_here is not None or self.hooks.wait(None, HOOK_WAIT)
+        returned = True
+        if self.hooks.running_here is None:
+            self.repeat_stops_for_slow_drivers()
+            returned = self.hooks.wait(None, HOOK_WAIT)
         with self.lock:
             assert self.stopped is not None
             self.step_queue.end(self.stopped)
@@ -319,6 +391,8 @@ class Lifecycle:
         self.closed, self.stopped = True, messages.forked
         self.open.clear()
         self.hooks.closing.clear()
+        self.hooks.in_hook.clear()
+        self.stops.by_device.clear()
         self.slots.line.clear()
         self.pauses.waiting.clear()
         self.listeners.clear()
@@ -406,6 +480,7 @@ class Lifecycle:
         self._counts["started"] += 1
         self.leases.renew(record, now)
         self.slots.opened(record)
+        self.stops.opened(record)
         for listener in self.listeners:
             listener.opened(record, now)
 
@@ -438,32 +513,38 @@ class Lifecycle:
         *,
         error: BaseException | None = None,
         raised: bool = False,
+        fault: bool = True,
         observations: ByAgent = _NONE,
         terminated: bool = False,
     ) -> None:
         """Move it from open to closing. Every episode closes here. The caller starts its hook, without the lock."""
         # A step whose action never reached the driver does not count.
-        steps = record.progress.made - 1 if record.progress.pending else record.progress.made
+        unreceived = record.progress.pending or record.last_action.unreceived
+        steps = record.progress.made - 1 if unreceived else record.progress.made
         self._queue_last_step(record, outcome, observations, terminated)
 
         now, count = self.clock.now(), outcome.value
         duration = now - (record.opened_at or 0.0)
         total_reward = record.turn_buffer.total_reward
         report = EpisodeReport(record.episode_id, outcome, steps, total_reward, duration, error, record.started_at)
-        ending = Ending(report, reason, now, raised)
+        ending = Ending(report, reason, now, raised, fault)
         # Python handles Ctrl-C only at a call or a loop's turn. There is none in these six lines, so the episode is
         # always in exactly one table, and counted once.
         record.ending = ending
-        self.hooks.closing[record] = None
+        self.hooks.closing[record] = self.hooks.in_hook[record] = None
         del self.open[record.episode_id]
         if record in self.leases.idle:
             del self.leases.idle[record]
         self._counts[count] += 1
 
+        self.stops.closed(record)
         self.reaper.unwatch_task(record)
         self.history.add(ending)
         for listener in self.listeners:
             listener.closed(record, observations, terminated, now)
+        if fault and not self.stopped and self._breaker.trips_at(report):
+            record.caused_pause = messages.too_many_aborts(self._breaker.in_a_row, record, report)
+            self.set_pause(OWN, record.caused_pause)
         self._stop_if_enough_episodes()
 
     def _queue_last_step(self, record: Record, outcome: Outcome, observations: ByAgent, terminated: bool) -> None:
@@ -477,6 +558,8 @@ class Lifecycle:
                 last_action.taken_back(progress.pending)
             else:
                 unanswered = progress.pending.turns
+        elif last_action.unreceived:
+            unanswered = last_action.given or {}
         progress.end_waiting()
         turns = record.turn_buffer.finish(
             observations, terminated=terminated, abandoned=outcome is not Outcome.ENDED, unanswered=unanswered
@@ -495,13 +578,18 @@ class Lifecycle:
         for record in records:
             if record.opened_at is None:  # It was admitted, and is waiting for a slot.
                 record.withdrawn = True
-                self.slots.wake_whole_line()
+                self.recheck_starts()
             elif self.open.get(record.episode_id) is record and not self.reaper.reap_if_expired(record, now):
-                self.close_episode(record, why.outcome, reason, error=why.error, raised=why.raised)
+                self.close_episode(record, why.outcome, reason, error=why.error, raised=why.raised, fault=why.fault)
                 aborted.append(record)
         return aborted
 
     def _hook_returned(self, record: Record) -> None:
+        if self.stops.call_returned(record.repeats or record, self.clock.now()):
+            self.pauses.wake_all()  # Starts that wait for the device are there too, unless they are in line.
+        if record.repeats:
+            self.slots.wake_line()
+            return
         self.slots.hook_returned(record)
         for listener in self.listeners:
             listener.hook_returned(record)

@@ -28,7 +28,7 @@ _LONGEST_REASON = 300
 def limit_reached(limit: int, holders: Sequence[Record], total: int, waiting: int, now: float) -> TooManyEpisodesError:
     lines = [f"Too many concurrent episodes: max_concurrent={limit}, and {total} hold a slot:"]
     for holder in holders:
-        closing = " (closed, but its on_episode_closed is still running)" if holder.ending else ""
+        closing = f" (closed, but its {_callback(holder)} is still running)" if holder.ending else ""
         lines.append(f"  {holder.describe(now)}{closing}")
     if total > len(holders):
         lines.append(f"  and {total - len(holders)} more, which open_episodes() lists")
@@ -48,6 +48,13 @@ def paused(reason: str) -> TooManyEpisodesError:
     )
     error.paused = True
     return error
+
+
+def being_stopped(earlier: Record) -> TooManyEpisodesError:
+    return TooManyEpisodesError(
+        f"The episode did not start: episode {earlier.episode_id!r}, started at {earlier.started_at}, has closed, but "
+        f"its `stop` or on_episode_closed is still running, on the same device. Pass a longer timeout."
+    )
 
 
 def already_started(record: Record) -> InvalidStepError:
@@ -190,9 +197,24 @@ def late_reward(episode_id: str) -> str:
     )
 
 
+def too_many_aborts(count: int, last: Record, report: EpisodeReport) -> str:
+    return f"max_aborts={count} episodes in a row went wrong; the last was {report.outcome} {last.reason}"
+
+
+def paused_itself(reason: str) -> str:
+    return (
+        f"The env has paused itself: {printable(reason).rstrip('.')}. Mend the cause, and then call resume(), or run "
+        "`safe-external-env resume`."
+    )
+
+
+def _callback(record: Record) -> str:
+    return "stop" if record.in_stop else "on_episode_closed"
+
+
 def stuck_hook(record: Record, seconds: float, where: str) -> str:
     return (
-        f"on_episode_closed is still running for episode {record.episode_id!r}, {seconds:.0f} s after it closed, "
+        f"{_callback(record)} is still running for episode {record.episode_id!r}, {seconds:.0f} s after it closed, "
         f"{where}. The episode holds its slot until the hook returns, and the device may not be safe. Give "
         "whatever the hook waits for a timeout."
     )
@@ -200,7 +222,7 @@ def stuck_hook(record: Record, seconds: float, where: str) -> str:
 
 def blocked_loop(record: Record, seconds: float) -> str:
     return (
-        f"The async on_episode_closed of episode {record.episode_id!r} has waited {seconds:g} s for the loop of "
+        f"The async {_callback(record)} of episode {record.episode_id!r} has waited {seconds:g} s for the loop of "
         f"thread {record.thread!r}, so the device is not safe yet. Find what blocks that loop; a plain `def` hook "
         "needs none."
     )

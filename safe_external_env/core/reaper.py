@@ -24,7 +24,7 @@ class Reaper:
     """Its thread ends when it finds no episode open. It shares the lock of the lifecycle, which does the closing.
 
     Args:
-        has_work: Whether any episode is open, in an env that has not stopped.
+        has_work: Whether any episode is open.
         reap: Closes an episode whose lease has ended.
         abort: Closes episodes as aborted, and returns those that were still open.
         start_hooks: Has the hooks of closed episodes run on other threads. Called without the lock.

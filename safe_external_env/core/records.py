@@ -5,9 +5,10 @@ These records live in memory, until the episode has closed. Recordings on disk a
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any, Callable, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -30,6 +31,7 @@ class Record:
         rig: The name of the rig that drives it, if that has one.
         hold_slot: Its real hook runs on another machine, so it keeps its slot until ``Slots.release``.
         pause_reason: Says why its start is paused, or None, in place of the env's pauses. It is called under the lock.
+        device: Equal for episodes that have the same ``stop``. None if it has none.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Record:
         rig: str | None = None,
         hold_slot: bool = False,
         pause_reason: Callable[[], str | None] | None = None,
+        device: Hashable = None,
         loop: Any = None,
     ) -> None:
         self.episode_id = episode_id
@@ -51,6 +54,7 @@ class Record:
         self.rig = rig
         self.hold_slot = hold_slot
         self.pause_reason = pause_reason
+        self.device = device
         self.thread = threading.current_thread().name
         self.loop = loop  # The asyncio loop of the task that started it. An async hook runs there.
 
@@ -61,6 +65,10 @@ class Record:
         self.opened_at: float | None = None  # Lifecycle. None while its start is waiting.
         self.withdrawn = False  # Lifecycle. It was aborted while its start was waiting, which must begin again.
         self.ending: Ending | None = None  # Lifecycle. Set once, when it closes.
+        self.block: Block | None = None  # Lifecycle.
+        self.repeats: Record | None = None  # Stops. This is only a stand-in, for one more call of that one's ``stop``.
+        self.caused_pause: str | None = None  # Lifecycle. The reason, if this episode reached ``max_aborts``.
+        self.options: dict[str, dict[str, Any]] = {}  # The driver's calls, by method and without the lock.
         self.last_call = 0.0  # Leases.
         self.index = -1  # StepQueue. A small number that no other episode has, from its first taken step to its last.
         self.memory: Any = None  # The policy, for its recurrent state.
@@ -80,6 +88,11 @@ class Record:
         """Of the policy that chose its latest action, if the sampler said."""
         return self.last_action.weights_version
 
+    @property
+    def in_stop(self) -> bool:
+        """Whether its call of ``stop`` is due or under way."""
+        return self.block is not None and self in self.block.calls
+
     def describe(self, now: float) -> OpenEpisode:
         age = 0.0 if self.opened_at is None else now - self.opened_at
         idle = 0.0 if self.progress.pending else now - self.last_call
@@ -87,15 +100,17 @@ class Record:
         return OpenEpisode(self.episode_id, age, idle, steps, self.thread, self.started_at)
 
 
-def started_by_call(records: Sequence[Record], returned: object, env: object) -> Record:
-    """The episode that a call of ``start_episode`` has opened, among all the records that it made.
+class Block:
+    """A ``with`` block that was given a ``stop``, from when the driver has entered it."""
 
-    An override may have started several episodes, and may return an id of its own making, or nothing.
-    """
-    opened = [record for record in records if record.opened_at is not None]
-    if not opened:
-        raise TypeError(f"{type(env).__name__}.start_episode must call super().start_episode.")
-    return next((record for record in opened if record.episode_id == returned), opened[-1])
+    def __init__(self, stop: Callable[[], object]) -> None:
+        self.stop = stop
+        self.thread = threading.get_ident()
+        self.left = False
+        self.calls: dict[Record, None] = {}  # Those of ``stop`` that are due or under way, oldest first.
+        self.leave_by = math.inf  # After this, a start on the same device no longer waits for the driver to leave.
+        self.overtaken = False  # A later episode has opened on the same device.
+        self.given_up = False  # ``stop`` has been repeated without waiting for the driver any longer.
 
 
 class Abort(NamedTuple):
@@ -116,12 +131,13 @@ class Abort(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """How and when an episode closed. ``raised`` is as in ``Abort``."""
+    """How and when an episode closed. ``raised`` and ``fault`` are as in ``Abort``."""
 
     report: EpisodeReport
     reason: str
     at: float
     raised: bool
+    fault: bool
 
 
 class WaitingCall(Protocol):
@@ -167,12 +183,13 @@ class Progress:
 class LastAction:
     """The episode's latest action, until the next step reports what became of it."""
 
-    __slots__ = ("applied", "fallbacks_in_a_row", "fallbacks_since", "given", "weights_version")
+    __slots__ = ("applied", "fallbacks_in_a_row", "fallbacks_since", "given", "unreceived", "weights_version")
 
     def __init__(self) -> None:
         self.given: ByAgent | None = None  # As the driver got it or logged it.
         self.applied: ByAgent | None = None  # What took its place: a fallback, or the argument of log_applied.
         self.weights_version: int | None = None
+        self.unreceived = False  # It never reached whoever was to apply it.
         self.fallbacks_in_a_row = 0
         self.fallbacks_since = 0.0  # When the driver began to wait for the first of those.
 
@@ -198,6 +215,7 @@ class LastAction:
     def reported(self) -> None:
         """A new step carries it to the sampler, so it can no longer be replaced."""
         self.given = self.applied = None
+        self.unreceived = False
 
     def taken_back(self, step: Step) -> None:
         """The sampler will never read ``step``, so the episode's last step has to carry this instead."""

@@ -21,7 +21,7 @@ class Slots:
 
     Args:
         open_episodes: The lifecycle's table.
-        closing: The table of ``Hooks``, which holds the episodes whose hooks have not returned.
+        closing: The table of ``Hooks`` that holds the episodes whose ``stop`` and hook have not both returned.
     """
 
     def __init__(

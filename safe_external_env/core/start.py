@@ -102,6 +102,7 @@ class _TakeSlot:
         evicted: list[Record] = []
         with lifecycle.lock:
             lifecycle.check_start(record)
+            lifecycle.pauses.waiting.pop(record, None)
             now = lifecycle.clock.now()
             if record.withdrawn or lifecycle.pauses.reason_for(record) is not None:
                 slots.leave_line(record)
@@ -111,11 +112,13 @@ class _TakeSlot:
                 return record not in slots.line  # One that is in line keeps its place.
             unheld_time = lifecycle.pauses.unheld_time(now)
             # The slot is looked at before the deadline, so one that frees at the deadline is taken.
-            if slots.has_one_for(record):
+            if not slots.has_one_for(record):
+                evicted = self._stay_in_line(now, unheld_time)
+            elif self._waits_for_device(now, self._give_up_at - unheld_time):
+                return False
+            else:
                 lifecycle.open_episode(record)
                 slots.leave_line(record)
-            else:
-                evicted = self._stay_in_line(now, unheld_time)
         if record.opened_at is not None:
             lifecycle.reaper.ensure_running()
             return True
@@ -126,7 +129,24 @@ class _TakeSlot:
 
     def cancel(self, error: BaseException) -> None:
         with self._lifecycle.lock:
+            self._lifecycle.pauses.waiting.pop(self._record, None)
             self._lifecycle.slots.leave_line(self._record)
+
+    def _waits_for_device(self, now: float, time_left: float) -> bool:
+        """Whether an earlier episode's ``stop`` is under way or about to come, on this one's device."""
+        lifecycle, record = self._lifecycle, self._record
+        if not lifecycle.stops.by_device:
+            return False
+        earlier = lifecycle.stops.being_stopped(record)
+        seconds = min(time_left, HOOK_WAIT if earlier else lifecycle.stops.drivers_leave_by(record) - now)
+        if seconds <= 0 or not _may_wait(lifecycle):
+            if earlier:
+                raise messages.being_stopped(earlier)
+            return False
+        if record not in lifecycle.slots.line:
+            lifecycle.pauses.waiting[record] = self._waker
+        self.deadline = now + seconds
+        return True
 
     def _stay_in_line(self, now: float, unheld_time: float) -> list[Record]:
         """Raise if this start may not wait, or may wait no longer. Returns the episodes that it evicted."""

@@ -118,10 +118,11 @@ class Latch:
             self._clock.wait(self._signal, None)
         self._signal.put(None)
 
-    def open(self):
+    def open(self, settle=True):
         self._open = True
         self._signal.put(None)
-        self._clock.settle()
+        if settle:
+            self._clock.settle()
 
 
 class Call(threading.Thread):

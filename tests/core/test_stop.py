@@ -1,0 +1,299 @@
+"""The last command that a device gets is the ``stop`` of ``episode(stop=...)``."""
+
+import asyncio
+import logging
+import threading
+from functools import partial
+
+import pytest
+
+from safe_external_env import EpisodeClosedError, TooManyEpisodesError
+from safe_external_env.core.hooks import HOOK_GRACE, HOOK_WAIT
+from safe_external_env.core.stops import LEAVE_GRACE, device_of
+
+from ..support.clock import Latch
+from ..support.envs import Rig, lifecycle, port, turns
+
+
+class Motor:
+    def __init__(self):
+        self.commands = []
+
+    def write(self, command="on"):
+        self.commands.append(command)
+
+    def off(self):
+        self.write("off")
+
+
+def hang(env, latch, motor, episode_id="hung", stop=None):
+    """A driver whose write takes effect only when the latch opens."""
+    with env.episode(episode_id, stop=stop or motor.off):
+        latch.wait()
+        motor.write()
+
+
+def test_it_comes_before_the_hook_while_the_driver_hangs_and_again_as_the_driver_leaves(clock):
+    motor, write = Motor(), Latch(clock)
+    with Rig(idle_timeout=1, clock=clock, hook=lambda report: motor.write("hook")) as env:
+        driver = clock.call(hang, env, write, motor)
+        clock.advance(1)
+        assert motor.commands == ["off", "hook"]
+        write.open()
+        driver.result()
+        assert motor.commands == ["off", "hook", "on", "off"]
+        assert not lifecycle(env).stops.by_device
+
+
+def test_it_is_called_once_if_leaving_closes_the_episode_and_twice_after_end():
+    left, ended = Motor(), Motor()
+    with Rig() as env:
+        with pytest.raises(OSError), env.episode(stop=left.off):
+            raise OSError
+        with env.episode(stop=ended.off) as episode:
+            episode.end(None)
+            ended.write("home")
+        assert (left.commands, ended.commands) == (["off"], ["off", "home", "off"])
+        assert not lifecycle(env).stops.by_device
+
+
+def test_the_slot_stays_taken_until_the_first_call_returns_and_a_stuck_one_is_named(clock, caplog):
+    stopping, write = Latch(clock), Latch(clock)
+    with Rig(max_concurrent=1, on_limit="wait", idle_timeout=1, clock=clock) as env:
+        clock.call(hang, env, write, Motor(), stop=stopping.wait)
+        start = clock.call(env.start_episode, "next")
+        clock.advance(1), clock.advance(HOOK_WAIT)
+        assert start.blocked and "stop is still running for episode 'hung'" in caplog.text
+        stopping.open()
+        clock.advance(LEAVE_GRACE)
+        assert start.result() == "next"
+        write.open()
+
+
+def test_one_that_raises_is_logged_and_keeps_neither_the_hook_nor_the_second_call_from_coming(caplog):
+    def stop():
+        calls.append(1)
+        raise OSError("bus error")
+
+    calls = []
+    with Rig(max_concurrent=1) as env:
+        with env.episode("a", stop=stop) as episode:
+            episode.end(None)
+        env.start_episode(timeout=0)
+        assert (len(calls), env.outcomes) == (2, {"a": "ended"})
+        assert caplog.text.count("stop raised for 'a'") == 2
+
+
+def test_the_second_call_waits_for_the_first_but_not_for_ever(clock):
+    def stop():
+        calls.append(1)
+        if len(calls) == 1:
+            stopping.wait()
+
+    calls, stopping, write = [], Latch(clock), Latch(clock)
+    with Rig(idle_timeout=1, clock=clock) as env:
+        clock.call(hang, env, write, Motor(), stop=stop)
+        clock.advance(1)
+        write.open()
+        assert len(calls) == 1
+        clock.advance(HOOK_GRACE)
+        assert len(calls) == 2
+        stopping.open()
+
+
+def test_the_second_call_does_not_wait_for_a_slow_hook(clock):
+    motor, hook, write = Motor(), Latch(clock), Latch(clock)
+    with Rig(idle_timeout=1, clock=clock, hook=lambda report: hook.wait()) as env:
+        clock.call(hang, env, write, motor)
+        clock.advance(1)
+        write.open()
+        assert motor.commands == ["off", "on", "off"]
+        hook.open()
+
+
+@pytest.mark.parametrize("limit", [1, 2, None])
+def test_a_late_second_call_first_aborts_the_episode_that_has_the_motor_now(clock, limit):
+    def later():
+        with env.episode("later", stop=motor.off) as episode:
+            goes_on.wait()
+            episode.log_returns(1)
+
+    def off():
+        open_at_each_stop.append(env.episode_stats().open)
+
+    motor, write, goes_on, open_at_each_stop = Motor(), Latch(clock), Latch(clock), []
+    motor.off = off
+    with Rig(max_concurrent=limit, max_aborts=1, clock=clock) as env:
+        clock.call(hang, env, write, motor)
+        port(env).abort(None, None, fault=False)
+        second = clock.call(later)
+        clock.advance(LEAVE_GRACE)
+        assert env.episode_stats().open == 1
+        write.open()
+        goes_on.open()
+        pytest.raises(EpisodeClosedError, second.result).match("'hung' left its block late")
+        assert open_at_each_stop == [0] * 4 and not env.episode_stats().paused
+
+
+@pytest.mark.parametrize(("limit", "outcome"), [(1, "aborted"), (2, None)])
+def test_another_stop_means_another_motor_unless_there_is_only_one_slot(clock, limit, outcome):
+    write, other = Latch(clock), Latch(clock)
+    with Rig(max_concurrent=limit, clock=clock) as env:
+        clock.call(hang, env, write, Motor())
+        port(env).abort(None, None)
+        clock.call(hang, env, other, Motor(), "later")
+        clock.advance(LEAVE_GRACE)
+        write.open()
+        assert env.outcomes.get("later") == outcome
+        other.open()
+
+
+@pytest.mark.parametrize("limit", [1, None])
+def test_two_threads_that_take_turns_lose_no_episode_however_slow_the_hook(clock, limit):
+    def first():
+        with env.episode("first", stop=stop) as episode:
+            episode.end(None)
+            leaves.wait()
+
+    def stop():
+        calls.append(1)
+        if len(calls) == 2:
+            stopping.wait()
+
+    calls, (hook, leaves, stopping, last) = [], (Latch(clock) for _ in range(4))
+    with Rig(max_concurrent=limit, on_limit="wait", clock=clock, hook=lambda report: hook.wait()) as env:
+        clock.call(first)
+        clock.call(hang, env, last, Motor(), "second", stop)
+        for latch, seconds in ((hook, 5), (leaves, LEAVE_GRACE / 2), (stopping, 5)):
+            clock.advance(seconds)
+            assert env.episode_stats().started == 1
+            latch.open()
+        assert [episode.episode_id for episode in env.open_episodes()] == ["second"]
+        last.open()
+
+
+def test_a_start_gives_up_on_a_device_whose_stop_is_stuck(clock):
+    stopping, write = Latch(clock), Latch(clock)
+    with Rig(idle_timeout=1, clock=clock) as env:
+        clock.call(hang, env, write, Motor(), stop=stopping.wait)
+        clock.advance(1)
+        second = clock.call(hang, env, write, Motor(), "second", stopping.wait)
+        clock.advance(HOOK_GRACE)
+        pytest.raises(TooManyEpisodesError, second.result).match("'hung'.*same device")
+        assert env.episode_stats().waiting == 0
+        stopping.open(), write.open()
+
+
+def test_functions_that_do_the_same_to_the_same_objects_name_one_device():
+    def spellings(motor, channel):
+        return [
+            motor.off,
+            motor.commands.clear,
+            lambda: motor.off(),
+            lambda own=motor: own.off(),
+            partial(motor.write, 0),
+            partial(Motor.write, motor, command=0),
+            lambda: print(channel + 1000),
+        ]
+
+    left, right = Motor(), Motor()
+    for one, same, other in zip(spellings(left, 0), spellings(left, 0), spellings(right, 1)):
+        assert device_of(one) == device_of(same) != device_of(other), one
+
+
+def test_closing_stops_the_motor_again_for_a_driver_that_may_never_leave(clock):
+    def drive():
+        with env.episode(stop=motor.off):
+            write.wait()
+            motor.write("home")
+            homing.wait()
+
+    motor, write, homing = Motor(), Latch(clock), Latch(clock)
+    env = Rig(clock=clock)
+    clock.call(drive)
+    closing = clock.call(env.close)
+    write.open()
+    clock.advance(LEAVE_GRACE)
+    closing.result()
+    assert motor.commands == ["off", "home", "off"]
+    homing.open()
+
+
+def test_a_block_is_not_entered_if_its_episode_closed_on_the_way_in():
+    class Slow(Rig):
+        def start_episode(self, episode_id=None, training_enabled=True):
+            started = super().start_episode(episode_id, training_enabled)
+            self.pause(abort=True)
+            return started
+
+    with Slow() as env, pytest.raises(EpisodeClosedError, match="because of a pause"), env.episode():
+        pytest.fail("entered")
+
+
+def generator():
+    yield
+
+
+@pytest.mark.parametrize(("stop", "words"), [(0, "no parentheses"), (generator, "yield"), (Motor.off, "no arguments")])
+def test_a_stop_that_could_not_work_is_refused_before_anything_starts(stop, words):
+    with Rig() as env:
+        pytest.raises(TypeError, env.episode, stop=stop).match(words)
+
+
+@pytest.mark.parametrize("kind", ["async def", "lambda"])
+@pytest.mark.parametrize("in_task", [False, True])
+def test_an_async_stop_is_awaited_before_a_plain_hook(kind, in_task):
+    async def off():
+        await turns()
+        motor.off()
+        loops.add(asyncio.get_running_loop())
+
+    async def main():
+        async with env.episode(stop=stop) as episode:
+            await episode.end(None)
+        assert loops == {asyncio.get_running_loop()}
+
+    motor, loops, stop = Motor(), set(), off if kind == "async def" else lambda: off()
+    with Rig(hook=lambda report: motor.write(asyncio._get_running_loop() or "hook")) as env:
+        if in_task:
+            asyncio.run(main())
+        else:
+            with env.episode(stop=stop) as episode:
+                episode.end(None)
+        assert motor.commands == ["off", "hook", "off"]
+
+
+def test_a_plain_stop_needs_no_loop_and_blocks_none(clock):
+    async def main():
+        async with env.episode(stop=lambda: threads.append(threading.current_thread())):
+            frozen.wait()
+
+    threads, frozen = [], Latch(clock)
+    with Rig(idle_timeout=1, clock=clock) as env:
+        loop = clock.call(asyncio.run, main())
+        clock.advance(1)
+        assert len(threads) == 1
+        frozen.open(settle=False)
+        loop.result()
+        assert len(threads) == 2 and loop not in threads
+
+
+@pytest.mark.parametrize("hook", [None, lambda report: 1 / 0])
+def test_a_log_handler_that_blocks_keeps_no_slot_and_delays_no_stop(clock, hook):
+    class Blocks(logging.Handler):
+        def handle(self, record):
+            terminal.wait()
+
+    motor, terminal, write = Motor(), Latch(clock), Latch(clock)
+    logger, handler = logging.getLogger("safe_external_env"), Blocks()
+    with Rig(max_concurrent=1, idle_timeout=1, clock=clock, hook=hook) as env:
+        clock.call(hang, env, write, motor)
+        logger.addHandler(handler)
+        try:
+            clock.advance(1)
+            write.open()
+            clock.advance(HOOK_WAIT)
+            assert (motor.commands, env.start_episode("next", timeout=0)) == (["off", "on", "off"], "next")
+        finally:
+            logger.removeHandler(handler)
+            terminal.open()

@@ -45,7 +45,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         action_timeout: Seconds without an action after which the episode is aborted; None for never.
         max_aborts: After so many episodes in a row were aborted or reaped, the env pauses itself until ``resume``.
             A pause, a lost connection and a shutdown do not count.
-        realtime: Keep serving actions while the learner updates. Needs ``ExternalEnvRunner``.
+        realtime: Keep serving actions while the learner updates. Needs Ray 2.53 or later.
         exclusive: The name of a device that only one driver on this machine may use at a time.
         record: A folder, or a ``Recorder``, in which to keep every step. Needs the extra ``record``.
     """
@@ -67,6 +67,11 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         record: Any = None,
         _clock: Clock | None = None,
     ) -> None:
+        if not isinstance(self, SafeExternalEnv):
+            raise TypeError(
+                f"The first argument of __init__ must be the env, but it is {self!r}. Pass self, as in "
+                "`ExternalEnv.__init__(self, action_space, observation_space)`."
+            )
         multi_agent = isinstance(self, versions.UpstreamMultiAgentEnv)
         action_space = arguments.space(action_space, "action_space", multi_agent)
         observation_space = arguments.space(observation_space, "observation_space", multi_agent)

@@ -113,7 +113,7 @@ def _invalid(episode_id: str, text: str) -> InvalidStepError:
 def no_action(bound: str, remedy: str) -> ActionTimeoutError:
     return ActionTimeoutError(
         f"No action came within {bound}, so the episode was aborted. The learner may be updating, or nothing "
-        f"may be sampling. {remedy}, or use realtime=True with ExternalEnvRunner."
+        f"may be sampling. {remedy}, or use realtime=True."
     )
 
 

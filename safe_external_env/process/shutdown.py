@@ -9,13 +9,14 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Callable, Protocol
 
 from ..core.notices import logger
 from ..core.threads import reserve, start_thread
 from ..errors import EnvClosedError
 from .signals import FatalSignals
+from .suspension import Suspension
 
 DRAIN_AT_EXIT = 1.0  # How long, after the hooks, the clients may take to send their last steps.
 
@@ -28,6 +29,12 @@ class WatchedEnv(Protocol):
     def interrupted(self) -> bool: ...
 
     def stop_episodes(self, cause: BaseException | None = None) -> None: ...
+
+    def abort_for_suspension(self) -> None: ...
+
+    def wait_until_devices_stop(self) -> None: ...
+
+    def end_suspension(self) -> None: ...
 
     def close_env(self) -> None: ...
 
@@ -130,6 +137,7 @@ def _install() -> None:
             _exit_handlers_installed = True
             _install_exit_handlers()
         reserve.fill()
+        _suspension.take()
         unhandled = _signals.take()
         if not unhandled or _warned_of_signals:
             return
@@ -145,6 +153,7 @@ def _install() -> None:
 def _uninstall_if_unused() -> None:
     if not _envs and not _clients:
         reserve.release()
+        _suspension.give_back()
         if not _signal_callbacks:
             _signals.give_back()
 
@@ -236,6 +245,21 @@ def _on_fatal_signal(name: str) -> None:
         _close(list(_envs), list(_clients), cause)
 
 
+@contextlib.contextmanager
+def _devices_stopped() -> Iterator[None]:
+    """No episode is open in this block, but the envs are, and their drivers can start again after it."""
+    envs = list(_envs)
+    try:
+        for env in envs:  # Every motor first; the waiting comes after.
+            env.abort_for_suspension()
+        for env in envs:
+            env.wait_until_devices_stop()
+        yield
+    finally:
+        for env in envs:
+            env.end_suspension()
+
+
 def _signal_error(name: str) -> EnvClosedError:
     return EnvClosedError(f"The process got {name}.")
 
@@ -254,7 +278,8 @@ def _after_fork_in_child() -> None:
         client.disown()
 
 
-_signals = FatalSignals(_on_fatal_signal)
+_suspension = Suspension(_devices_stopped)
+_signals = FatalSignals(_on_fatal_signal, _suspension)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_signals.before_fork, after_in_parent=_signals.after_fork, after_in_child=_after_fork_in_child

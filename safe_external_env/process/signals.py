@@ -13,8 +13,9 @@ import time
 from typing import Callable
 
 from ..core.threads import Running, start_thread
+from .suspension import Suspension
 
-_FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+_FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK") if hasattr(signal, name)]
 _REPEAT_WINDOW = 3.0  # `timeout`, systemd and a closed terminal each send two signals. One that comes later is meant.
 _STUCK_AFTER = 0.05  # A main thread that has not moved for so long after a signal is not going to run the handler.
 
@@ -22,10 +23,12 @@ _STUCK_AFTER = 0.05  # A main thread that has not moved for so long after a sign
 class FatalSignals:
     """Calls ``clean_up`` with the signal's name, and then lets the signal end the process.
 
-    The caller must not ``take`` and ``give_back`` at once.
+    The caller must not ``take`` and ``give_back`` at once. ``suspension`` is told of its signals while the main thread
+    is stuck, since a process has only one wake-up descriptor.
     """
 
-    def __init__(self, clean_up: Callable[[str], None]) -> None:
+    def __init__(self, clean_up: Callable[[str], None], suspension: Suspension) -> None:
+        self._suspension = suspension
         self.received: str | None = None  # The name of the signal that is ending the process.
         self._clean_up = clean_up
         self._first_signal = threading.Lock()  # Taken by whoever hears it first, and never released.
@@ -41,7 +44,7 @@ class FatalSignals:
             for number in _FATAL:
                 if signal.getsignal(number) is signal.SIG_DFL:
                     signal.signal(number, self._handler)
-        if signal.getsignal(signal.SIGTERM) is self._handler:  # Under Ray it is Ray's, and no thread is spent.
+        if signal.getsignal(signal.SIGTERM) is self._handler or self._suspension.taken():
             self._reader.start()
         if sys.platform == "win32":
             _console.delay_closing(lambda: signal.getsignal(signal.SIGBREAK) is self._handler)
@@ -61,7 +64,7 @@ class FatalSignals:
 
     def before_fork(self) -> None:
         """Until ``after_fork_in_child``, a signal to the child would reach the parent's reader, and end the parent."""
-        ours = {number for number in _FATAL if signal.getsignal(number) is self._handler}
+        ours = {number for number in _FATAL if signal.getsignal(number) is self._handler} | self._suspension.taken()
         self._forking.blocked = ours - signal.pthread_sigmask(signal.SIG_BLOCK, ours)
 
     def after_fork(self) -> None:
@@ -71,6 +74,8 @@ class FatalSignals:
         self.received, self._first_signal, self._first_heard = None, threading.Lock(), {}
         self._reader.thread = None
         try:
+            self._suspension.reset()
+            self._suspension.give_back()
             self.give_back()
         finally:
             self.after_fork()
@@ -85,6 +90,7 @@ class FatalSignals:
         process. To do that the user must have kept ours, which shows in its count of references.
         """
         if number not in _FATAL:
+            self._suspension.heard(number, "reader")
             return
         position = _main_thread_position()
         time.sleep(_STUCK_AFTER)

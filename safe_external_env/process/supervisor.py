@@ -23,6 +23,7 @@ from ..core.clock import wait_for_event, wait_for_future
 from ..core.hooks import HOOK_WAIT
 from ..core.lifecycle import Lifecycle
 from ..core.notices import logger
+from ..core.records import Abort
 from ..core.threads import start_thread
 from ..errors import EnvClosedError
 from . import shutdown
@@ -153,6 +154,19 @@ class Supervisor:
         self.lifecycle.driver_stopped(cause)
         if self.failure is not None:
             logger.error("%s.run() raised, so its episodes are aborted.", type(self.env).__name__, exc_info=cause)
+
+    # Ctrl-Z
+
+    def abort_for_suspension(self) -> None:
+        self.lifecycle.hold_starts("suspension", True)
+        self.lifecycle.abort(None, Abort(None, "because the process was suspended (SIGTSTP)", fault=False))
+
+    def wait_until_devices_stop(self) -> None:
+        self.lifecycle.repeat_stops_for_slow_drivers()
+        self.lifecycle.hooks.wait(None, HOOK_WAIT)
+
+    def end_suspension(self) -> None:
+        self.lifecycle.hold_starts("suspension", False)
 
     # Closing
 

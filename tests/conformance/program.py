@@ -4,19 +4,22 @@ Importing Ray takes seconds. So this process imports it once, and then forks a p
 The fork carries on as the main thread of an ordinary script, and exits as one.
 """
 
+import contextlib
 import gc
 import itertools
 import json
 import os
+import resource
 import signal
 import sys
 import threading
 import time
+from functools import partial
 
 if "--no-ray" in sys.argv:
     sys.modules.update(ray=None, torch=None)
 
-from safe_external_env import PolicyClient, SafeExternalEnv, UnsupportedError, connect
+from safe_external_env import EpisodeClosedError, PolicyClient, SafeExternalEnv, UnsupportedError, connect
 
 from ..support import samplers
 from ..support.envs import ACTIONS, OBSERVATIONS, obs
@@ -43,6 +46,14 @@ class Program:
         )
 
     def drive(self, driver):
+        while self.route == "restart":
+            stop = partial(self.say, "stop")
+            with contextlib.suppress(EpisodeClosedError), driver.episode(stop=stop) as episode:
+                episode.get_action(obs(0))
+                self.say("ready")
+                while True:
+                    episode.get_action(obs(0))
+                    time.sleep(0.001)
         with driver.episode("idle"), driver.episode("busy") as episode:
             for t in itertools.count():
                 episode.get_action(obs(t))
@@ -125,16 +136,22 @@ def warm_up():
 
 def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job begins with these ignored.
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP):
+        signal.signal(number, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warm_up()
     for line in sys.stdin:
         program = Program(**json.loads(line))
         child = os.fork()
         if child == 0:
             signal.alarm(LONGEST)
+            if program.route == "restart":
+                os.setpgid(0, 0)  # A job of its own, as a shell makes. Otherwise the system may ignore SIGTSTP.
             program.say("start")
             return program.run()
-        program.say("exit", status=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        while os.WIFSTOPPED(status := os.waitpid(child, os.WUNTRACED)[1]):
+            program.say("suspended", by=os.WSTOPSIG(status))
+        program.say("exit", status=os.waitstatus_to_exitcode(status))
 
 
 if __name__ == "__main__":

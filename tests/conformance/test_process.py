@@ -24,7 +24,7 @@ from .places import (
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 START_UP = 100
-each_signal = pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+each_signal = pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGQUIT", "SIGINT"])
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +125,20 @@ def test_a_signal_runs_the_hooks_and_then_ends_the_program(place, name, launch):
 def test_so_it_does_if_the_client_is_used_on_another_thread(place, name, launch):
     with launch(place, "thread") as run:
         stops_safely(run, name, [-getattr(signal, name)])
+
+
+@everywhere(slow=WITH_RAY)
+def test_ctrl_z_stops_the_device_before_the_process_and_after_fg_the_driver_starts_again(place, launch):
+    with launch(place, "restart") as run:
+        for count in (1, 2):
+            run.send("SIGTSTP")
+            eventually(lambda: len(run.events("suspended")) == count)  # noqa: B023
+            events = [facts["event"] for facts in run.events(None)]
+            since_ready = events[len(events) - events[::-1].index("ready") :]
+            assert (since_ready[0], since_ready[-1], since_ready.count("hook")) == ("stop", "suspended", 1)
+            run.send("SIGCONT")
+            eventually(lambda: len(run.events("ready")) > count)  # noqa: B023
+        assert [facts["by"] for facts in run.events("suspended")] == [signal.SIGTSTP] * 2
 
 
 @everywhere(among=LINKS)

@@ -209,7 +209,7 @@ def test_a_signal_to_a_forked_child_does_not_reach_the_parent(early):
 
 def test_where_no_handler_can_be_set_there_is_one_warning():
     _, log = run("for _ in 'ab': thread = threading.Thread(target=rig().start_episode); thread.start(); thread.join()")
-    assert log.count("SIGTERM or SIGHUP will end this process without running on_episode_closed") == 1
+    assert log.count("or SIGQUIT will end this process without running on_episode_closed") == 1
     assert "main thread" in log
 
 

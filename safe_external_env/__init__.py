@@ -1,14 +1,10 @@
 """A drop-in ``ExternalEnv`` for Ray RLlib that cannot leak an episode."""
 
-import copyreg
 import importlib
-import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from .compat import old_paths as _old_paths  # noqa: F401
-from .compat.subclassing import _EnvType, _Guard
+from .after_import import after_import as _after_import
 from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
-from .env import SafeExternalEnv
 from .episode import AsyncEpisode, Episode
 from .errors import (
     ActionTimeoutError,
@@ -23,10 +19,11 @@ from .errors import (
     TooManyEpisodesError,
     UnsupportedError,
 )
-from .multi_agent_env import SafeExternalMultiAgentEnv
 from .samplers.play import play
 
 if TYPE_CHECKING:
+    from .env import SafeExternalEnv
+    from .multi_agent_env import SafeExternalMultiAgentEnv
     from .policies import load_policy
     from .process.shutdown import close_all
     from .recording import RecordedEpisode, Recorder, Recording, load_recording
@@ -36,11 +33,10 @@ if TYPE_CHECKING:
     from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
     from .rllib.warm_start import warm_start
 
-__version__ = "0.3.0"
+    ExternalEnv = SafeExternalEnv
+    ExternalMultiAgentEnv = SafeExternalMultiAgentEnv
 
-# Upstream's names, so that changing the import also redirects ``ExternalEnv.__init__(self, ...)``.
-ExternalEnv = SafeExternalEnv
-ExternalMultiAgentEnv = SafeExternalMultiAgentEnv
+__version__ = "0.3.0"
 
 __all__ = [
     "ActionTimeoutError",
@@ -81,7 +77,7 @@ __all__ = [
     "warm_start",
 ]
 
-# Imported when they are first used, so that whoever only swaps the import pays for none of them.
+# Imported when they are first used. The envs derive from RLlib's, whose import takes seconds that a command lacks.
 _ON_DEMAND = {
     "ExternalEnvRunner": ".rllib.runner",
     "ExternalMultiAgentEnvRunner": ".rllib.runner",
@@ -91,6 +87,10 @@ _ON_DEMAND = {
     "RecordedEpisode": ".recording",
     "Recorder": ".recording",
     "Recording": ".recording",
+    "SafeExternalEnv": ".env",
+    "SafeExternalMultiAgentEnv": ".multi_agent_env",
+    "_EnvType": ".compat.subclassing",  # Checkpoints name this and the next.
+    "_Guard": ".compat.subclassing",
     "close_all": ".process.shutdown",
     "connect": ".remote.client",
     "export_policy": ".rllib.export",
@@ -99,30 +99,35 @@ _ON_DEMAND = {
     "warm_start": ".rllib.warm_start",
 }
 
+# Upstream's names, so that changing the import also redirects ``ExternalEnv.__init__(self, ...)``.
+_ALIASES = {"ExternalEnv": "SafeExternalEnv", "ExternalMultiAgentEnv": "SafeExternalMultiAgentEnv"}
+
 
 def _at_top_level(value: Any) -> Any:
     """A checkpoint names a class or function by its module. Inner modules may move, and this one never will."""
-    if not isinstance(value, _EnvType):  # Those keep their true module, so that ``inspect`` finds their source.
+    if type(value).__name__ != "_EnvType":  # Envs keep their true module, so that ``inspect`` finds their source.
         value.__module__ = __name__
     return value
 
 
-def _pickle_env_class(cls: type) -> Any:
-    """Has pickle name our env classes by the top level all the same, and a user's subclass as it always does."""
-    if cls.__module__.startswith(f"{__name__}."):
-        return pkgutil.resolve_name, (f"{__name__}:{cls.__name__}",)
-    return cls.__qualname__
-
-
-copyreg.pickle(_EnvType, _pickle_env_class)
-
-
 def __getattr__(name: str) -> Any:
-    if name not in _ON_DEMAND:
+    own_name = _ALIASES.get(name, name)
+    if own_name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = _at_top_level(getattr(importlib.import_module(_ON_DEMAND[name], __name__), name))
+    value = globals()[name] = _at_top_level(getattr(importlib.import_module(_ON_DEMAND[own_name], __name__), own_name))
     return value
 
 
-for _value in (_EnvType, _Guard, *(globals()[_name] for _name in __all__ if _name not in _ON_DEMAND)):
-    _at_top_level(_value)
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _prepare_for_rllib() -> None:
+    """A script may never touch an env's class, if only its creator does, or only a checkpoint."""
+    importlib.import_module(".rllib", __name__)
+    importlib.import_module(".compat.old_paths", __name__)
+
+
+for _name in globals().keys() & __all__:
+    _at_top_level(globals()[_name])
+_after_import("ray.rllib", _prepare_for_rllib)

@@ -24,6 +24,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # This process is the command.
+        # No command needs Ray, and `serve` builds an env, which derives from RLlib's class if that can be imported.
+        sys.modules.setdefault("ray", None)  # type: ignore[arg-type]
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A rig's name may be one that this terminal cannot encode.
             stream.reconfigure(errors="backslashreplace")

@@ -7,8 +7,10 @@ define them. Ours is also a ``gymnasium.Env``, which has all three.
 from __future__ import annotations
 
 import abc
+import copyreg
 import functools
 import inspect
+import pkgutil
 import sys
 import traceback
 from types import MethodType
@@ -18,8 +20,9 @@ import gymnasium
 
 from ..errors import UnsupportedError
 from ..parts import PRIVATE_NAME, Parts
-from ..rllib import versions
+from ..rllib import callers, versions
 
+_TOP_LEVEL = "safe_external_env"  # The one module that a checkpoint may name, since inner ones may move.
 # Classes from these packages are not the user's.
 _LIBRARIES = ("safe_external_env", "gymnasium", "gym", "ray", "threading", "typing", "builtins")
 
@@ -29,6 +32,8 @@ class _EnvType(abc.ABCMeta):
 
     It derives from ``ABCMeta`` so that subclasses may mix in ``abc.ABC``.
     """
+
+    __module__ = _TOP_LEVEL
 
     def __new__(mcls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kwargs: Any) -> _EnvType:
         if any(isinstance(base, _EnvType) for base in bases):
@@ -49,10 +54,21 @@ class _EnvType(abc.ABCMeta):
         env = super().__call__(*args, **kwargs)
         if PRIVATE_NAME not in vars(env):
             raise not_initialised(env)
+        callers.an_env_was_built.set()
         return env
 
 
 EnvType = _EnvType  # Its name in checkpoints of release 0.1.0.
+
+
+def _pickle_env_class(cls: type) -> Any:
+    """Has pickle name our env classes by the top level, and a user's subclass as it always does."""
+    if cls.__module__.startswith(f"{_TOP_LEVEL}."):
+        return pkgutil.resolve_name, (f"{_TOP_LEVEL}:{cls.__name__}",)
+    return cls.__qualname__
+
+
+copyreg.pickle(_EnvType, _pickle_env_class)
 
 
 class _Guard:
@@ -61,6 +77,8 @@ class _Guard:
     Its ``close`` may release the device, so the hooks must run first. Its ``reset`` may move the device, so a trainer
     that takes it for Gymnasium's must not reach it.
     """
+
+    __module__ = _TOP_LEVEL
 
     def __init__(self, own: Callable[..., Any], name: str) -> None:
         functools.update_wrapper(self, own)
@@ -75,7 +93,7 @@ class _Guard:
         caller = caller_module() if self._name == "reset" else ""
         if caller == versions.API_PROBE:  # RLlib only wants to see the shape of the result.
             return None, {}
-        if caller.startswith("gymnasium."):
+        if caller.startswith("gymnasium.") and not is_ordinary_env_too(env):
             raise own_method_refusal(env, "reset")
         return self._own(env, *args, **kwargs)
 
@@ -122,6 +140,15 @@ def own_attribute(cls: type, name: str) -> Any:
         if name in vars(base) and base.__module__.partition(".")[0] not in _LIBRARIES:
             return vars(base)[name]
     return None
+
+
+def is_ordinary_env_too(env: object) -> bool:
+    """Whether its own ``reset`` and ``step`` are meant for a Gymnasium trainer. A driver's helper takes no seed."""
+    reset, step = (own_attribute(type(env), name) for name in ("reset", "step"))
+    if not (callable(reset) and callable(step)):
+        return False
+    parameters = inspect.signature(reset).parameters.values()
+    return any(parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def caller_module() -> str:

@@ -19,7 +19,7 @@ from ..port import STOPS, Port
 from ..values.schema import Schema
 from ..values.spaces import from_zero, to_zero, zero_based
 from . import versions
-from .pauses import TIMEOUT_ADVICE, PauseLog
+from .pauses import PauseLog
 from .stalls import AbandonedEpisodeWatch, DeadSamplerWatch
 from .undelivered import ACTION_APPLIED, never_delivered
 
@@ -109,13 +109,13 @@ class ExternalBaseEnv(BaseEnv):
 
     def __init__(self, port: Port) -> None:
         lacking = (Feature.REALTIME, Feature.FALLBACKS, Feature.BEST_ACTIONS)
-        lacks = dict.fromkeys(lacking, lambda problem: versions.needs_runner(problem, port.schema.multi_agent))
+        lacks = dict.fromkeys(lacking, versions.needs_runner)
         port.attach(Capabilities(_NAME, lacks))
         self.external_env = port.env
         self._port = port
         self._episodes: dict[Record, _SegmentedEpisode] = {}
         self._unanswered: dict[int, Step] = {}
-        self._pause_log = PauseLog(port, TIMEOUT_ADVICE)
+        self._pause_log = PauseLog(port)
         self._abandoned = AbandonedEpisodeWatch(port)
         self._sampler_watch: DeadSamplerWatch | None = None
         self._multi_agent = port.schema.multi_agent
@@ -183,7 +183,7 @@ class ExternalBaseEnv(BaseEnv):
                 turns = {**turns, **{key: _with_info(turns[key], ACTION_APPLIED, False) for key in late}}
         segmented.previous_step = step
         if step.applied is not None and not port.notices.said("applied"):
-            port.notices.once("applied", versions.applied_is_not_trained_on(_NAME, self._multi_agent))
+            port.notices.once("applied", versions.applied_is_not_trained_on(_NAME))
         if episode.training_enabled and not self._multi_agent:  # RLlib lets go of its steps, so it needs no segments.
             poll.add(episode.index, turns, step.last)
         else:

@@ -1,33 +1,65 @@
-"""Every place where a sampler looks at the code that calls it, since that code says nothing in its arguments.
+"""What an env or a sampler knows of the code that calls it, since that code says nothing in its arguments.
 
-Each function relies on names inside Ray or Gymnasium, so each says why it is needed, and what happens once a name has
-changed. The tests try each on every supported Ray that calls it. Most take the frame of the sampler's caller.
-
-The only others that do so are in ``compat/``, where a user's subclass has its own ``reset``, ``step`` or ``close``.
+The variables are set by ``wraps`` and ``choice``. The functions look at the stack, and so rely on names inside Ray or
+Gymnasium. Each says why it is needed, and what happens once a name has changed. The tests try each on every supported
+Ray that calls it. The only others that look are in ``compat/``, for a subclass's own ``reset``, ``step`` or ``close``.
 """
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Generator, Iterable, Iterator
-from types import CodeType, FrameType
-from typing import Any
+import threading
+from collections.abc import Generator, Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, Callable, TypeVar
 
 import gymnasium
 
 from . import versions
 
-_ALGORITHM = "ray.rllib.algorithms.algorithm"
+_T = TypeVar("_T")
+
+#: Within ``Algorithm.evaluate()``.
+EVALUATING = ContextVar("evaluating", default=False)
+#: Within ``Algorithm.restore_from_path()``.
+RESTORING = ContextVar("restoring", default=False)
+#: While a runner is being chosen: call it with an env of ours that ``gymnasium.make`` has built, the spec's id, and
+#: whether the env is wrapped. It returns whether that env is now sure to be stepped as a Gymnasium env.
+ON_MADE: ContextVar[Callable[[Any, str, bool], bool] | None] = ContextVar("on_made", default=None)
+
+an_env_was_built = threading.Event()  # In this process.
+
 _SEED_PROBE = "ray.rllib.evaluation.rollout_worker"
 _STOCK_RUNNER = "ray.rllib.env.single_agent_env_runner"
 
 
-def is_gymnasium(caller: FrameType) -> bool:
-    """``gymnasium.make`` sets ``env.spec``, which is the first sign that the env will be stepped through its face.
+@contextlib.contextmanager
+def telling(variable: ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
-    If that is missed, an env that the face cannot serve is refused later, at the first ``reset()``.
+
+def made_by_gymnasium(caller: FrameType) -> Any:
+    """What the creator has returned, if the caller is ``gymnasium.make``, which is setting ``env.unwrapped.spec``.
+
+    That is the first sign that a trainer has the env, and the only way to learn whether it is inside a wrapper. If
+    it is missed, RLlib's runner gets the env, and what that cannot serve is refused at the first ``reset()``.
     """
-    return _module_of(caller).startswith("gymnasium.")
+    if _module_of(caller) == "gymnasium.envs.registration" and caller.f_code.co_name == "make":
+        return caller.f_locals.get("env")
+    return None
+
+
+def without_checkers(env: Any) -> Any:
+    """The env without the two wrappers that ``gymnasium.make`` always adds, which change nothing."""
+    while type(env) in (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker):
+        env = env.env
+    return env
 
 
 def is_probing_reset(caller: FrameType) -> bool:
@@ -70,24 +102,6 @@ def action_counts_from_zero(env: Any, caller: FrameType) -> bool:
     return not sample.f_locals["random_actions"]
 
 
-def is_within_evaluate(caller: FrameType) -> bool:
-    """With no evaluation runners, ``Algorithm.evaluate()`` calls the training runner's ``sample()``, as training does.
-
-    An evaluation counts the episodes with ``training_enabled=False`` too. If one is missed, it leaves them out. They
-    never reach a batch for training.
-    """
-    return _find(caller, _ALGORITHM, "evaluate") is not None
-
-
-def is_within_restore(caller: FrameType) -> bool:
-    """``Algorithm.restore_from_path()`` gives a runner a checkpoint's weights in the same call as stale ones come in.
-
-    It tells the runner nothing else when only the learner is restored. If one is missed, the weights are ignored with
-    a warning, and the next update brings them.
-    """
-    return _find(caller, _ALGORITHM, "restore_from_path") is not None
-
-
 def sampling_generator(caller: FrameType) -> Generator[Any, Any, Any] | None:
     """The generator in which the old API stack calls ``poll()``. It ends at an error, and does not tell the env.
 
@@ -102,32 +116,6 @@ def sampling_generator(caller: FrameType) -> Generator[Any, Any, Any] | None:
 
 def is_old_stack_sampler(caller: FrameType) -> bool:
     return _module_of(caller).startswith("ray.rllib.evaluation.")
-
-
-def names_read_by(cls: type, methods: Iterable[str], *, follow_calls: bool = False) -> set[str]:
-    """The attribute names in these methods' bytecode; with ``follow_calls``, also in those of ``cls`` that they call.
-
-    Our runners replace some of RLlib's methods. A later Ray may read a new setting in one of them, which ours would
-    then ignore in silence, and Ray keeps no list of who reads what. Any attribute counts, not only a config's, so a
-    mistake refuses a setting that would have worked. The error says how to let it through.
-    """
-    names: set[str] = set()
-    pending = list(methods)
-    while pending:
-        method = inspect.getattr_static(cls, pending.pop(), None)
-        if inspect.isfunction(method):
-            new = set(_names_in(inspect.unwrap(method).__code__)) - names
-            names |= new
-            if follow_calls:
-                pending += new - {"sample"}  # That is a space's method. The runner's own is not replaced.
-    return names
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):  # A nested function, lambda or comprehension.
-            yield from _names_in(constant)
 
 
 def _find(caller: FrameType, module: str, function: str) -> FrameType | None:

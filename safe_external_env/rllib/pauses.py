@@ -10,18 +10,14 @@ from ..port import Port
 PATIENCE = 5.0  # Seconds of waiting for steps, before a pause is worth a line.
 REPEAT_AFTER = 60.0
 
-#: For RLlib's own samplers, which cannot return a batch early.
-TIMEOUT_ADVICE = " RLlib discards a batch that takes a remote runner longer than sample_timeout_s, unless it is None."
-
 logger = logging.getLogger("safe_external_env")
 
 
 class PauseLog:
     """For one sampler's thread. A sampler waits only until ``wait_until()``, and then calls ``explain_wait()``."""
 
-    def __init__(self, port: Port, advice: str = "") -> None:
+    def __init__(self, port: Port) -> None:
         self._port = port
-        self._advice = advice
         self._logged: str | None = None
         self._logged_at = 0.0
 
@@ -45,7 +41,7 @@ class PauseLog:
             self._logged = None
         elif cause != self._logged or now >= self._logged_at + REPEAT_AFTER:
             self._logged, self._logged_at = cause, now
-            logger.warning("Training is waiting for steps, and %s. resume() ends a pause.%s", cause, self._advice)
+            logger.warning("Training is waiting for steps, and %s. resume() ends a pause.", cause)
 
     def _cause(self) -> str | None:
         if self._port.is_paused():

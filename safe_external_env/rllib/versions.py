@@ -65,34 +65,29 @@ API_PROBE = "ray.rllib.env.utils"
 OLD_STACK = "config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)"
 
 
-def needs_runner(problem: str, multi_agent: bool = False) -> UnsupportedError:
+def needs_runner(problem: str) -> UnsupportedError:
     """An error for what only the library's own runner can do."""
-    runner = "ExternalMultiAgentEnvRunner" if multi_agent else "ExternalEnvRunner"
-    upgrade = (
-        ""
-        if HAS_RUNNER
-        else "{} Ray {}.{} or later and ".format("upgrade to" if RAY else "install", *OLDEST_FOR_RUNNER)
-    )
+    upgrade = "{} Ray {}.{} or later and ".format("upgrade to" if RAY else "install", *OLDEST_FOR_RUNNER)
     return UnsupportedError(
-        f"{problem}, or {upgrade}use the library's runner, on RLlib's new API stack:\n"
-        f"    from safe_external_env import {runner}\n"
-        f"    config.env_runners(env_runner_cls={runner})"
+        f"{problem}, or {'' if HAS_RUNNER else upgrade}let the library's runner serve the env. On RLlib's new API "
+        "stack it does so by itself, if the env has no wrapper, each runner has one env, and the config names no "
+        "other runner."
     )
 
 
-def applied_is_not_trained_on(sampler: str, multi_agent: bool = False) -> str:
+def applied_is_not_trained_on(sampler: str) -> str:
     """The warning for ``log_applied`` on a sampler that stores an action before the driver sees it."""
     problem = (
         f"{sampler} has stored its own action by the time of log_applied, and trains on that one. The action that "
         'was applied is in the next info, under "applied_action". Read it there'
     )
-    return str(needs_runner(problem, multi_agent))
+    return str(needs_runner(problem))
 
 
-def needs_another_sampler(problem: str, multi_agent: bool = False) -> UnsupportedError:
+def needs_another_sampler(problem: str) -> UnsupportedError:
     """An error for what the Gymnasium face cannot do, and both other samplers can."""
     if HAS_RUNNER or not RAY:
-        return needs_runner(problem, multi_agent)
+        return needs_runner(problem)
     if HAS_CHOICE_OF_STACK:
         return UnsupportedError(f"{problem}, or use RLlib's old API stack:\n    {OLD_STACK}")
     return UnsupportedError(f"{problem}, or give RLlib the env itself, with no Gymnasium wrapper around it.")

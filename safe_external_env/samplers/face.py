@@ -8,14 +8,14 @@ from typing import Any
 
 import gymnasium
 
-from ..compat.subclassing import own_attribute, own_method_refusal
+from ..compat.subclassing import is_ordinary_env_too, own_attribute, own_method_refusal
 from ..core.capabilities import Capabilities, Feature
 from ..core.records import Step
 from ..core.turns import SOLO
 from ..parts import Parts
 from ..port import Port
 from ..rllib import callers, versions
-from ..rllib.pauses import TIMEOUT_ADVICE, PauseLog
+from ..rllib.pauses import PauseLog
 from ..rllib.undelivered import ACTION_APPLIED, never_delivered
 from ..values.spaces import from_zero, zero_based
 
@@ -36,9 +36,14 @@ class GymnasiumFace(gymnasium.Env[Any, Any]):
 
     @spec.setter
     def spec(self, spec: Any) -> None:
-        if callers.is_gymnasium(sys._getframe(1)):  # ``gymnasium.make``: refuse while the algorithm is built.
-            _check_can_serve(self._safe_external_env.port)
         vars(self)["spec"] = spec
+        made = callers.made_by_gymnasium(sys._getframe(1))
+        if made is None:
+            return
+        is_wrapped, on_made = callers.without_checkers(made) is not self, callers.ON_MADE.get()
+        will_be_stepped = on_made is None or on_made(self, spec.id, is_wrapped)
+        if will_be_stepped and not (is_wrapped and is_ordinary_env_too(self)):
+            _check_can_serve(self._safe_external_env.port)  # Now, while the algorithm is built.
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Wait for the first observation of the driver's next episode.
@@ -67,17 +72,16 @@ class GymnasiumFace(gymnasium.Env[Any, Any]):
         return sampler.step(action)  # type: ignore[no-any-return]
 
 
-def _capabilities(port: Port) -> Capabilities:
-    multi_agent = port.schema.multi_agent
+def _capabilities() -> Capabilities:
     others = (Feature.SEVERAL_AGENTS, Feature.CONCURRENT_EPISODES, Feature.UNTRAINED_EPISODES, Feature.LOGGED_ACTIONS)
-    lacks = dict.fromkeys(Feature, lambda problem: versions.needs_runner(problem, multi_agent))
-    lacks.update(dict.fromkeys(others, lambda problem: versions.needs_another_sampler(problem, multi_agent)))
+    lacks = dict.fromkeys(Feature, versions.needs_runner)
+    lacks.update(dict.fromkeys(others, versions.needs_another_sampler))
     return Capabilities(_NAME, lacks)
 
 
 def _check_can_serve(port: Port) -> None:
     env = port.env
-    port.check(_capabilities(port))
+    port.check(_capabilities())
     for name in ("reset", "step"):
         if name in vars(env) or own_attribute(type(env), name) is not None:
             raise own_method_refusal(env, name)
@@ -95,10 +99,10 @@ class _FaceSampler:
 
     def __init__(self, port: Port) -> None:
         self._port = port
-        self._pause_log = PauseLog(port, TIMEOUT_ADVICE)
+        self._pause_log = PauseLog(port)
         self.waiting: Step | None = None
         _check_can_serve(port)
-        port.attach(_capabilities(port))
+        port.attach(_capabilities())
         self.has_start = zero_based(port.env.action_space) is not port.env.action_space
 
     def reset(self) -> tuple[Any, dict[str, Any]]:

@@ -3,11 +3,10 @@
 import contextlib
 import importlib.util
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
-
-import safe_external_env
 
 HAS_RAY = importlib.util.find_spec("ray") is not None
 if HAS_RAY:
@@ -48,9 +47,10 @@ def configure(sampler, env=None, algorithm=None, policies=None, mapping=None, hi
             config.model["fcnet_hiddens"] = list(hidden)
     elif hidden:
         config.rl_module(model_config={"fcnet_hiddens": list(hidden)})
-    if sampler == "runner":
-        name = "ExternalMultiAgentEnvRunner" if policies else "ExternalEnvRunner"
-        config.env_runners(env_runner_cls=getattr(safe_external_env, name))
+    if sampler == "face" and HAS_RUNNER:  # RLlib's class is the off switch.
+        from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+        config.env_runners(env_runner_cls=SingleAgentEnvRunner)
     if policies:
         first = next(iter(policies))
         config.multi_agent(policies=policies, policy_mapping_fn=lambda a, *_, **__: mapping(a) if mapping else first)
@@ -102,13 +102,21 @@ def sampling(sampler, env, config=None, wrap=lambda env: env, **settings):
 
             # Some Rays take only a class.
             config.env = type("Creator", (), {"__new__": lambda cls, context: wrap(env)})
-            worker = (config.env_runner_cls or SingleAgentEnvRunner)(config=config)
+            worker = chosen_runner(config) if sampler == "runner" else SingleAgentEnvRunner(config=config)
         try:
             yield worker
         finally:
             worker.stop()
     finally:
         env._safe_external_env.port.close()
+
+
+def chosen_runner(config):
+    """The runner that RLlib builds for an algorithm with this config. Unlike its constructor, this starts no Ray."""
+    from ray.rllib.env.env_runner_group import EnvRunnerGroup
+
+    with mock.patch("ray.put"):
+        return EnvRunnerGroup(config=config).local_env_runner
 
 
 class Row(NamedTuple):

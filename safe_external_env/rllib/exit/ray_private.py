@@ -68,30 +68,3 @@ def head_address() -> Address:
 
 def job_id() -> str:
     return str(worker().current_job_id.hex())
-
-
-class Store:
-    """The key-value store in Ray's head. A call raises if the head is slow or gone."""
-
-    _NAMESPACE = b"safe_external_env"
-    _TIMEOUT = 2.0  # Without one, a call never returns once the head is gone.
-
-    def __init__(self) -> None:
-        from ray.experimental.internal_kv import internal_kv_get_gcs_client
-
-        # Looked up now, so that a method which has moved is not taken for a head that is slow.
-        client = internal_kv_get_gcs_client()
-        self._put, self._exists = client.internal_kv_put, client.internal_kv_exists
-        self._delete, self._keys = client.internal_kv_del, client.internal_kv_keys
-
-    def add(self, key: bytes) -> None:
-        self._put(key, b"1", True, self._NAMESPACE, self._TIMEOUT)
-
-    def has(self, key: bytes) -> bool:
-        return bool(self._exists(key, self._NAMESPACE, self._TIMEOUT))
-
-    def remove(self, key: bytes) -> None:
-        self._delete(key, False, self._NAMESPACE, self._TIMEOUT)
-
-    def keys(self, prefix: bytes) -> list[bytes]:
-        return list(self._keys(prefix, self._NAMESPACE, self._TIMEOUT))

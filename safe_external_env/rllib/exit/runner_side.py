@@ -13,6 +13,7 @@ from ...core.notices import logger
 from ...core.threads import start_thread
 from ...errors import EnvClosedError
 from ...process.supervisor import Supervisor
+from ..store import Store
 from . import lifelines, ray_private, store_keys
 from .lifelines import Address
 
@@ -85,7 +86,7 @@ def _close_when_the_script_asks(supervisor: Supervisor, listed: threading.Event)
     """Sets ``listed`` once the env's key is in the store, or never will be."""
     with ray_private.or_warn("When the script ends, this env's hook may not run."):
         try:
-            store, key = ray_private.Store(), _watch_owners(supervisor)
+            store, key = Store(), _watch_owners(supervisor)
             while not supervisor.stopped.is_set() and not listed.is_set():
                 with contextlib.suppress(Exception):  # The head is slow. If it is gone, its lifeline says so.
                     store.add(key)

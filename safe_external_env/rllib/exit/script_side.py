@@ -10,6 +10,7 @@ import weakref
 
 from ...core.notices import logger
 from ...process import shutdown
+from ..store import Store
 from . import lifelines, ray_private, store_keys
 
 if os.name == "posix":
@@ -88,7 +89,7 @@ def _close_remote_envs() -> None:
     with ray_private.or_warn("When the script ends, a remote env's hook may not run."):
         if ray_private.is_forked() or not ray_private.is_script():
             return
-        store, head, node = ray_private.Store(), ray_private.head_address(), ray_private.worker().node
+        store, head, node = Store(), ray_private.head_address(), ray_private.worker().node
         # A Ray that this script started ends with it, so the envs of other jobs and of detached actors end too.
         prefix = store_keys.live_prefix(None if node.head else ray_private.job_id())
         deadline = time.monotonic() + _PATIENCE

@@ -17,7 +17,8 @@ def _stand_in(name: str, problem: str) -> type:
         sampler = versions.OLD_STACK if versions.HAS_CHOICE_OF_STACK else "RLlib's default sampler"
         raise UnsupportedError(f"{name} {problem}, or drop env_runner_cls: {sampler} does all but realtime=True.")
 
-    return type(name, (), {"__init__": refuse, "__module__": __name__})
+    obstacle = staticmethod(lambda config: f"{name} {problem}")
+    return type(name, (), {"__init__": refuse, "obstacle": obstacle, "__module__": __name__})
 
 
 def _runners() -> tuple[type, ...]:

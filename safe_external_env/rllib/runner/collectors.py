@@ -52,6 +52,7 @@ class Collector:
         self._pause_log = PauseLog(port)
         self._left_for_next_batch: list[ObservedSteps] = []
         self._wake_at_endings = _WakeAtEndings(port)
+        self._ends_early = False
         port.attach(Capabilities("The runner"))
 
     def collect(self, request: SampleRequest) -> list[Any]:
@@ -68,8 +69,13 @@ class Collector:
         else:
             return self._pop_batch(request)
         finally:
+            self._ends_early = False
             with self.between_steps():
                 self.processor.end(request)
+
+    def end_early(self) -> None:
+        """From any thread: have the present ``collect``, or else the next, return what there is."""
+        self._ends_early = True
 
     def recover(self, error: BaseException) -> None:
         """``sample()`` has failed, and the open episodes have been aborted."""
@@ -108,11 +114,14 @@ class Collector:
         port, processor = self._port, self.processor
         unanswered, self._left_for_next_batch = self._left_for_next_batch, []
         self._wake_at_endings.set_wanted(request.episodes is not None or processor.has_callbacks)
+        processor.start_gate.set_wanted(request.episodes is not None)
+        processor.start_gate.open()
         serve = self._serve_with_snapshot if processor.snapshots.reader else self._serve_with_connectors
         try:
             self._limit_snapshot(request, unanswered)
             port.begin()
             while not self._filled(request):
+                processor.start_gate.wants_more()
                 until = self._pause_log.wait_until(request.deadline)
                 unanswered = serve(request, unanswered, until)
                 if port.clock.now() >= until:
@@ -169,6 +178,8 @@ class Collector:
 
     def _filled(self, request: SampleRequest) -> bool:
         backlog = self.processor.backlog
+        if self._ends_early:
+            return True
         if request.steps is not None:
             return backlog.steps >= request.steps
         return backlog.episodes >= (request.episodes or 0)
@@ -194,6 +205,10 @@ class RealtimeCollector(Collector):
             return super().collect(request)
         finally:
             self._sample_waits = False
+
+    def end_early(self) -> None:
+        super().end_early()
+        self._wake_sample.put()
 
     def recover(self, error: BaseException) -> None:
         with self.between_steps():

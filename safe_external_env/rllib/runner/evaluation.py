@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from ...core.records import Record
+from ...core.reports import Outcome
 from .backlog import Backlog
 from .builders import EpisodeBuilder
 from .metrics import EpisodeScore
@@ -47,12 +48,13 @@ class Evaluation:
     def score(self, builder: EpisodeBuilder) -> None:
         if not (builder.scored and builder.length):
             return
+        ended = builder.record.report is not None and builder.record.report.outcome is Outcome.ENDED
         if builder.chosen_by_policy <= 0:
-            self._scores.append(EpisodeScore("driver", builder.totals()))
+            self._scores.append(EpisodeScore("driver", builder.totals(), ended))
         elif self._evaluating or builder.record.explore or builder.record.training_enabled:
-            self._scores.append(EpisodeScore("policy", builder.totals()))
+            self._scores.append(EpisodeScore("policy", builder.totals(), ended))
         else:
-            self._scores.append(EpisodeScore("evaluation", builder.totals()))
+            self._scores.append(EpisodeScore("evaluation", builder.totals(), ended))
 
     def begin(self, whole_episodes: bool) -> None:
         self._evaluating = True

@@ -38,6 +38,12 @@ class EpisodeScore(NamedTuple):
 
     kind: Literal["policy", "evaluation", "driver"]
     totals: EpisodeTotals
+    ended: bool  # By the driver, as opposed to cut short.
+
+    def add_to_totals(self, logger: Any) -> None:
+        """From these, ``train`` gets the mean return between two saves. RLlib's means are over a window."""
+        logger.log_value((KEY, "ended_totals", self.kind, "episodes"), 1, reduce="lifetime_sum")
+        logger.log_value((KEY, "ended_totals", self.kind, "return"), self.totals.total_return, reduce="lifetime_sum")
 
     def log_under_own_key(self, logger: Any, window: int) -> None:
         totals, key = self.totals, (KEY, f"{self.kind}_episodes")

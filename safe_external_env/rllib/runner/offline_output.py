@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import logging
 import os
 import uuid
@@ -16,8 +16,6 @@ import pyarrow.fs  # type: ignore[import-untyped]
 import pyarrow.parquet  # type: ignore[import-untyped]
 import ray
 
-from ...errors import UnsupportedError
-
 logger = logging.getLogger("safe_external_env")
 
 
@@ -30,25 +28,29 @@ def rllibs_writer() -> Any:
     return OfflineSingleAgentEnvRunner
 
 
+def obstacle(config: Any) -> str | None:
+    """Why an ``OfflineWriter`` cannot write what this config asks for, and the remedy."""
+    if config.output_filesystem is not None or config.output_filesystem_kwargs:
+        return (
+            "output_filesystem is set. Drop it and output_filesystem_kwargs, and give `output` an address such as "
+            "s3://bucket/folder or gs://bucket/folder"
+        )
+    if config.output_write_episodes and importlib.util.find_spec("msgpack_numpy") is None:
+        return "RLlib's format for episodes needs: pip install msgpack-numpy"
+    if not config.output_write_episodes and not hasattr(rllibs_writer(), "_map_episodes_to_data"):
+        return (
+            "this version of Ray has moved what writes a row for each step. Set "
+            "config.offline_data(output_write_episodes=True), or upgrade safe_external_env"
+        )
+    return None
+
+
 class OfflineWriter:
     """A row is a packed episode, or with ``output_write_episodes=False`` a step. Each is written once."""
 
     def __init__(self, config: Any, env_name: str, worker_index: int) -> None:
-        if config.output_filesystem is not None or config.output_filesystem_kwargs:
-            raise UnsupportedError(
-                "This runner takes the file system from the address of `output`, such as s3://bucket/folder or "
-                "gs://bucket/folder. Give that, and drop output_filesystem and output_filesystem_kwargs."
-            )
         if config.output_write_episodes:
-            try:
-                self._encode = importlib.import_module("msgpack_numpy").encode
-            except ImportError:
-                raise UnsupportedError("RLlib's format for episodes needs: pip install msgpack-numpy") from None
-        elif not hasattr(rllibs_writer(), "_map_episodes_to_data"):
-            raise UnsupportedError(
-                "On this version of Ray, the runner cannot write a row for each step. Set "
-                "config.offline_data(output_write_episodes=True), or upgrade safe_external_env."
-            )
+            self._encode = importlib.import_module("msgpack_numpy").encode
         self._config = config
         self._rows: list[Any] = []
         self._written = 0

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import sys
 from collections import Counter
-from collections.abc import Collection
 from typing import Any
 
 import gymnasium
@@ -20,18 +18,18 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as keys
 
-from ...errors import DriverStoppedError, UnsupportedError
+from ...errors import DeviceClaimedError, DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
 from .. import callers, versions
-from . import filter_states, settings
+from . import filter_states, interruption, settings
 from .builders import to_numpy
 from .collectors import Collector, RealtimeCollector
-from .flattening import flatten_if_needed
+from .declared_spaces import prepare_pipeline
 from .metrics import KEY, AgentNames, EpisodeScore, MetricsReporter
 from .offline_output import OfflineWriter
 from .processor import SampleRequest, StepProcessor
 from .replies import SHARE_OF_TIMEOUT, TimelyReplies, no_metrics
-from .served_env import ServedEnv
+from .served_env import ServedEnv, create
 from .shared_values import SharedValue
 from .snapshots import SnapshotPublisher
 from .weights import WeightsChooser
@@ -51,12 +49,17 @@ class _ExternalRunner:
     max_backlog_steps: int | None = None
     #: The same in bytes. It also bounds one episode's ``prev_episode_chunks``, and an episode that is wanted whole.
     max_backlog_bytes = 128_000_000
-    #: Settings that a later Ray has added, and that may be left without effect.
-    ignored_settings: Collection[str] = ()
     #: False serves every action through the connectors, even where a snapshot would give the same data.
     use_snapshots = True
 
+    serves_external_env = True
+    #: The error of a driver that has stopped before it gave a step.
+    start_failure: Exception | None = None
+    #: Attributes of its config that the runner has replaced, and that the learner's must have too.
+    changes_to_config: dict[str, Any]
+
     _multi_agent: bool
+    _has_had_a_step = False
     _collector: Collector | None = None
     _reporter: MetricsReporter | None = None
     _snapshots: SnapshotPublisher | None = None
@@ -81,9 +84,13 @@ class _ExternalRunner:
     _seed: int | None
     _weights_seq_no: int
 
-    def __init__(self, config: Any, **kwargs: Any) -> None:
-        stock = MultiAgentEnvRunner if self._multi_agent else SingleAgentEnvRunner
-        settings.check(config, type(self), stock, self._multi_agent, self.ignored_settings)
+    def __init__(self, config: Any, *, built_env: Any = None, **kwargs: Any) -> None:
+        """``built_env`` is what the config's creator has returned, if it was called already."""
+        obstacle = self.obstacle(config)
+        if obstacle:
+            raise UnsupportedError(f"{type(self).__name__} cannot serve, because {obstacle}.")
+        self._built_env = built_env
+        self._algorithm: str | None = kwargs.get("log_dir")  # As for ``SharedValue``.
         self._recreated = kwargs.get("recreated_worker", False)
         self.agent_names = AgentNames()
         # RLlib does not ask a remote runner for spaces that the config has.
@@ -107,6 +114,12 @@ class _ExternalRunner:
             self.stop()  # The env may have opened its device.
             raise
 
+    @classmethod
+    def obstacle(cls, config: Any) -> str | None:
+        """Why this runner cannot serve under that config, if it cannot."""
+        stock = MultiAgentEnvRunner if cls._multi_agent else SingleAgentEnvRunner
+        return settings.obstacle(config, stock, cls._multi_agent)
+
     def make_env(self) -> None:
         self._close_env()
         if self._reporter:
@@ -118,10 +131,13 @@ class _ExternalRunner:
             remote=self.config.remote_worker_envs,
             recreated_worker=self._recreated,
         )
-        self.env = ServedEnv(self.config, context, self._multi_agent)
+        env, self._built_env = self._built_env, None
+        self.env = ServedEnv(create(self.config.env, context) if env is None else env, self.config, self._multi_agent)
         self.num_envs = 1
         self._collector = self._snapshots = None
         self._reporter = MetricsReporter(self.env.port, self.config.num_env_runners or 1)
+        if self.env.port.realtime and self.worker_index and self._algorithm:
+            interruption.follow(self.env.port, self._algorithm)
         if self._multi_agent and self.env.agents_declared:
             self.agent_names.named.update(self.env.observation_space)
         gymnasium.Env.reset(self.env.envs[0], seed=self._seed)  # Only seeds ``np_random``.
@@ -139,7 +155,7 @@ class _ExternalRunner:
 
     def make_module(self) -> None:
         pipeline = self._env_to_module
-        flatten_if_needed(pipeline, self.config)
+        self.changes_to_config = prepare_pipeline(pipeline, self.config)
         if self.env is None and self._spaces_from_config:
             observations, actions = pipeline.observation_space, pipeline.action_space
             if self._multi_agent:
@@ -149,28 +165,56 @@ class _ExternalRunner:
         super().make_module()  # type: ignore[misc]
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        """Where no restart is wanted, raise to the trainer. RLlib would exit, and report only a dead actor."""
-        if self.config.restart_failed_env_runners or self.config.ignore_env_runner_failures:
-            return super().apply(func, *args, **kwargs)  # type: ignore[misc]
-        return func(self, *args, **kwargs)
+        """At an error, RLlib's waits a minute and exits, so that the trainer learns only of a dead actor.
+
+        So raise to the trainer where no restart is wanted, and where the driver cannot start. ``ping`` may follow.
+        """
+        try:
+            return func(self, *args, **kwargs)
+        except Exception as error:
+            restarts = self.config.restart_failed_env_runners or self.config.ignore_env_runner_failures
+            if not restarts or error is self.start_failure:
+                raise
+            return self._restart(error)
+
+    def ping(self) -> Any:
+        """RLlib asks this of a runner that has failed, once the trainer has decided to go on."""
+        return super().ping() if self.start_failure is None else self._restart(self.start_failure)  # type: ignore[misc]
+
+    def _restart(self, error: Exception) -> Any:
+        def fail(runner: object) -> None:
+            raise error
+
+        return super().apply(fail)  # type: ignore[misc]
+
+    def end_sample(self) -> None:
+        """From any thread: have the present ``sample()``, or else the next, return what it has."""
+        if self._collector:
+            self._collector.end_early()
 
     def sample(self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **options: Any) -> Any:
         """As RLlib's. Whatever it raises, the open episodes are aborted first, and it may be called again."""
         try:
             if self._collector:
                 self._collector.processor.backlog.begin_batch()
+            if self.env is not None and (self.config.in_evaluation or not self.worker_index):
+                interruption.go_on(self.env.port)  # A remote training runner's call may be older than the Ctrl-C.
             if self._weights_chooser and self._weights_chooser.has_missed_a_restore():
                 self.set_state({})
             trains_locally = self.worker_index == 0 and not self.config.in_evaluation
-            self._evaluates = trains_locally and callers.is_within_evaluate(sys._getframe(1))
+            self._evaluates = trains_locally and callers.EVALUATING.get()
             if num_timesteps is None and num_episodes is None and self.worker_index:
                 return self._sample_for_trainer(options)
             return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **options)  # type: ignore[misc]
         except BaseException as error:
             if self.env is not None:
+                if isinstance(error, KeyboardInterrupt):
+                    interruption.interrupt(self.env.port, error)
                 self.env.port.abort(None, error)
             if self._collector:
                 self._collector.recover(error)
+            if isinstance(error, (DriverStoppedError, DeviceClaimedError)) and not self._has_had_a_step:
+                self.start_failure = error
             raise
 
     def get_metrics(self) -> Any:
@@ -198,7 +242,7 @@ class _ExternalRunner:
     def set_state(self, state: dict[str, Any]) -> None:
         assert self._weights_chooser is not None
         offers_weights = COMPONENT_RL_MODULE in state
-        restoring = offers_weights and callers.is_within_restore(sys._getframe(1))
+        restoring = offers_weights and callers.RESTORING.get()
         weights = self._weights_chooser.choose(state, restoring)
         # With no number, RLlib loads whatever weights it is given.
         state = {key: part for key, part in state.items() if key not in (COMPONENT_RL_MODULE, keys.WEIGHTS_SEQ_NO)}
@@ -288,7 +332,7 @@ class _ExternalRunner:
                 collector.let_actions_through()
         steps = sum(map(len, chunks))
         if steps:
-            self._fruitless_restarts = 0
+            self._has_had_a_step, self.start_failure, self._fruitless_restarts = True, None, 0
             self._count_for_prometheus(steps)
         self._log_sampled(chunks, steps, sum(chunk.is_done for chunk in chunks))
         return chunks
@@ -363,6 +407,8 @@ class _ExternalRunner:
         window = max(1, math.ceil(config.metrics_num_episodes_for_smoothing / (config.num_env_runners or 1)))
         for score in scores:
             with self._between_steps():
+                if score.ended:
+                    score.add_to_totals(self.metrics)
                 if score.kind == "policy":
                     totals, by_agent = score.totals, score.totals.by_agent or ()
                     self._log_episode_metrics(totals.length, totals.total_return, totals.seconds, *by_agent)  # type: ignore[attr-defined]
@@ -373,14 +419,16 @@ class _ExternalRunner:
 
 
 class ExternalEnvRunner(_ExternalRunner, SingleAgentEnvRunner):
-    """Serves a ``SafeExternalEnv``. Choose it with ``config.env_runners(env_runner_cls=ExternalEnvRunner)``."""
+    """Serves a ``SafeExternalEnv``. RLlib gets it by itself, unless the config's ``env_runner_cls`` names another."""
 
+    __module__ = "safe_external_env"  # As checkpoints name it.
     _multi_agent = False
 
 
 class ExternalMultiAgentEnvRunner(_ExternalRunner, MultiAgentEnvRunner):
     """Serves a ``SafeExternalMultiAgentEnv``, under a config with ``multi_agent(policies=...)``."""
 
+    __module__ = "safe_external_env"  # As checkpoints name it.
     _multi_agent = True
 
     def _log_sampled(self, chunks: list[Any], steps: int, episodes: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import _find_spec, load_env_creator
 from ray.tune import registry
 
 from ...core.records import ByAgent, Step
@@ -15,7 +15,14 @@ from ...parts import PRIVATE_NAME, port_of
 from ...port import Port
 from ...values import spaces
 from ...values.schema import Field
-from .. import versions
+from .. import callers, versions
+
+
+class _AtEveryIndex(list[Any]):
+    """Callbacks say ``env.envs[env_index]``, and episodes that overlap have different indices in the one env."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index if isinstance(index, slice) else 0)
 
 
 class ServedEnv:
@@ -26,14 +33,13 @@ class ServedEnv:
 
     num_envs = 1
 
-    def __init__(self, config: Any, context: Any, multi_agent: bool) -> None:
-        env = _create(config.env, context)
+    def __init__(self, env: Any, config: Any, multi_agent: bool) -> None:
         if PRIVATE_NAME not in getattr(env, "__dict__", ()):
             raise UnsupportedError(
                 f"This runner serves a SafeExternalEnv, but the config's env is {env!r}. Have the creator "
                 "return a subclass of it, with no wrapper around it; or drop env_runner_cls."
             )
-        self.envs = [env]
+        self.envs = _AtEveryIndex([env])
         self.port: Port = port_of(env)
         try:
             self._set_spaces(config, multi_agent)
@@ -47,6 +53,18 @@ class ServedEnv:
 
     def close(self) -> None:
         self.port.close()
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any]:
+        """As in Gymnasium's vector envs, and so are the next two."""
+        found = getattr(self.envs[0], name)
+        return (found(*args, **kwargs) if callable(found) else found,)
+
+    def get_attr(self, name: str) -> tuple[Any]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        [value] = values if isinstance(values, (list, tuple)) else [values]
+        setattr(self.envs[0], name, value)
 
     def spaces_of(self, agent_id: AgentId) -> tuple[Any, Any]:
         """One agent's observation space and action space."""
@@ -75,10 +93,16 @@ class ServedEnv:
 
     def _set_spaces(self, config: Any, multi_agent: bool) -> None:
         env = self.port.env
-        if self.port.schema.multi_agent != multi_agent:
-            kind = "single-agent" if multi_agent else "multi-agent"
-            raise versions.needs_runner(
-                f"{type(env).__name__} is {kind}, and this runner is not. Change the env", not multi_agent
+        if self.port.schema.multi_agent and not multi_agent:
+            raise UnsupportedError(
+                f"{type(env).__name__} has several agents, and the config has no policies for them. To train one that "
+                "they share, add:\n"
+                '    config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")'
+            )
+        if multi_agent and not self.port.schema.multi_agent:
+            raise UnsupportedError(
+                f"{type(env).__name__} has one agent, and the config is for several. Drop config.multi_agent(...), or "
+                "derive the env from SafeExternalMultiAgentEnv."
             )
         for name in ("observation_space", "action_space"):
             space = getattr(env, name)
@@ -105,14 +129,19 @@ def _by_agent(field: Field, agent_ids: list[Any]) -> Any:
     return gymnasium.spaces.Dict([(agent_id, field.space_of(agent_id)) for agent_id in agent_ids])
 
 
+def create(descriptor: Any, context: Any) -> Any:
+    """The env that a config's ``env`` stands for."""
+    return callers.without_checkers(_create(descriptor, context))
+
+
 def _create(descriptor: Any, context: Any) -> Any:
     if callable(descriptor):
         return descriptor(context)
     registered = getattr(registry, "_global_registry", None)  # Ray has no public way to look a name up.
     if registered is not None and isinstance(descriptor, str) and registered.contains(registry.ENV_CREATOR, descriptor):
         return registered.get(registry.ENV_CREATOR, descriptor)(context)
-    if descriptor in gymnasium.registry:
-        spec = gymnasium.registry[descriptor]
+    spec = _gymnasium_spec(descriptor)
+    if spec is not None:
         creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
         return creator(**{**spec.kwargs, **context})
     if registered is None:
@@ -124,3 +153,10 @@ def _create(descriptor: Any, context: Any) -> Any:
         f"The config's env, {descriptor!r}, is not known. Pass config.environment() the env's class, or a "
         "name that was given to ray.tune.register_env."
     )
+
+
+def _gymnasium_spec(descriptor: Any) -> Any:
+    try:
+        return _find_spec(str(descriptor))  # Unlike ``gymnasium.spec``, it knows "module:Id" and an id with no version.
+    except gymnasium.error.Error:
+        return None

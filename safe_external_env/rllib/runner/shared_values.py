@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import logging
-from typing import Any
 
 import ray
 
-_NAMESPACE = b"safe_external_env"
+from ..store import Store
 
 logger = logging.getLogger("safe_external_env")
 
@@ -18,41 +17,39 @@ class SharedValue:
 
     Args:
         algorithm: What tells this algorithm from others of the job, which is its folder for logs.
+        timeout: The seconds after which a call raises.
     """
 
-    def __init__(self, algorithm: str, name: str) -> None:
+    def __init__(self, algorithm: str, name: str, timeout: float = 60.0) -> None:
         self._algorithm = algorithm
         self._name = name
+        self._timeout = timeout
 
     def get(self) -> bytes:
         """Empty if nothing was put."""
-        if not can_share():
-            return b""
-        return _store()._internal_kv_get(self._key(), namespace=_NAMESPACE) or b""
+        return Store(self._timeout).get(self._key()) if can_share() else b""
 
     def put(self, value: bytes) -> None:
         if can_share():
-            _store()._internal_kv_put(self._key(), value, namespace=_NAMESPACE)
+            Store(self._timeout).add(self._key(), value)
 
     def _key(self) -> bytes:
         return f"{self._name}/{ray.get_runtime_context().get_job_id()}/{self._algorithm}".encode()
 
 
 def can_share() -> bool:
-    return ray.is_initialized() and _store() is not None
+    return ray.is_initialized() and _has_store()
 
 
 @functools.cache
-def _store() -> Any:
-    """Ray has no public way in to the store."""
+def _has_store() -> bool:
     try:
-        from ray.experimental import internal_kv
-        from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put  # noqa: F401
-    except ImportError as error:
+        Store()
+    except (ImportError, AttributeError) as error:
         logger.warning(
-            "This version of Ray has moved its key-value store (%s). So the weights of a restored checkpoint may reach "
-            "a remote runner only with the next update. Upgrade safe_external_env.",
+            "This version of Ray has moved its key-value store (%s). So a remote runner learns of a restore or of "
+            "Ctrl-C late or not at all. Upgrade safe_external_env.",
             error,
         )
-        return None
-    return internal_kv
+        return False
+    return True

@@ -64,6 +64,7 @@ def test_an_env_in_a_worker_still_runs_where_ray_has_moved_what_it_asks_for(ray_
         import logging.handlers
 
         from safe_external_env import play
+        from safe_external_env.rllib.exit import runner_side
         from tests.support.envs import Rig
 
         def moved(*arguments):
@@ -71,7 +72,7 @@ def test_an_env_in_a_worker_still_runs_where_ray_has_moved_what_it_asks_for(ray_
 
         log = logging.handlers.BufferingHandler(100)
         logging.getLogger("safe_external_env").addHandler(log)
-        ray_private.head_address = ray_private.Store = moved
+        ray_private.head_address = runner_side.Store = moved
         aborted = play(Rig(lambda env: env.start_episode()), lambda observation: 0).aborted
         return aborted, [record.getMessage() for record in log.buffer]
 

@@ -1,4 +1,4 @@
-"""The tests' fault injection at full size, and 100,000 episodes from 16 threads under constant switching."""
+"""The tests' fault injection at full size, 100,000 episodes on faulty motors, and as many from 16 threads."""
 
 import argparse
 import logging
@@ -9,12 +9,14 @@ from tests.rllib.test_base_env import sixteen_threads
 from tests.support.faults import inject
 from tests.test_faults import CASES
 
+from . import motor
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", metavar="SAMPLER", help="run only these samplers' share of the episodes")
+    parser.add_argument("--only", nargs="+", metavar="SAMPLER", help="run only these samplers' share, or `motor`")
     options = parser.parse_args()
     logging.getLogger("safe_external_env").disabled = True
     faults, outcomes = Counter(), Counter()
@@ -27,6 +29,8 @@ def main():
         faults += struck
         outcomes += closed
     print(f"Faults: {dict(faults)}\nOutcomes: {dict(outcomes)}", flush=True)
+    if not options.only or "motor" in options.only:
+        motor.measure(options.episodes // 10, options.seed)
     if options.only and "base_env" not in options.only:
         return
     sixteen_threads(episodes=options.episodes // 160)

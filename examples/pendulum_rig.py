@@ -28,20 +28,27 @@ class Pendulum(SafeExternalEnv):
     device = None
 
     def __init__(self, config=None):
-        # The motor is stopped if the driver is silent for 0.3 s, or the policy for 2 s.
-        super().__init__(ACTIONS, OBSERVATIONS, max_concurrent=1, idle_timeout=0.3, action_timeout=2, realtime=True)
+        super().__init__(
+            ACTIONS,
+            OBSERVATIONS,
+            max_concurrent=1,
+            idle_timeout=0.3,  # The motor is stopped if the driver is silent for so many seconds,
+            action_timeout=2,  # or the policy for so many.
+            max_aborts=10,  # After so many failed episodes in a row, the rig pauses until it is resumed.
+            realtime=True,
+        )
 
     def run(self):
         self.device = self.device_class()  # Not in __init__: RLlib may build copies of an env that it never runs.
         while True:
             try:
-                with self.episode() as episode:
+                with self.episode(stop=self.device.motor_off) as episode:
                     self.balance(episode)
             except (SensorError, EpisodeClosedError, ActionTimeoutError):
-                pass  # The episode is aborted or reaped, or the link broke, and the motor is off. Start over.
+                pass  # The episode is aborted or reaped, or the connection broke, and the motor is off. Start over.
 
     def balance(self, episode):
-        self.device.home()
+        self.device.home()  # Inside the block, so that a stop follows. In a long move, call episode.keep_alive().
         target = random.uniform(-0.05, 0.05)
         tick, time_limit = RateLimiter(CONTROL_HZ, warn=False), time.monotonic() + EPISODE_SECONDS
         observation, fell = self.observe(target), False
@@ -57,9 +64,6 @@ class Pendulum(SafeExternalEnv):
     def observe(self, target):
         angle, velocity = self.device.read()
         return np.array([angle, target, velocity]) / UNITS
-
-    def on_episode_closed(self, report):
-        self.device.motor_off()
 
     def close(self):
         if self.device:

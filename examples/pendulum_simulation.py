@@ -23,30 +23,28 @@ class Device:
     """It moves whether or not anyone is controlling it."""
 
     def __init__(self):
-        self.lock = threading.Lock()
+        self.lock = threading.Lock()  # For the physics alone. No command to the motor waits for it.
         self.angle = self.velocity = self.command = 0.0
-        self.armed = False
+        self.on = False
         self.unplugged = threading.Event()
         self.physics = threading.Thread(target=self.simulate, name="physics", daemon=True)
         self.physics.start()
 
     def home(self):
-        """Stand the pendulum up, and arm the motor."""
+        """Stand the pendulum up, which switches the motor on."""
         with self.lock:
-            self.angle, self.velocity, self.armed = random.uniform(-0.03, 0.03), 0.0, True
+            self.angle, self.velocity = random.uniform(-0.03, 0.03), 0.0
+        self.on = True
 
     def read(self):
         with self.lock:
             return self.angle, self.velocity
 
     def drive(self, command):
-        with self.lock:
-            # A driver that thaws after it was reaped may still hold an action. A disarmed motor ignores it.
-            self.command = command if self.armed else 0.0
+        self.command, self.on = command, True
 
     def motor_off(self):
-        with self.lock:
-            self.command, self.armed = 0.0, False
+        self.command, self.on = 0.0, False
 
     def unplug(self):
         self.unplugged.set()

@@ -12,7 +12,6 @@ import itertools
 import logging
 import os
 import random
-import threading
 import time
 
 import numpy as np
@@ -45,30 +44,25 @@ class Slide:
     """REPLACE THIS with your hardware. It moves at the commanded speed until it is told otherwise."""
 
     def __init__(self):
-        self.lock = threading.RLock()
         self.position = self.command = 0.0
-        self.armed, self.since = False, time.monotonic()
+        self.on, self.since = False, time.monotonic()
 
     def home(self):
-        with self.lock:
-            self.position, self.command, self.armed = 0.0, 0.0, True
+        self.position, self.command, self.on = 0.0, 0.0, True
 
     def read(self):
-        with self.lock:
-            now = time.monotonic()
-            self.position = float(np.clip(self.position + 2 * self.command * (now - self.since), -1, 1))
-            self.since = now
-            return self.position
+        now = time.monotonic()
+        self.position = float(np.clip(self.position + 2 * self.command * (now - self.since), -1, 1))
+        self.since = now
+        return self.position
 
     def drive(self, command):
-        with self.lock:
-            self.read()
-            self.command = command if self.armed else 0.0
+        self.read()
+        self.command, self.on = command, True
 
     def motor_off(self):
-        with self.lock:
-            self.armed = False
-            self.drive(0.0)
+        """Any thread may call this, at any time and more than once. It must not wait for ``drive``."""
+        self.command, self.on = 0.0, False
 
 
 def operator(position):
@@ -80,17 +74,18 @@ class Servo(SafeExternalEnv):
     def __init__(self, config):
         # The runner flattens a Dict. The last command is in it because the rate limit depends on that.
         observations = Dict({name: Box(-2, 2, (1,), np.float32) for name in ("position", "error", "command")})
-        super().__init__(Box(-1, 1, (1,), np.float32), observations, 1, idle_timeout=2, action_timeout=2, realtime=True)
+        limits = {"max_concurrent": 1, "idle_timeout": 2, "action_timeout": 2, "max_aborts": 10}
+        super().__init__(Box(-1, 1, (1,), np.float32), observations, realtime=True, **limits)
         self.slide = None
         self.takeovers = self.limited = 0
 
     def run(self):
         self.slide = Slide()
         for number in itertools.count():
-            evaluation = number % 4 == 0
-            target = (0.6 if number % 8 else -0.6) if evaluation else random.uniform(-0.7, 0.7)
+            trains = number % 4 > 0
+            target = random.uniform(-0.7, 0.7) if trains else (0.6 if number % 8 else -0.6)
             try:
-                with self.episode(training_enabled=not evaluation, explore=not evaluation) as episode:
+                with self.episode(training_enabled=trains, explore=trains, stop=self.slide.motor_off) as episode:
                     self.move_to(target, episode)
             except (ActionTimeoutError, EpisodeClosedError):
                 pass  # The policy or this loop stood still for too long, and the motor is off. Start over.
@@ -121,9 +116,6 @@ class Servo(SafeExternalEnv):
     def observe(self, target, command):
         position = self.slide.read()
         return {"position": [position], "error": [target - position], "command": [command]}
-
-    def on_episode_closed(self, report):
-        self.slide.motor_off()
 
 
 def build():
@@ -164,7 +156,7 @@ def shut_down(runner):
     env = runner.env.envs[0]
     env.close()
     return (
-        f"Motor: {'ON' if env.slide and env.slide.armed else 'off'}\n"
+        f"Motor: {'ON' if env.slide and env.slide.on else 'off'}\n"
         f"Commands: {env.limited} rate-limited, {env.takeovers} taken over, {env.episode_stats().late_actions} late"
     )
 

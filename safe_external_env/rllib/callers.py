@@ -23,8 +23,6 @@ _T = TypeVar("_T")
 
 #: Within ``Algorithm.evaluate()``.
 EVALUATING = ContextVar("evaluating", default=False)
-#: Within ``Algorithm.restore_from_path()``.
-RESTORING = ContextVar("restoring", default=False)
 #: While a runner is being chosen: call it with an env of ours that ``gymnasium.make`` has built, the spec's id, and
 #: whether the env is wrapped. It returns whether that env is now sure to be stepped as a Gymnasium env.
 ON_MADE: ContextVar[Callable[[Any, str, bool], bool] | None] = ContextVar("on_made", default=None)

@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple
 import ray
 
 from ..errors import SafeExternalEnvError
-from . import callers, choice
+from . import callers, choice, rollback
 
 _PATIENCE = 5.0  # Seconds for a runner that has failed to say why. One that is about to restart never does.
 
@@ -73,6 +73,8 @@ def begin(algorithm: Any) -> None:
     _warn_of_copies(sum(holding.copies for holding in training), sum(holding.copies for holding in evaluation))
     if any(holding.runner_is_ours for holding in everyone):
         _runs[algorithm] = _Run(any(holding.is_remote and holding.realtime for holding in everyone))
+    if any(holding.runner_is_ours or holding.reason for holding in everyone) and algorithm.learner_group is not None:
+        rollback.watch(algorithm)
     can_be_late = any(holding.is_remote and not holding.runner_is_ours for holding in training)
     if can_be_late and getattr(config, "sample_timeout_s", None):
         # RLlib's runners cannot return a batch early, and a late one is discarded: for a slow device, every one.

@@ -15,13 +15,10 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 import ray
-from ray.rllib.core import (
-    COMPONENT_ENV_TO_MODULE_CONNECTOR,
-    COMPONENT_LEARNER,
-    COMPONENT_MODULE_TO_ENV_CONNECTOR,
-    COMPONENT_RL_MODULE,
-)
-from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME, WEIGHTS_SEQ_NO
+
+# Keys of RLlib's states. Their constants are missing from the old Rays on which this module is imported too.
+_WEIGHTS, _VERSION = "rl_module", "weights_seq_no"
+_CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
 
 # The learners' version during a restore. A learner loads only weights with a higher version than its own. 0 would not
 # do, since a runner takes weights of version 0 whatever it has, and RLlib syncs the runners in mid-restore.
@@ -39,7 +36,7 @@ def watch(algorithm: Any) -> None:
 
 @contextlib.contextmanager
 def restoring(learner_group: Any) -> Iterator[None]:
-    """Goes around whatever replaces a learner group's weights. Within another such block it does nothing."""
+    """Goes around whatever replaces a learner group's weights. For None, or within another such block, it is idle."""
     reference = None if learner_group is None else _watched.pop(learner_group, None)
     algorithm = reference and reference()
     if algorithm is None:
@@ -82,11 +79,11 @@ def without_stale_weights(state: dict[str, Any], version: int) -> dict[str, Any]
 
     RLlib's runner leaves stale weights out too, but takes their number, and so would load the next stale ones.
     """
-    offered = state.get(WEIGHTS_SEQ_NO, 0)
+    offered = state.get(_VERSION, 0)
     if offered != 0 and offered <= version:  # With 0, RLlib asks that they be taken whatever the runner has.
-        return {key: part for key, part in state.items() if key not in (COMPONENT_RL_MODULE, WEIGHTS_SEQ_NO)}
-    if isinstance(state.get(COMPONENT_RL_MODULE), ray.ObjectRef):  # RLlib would fetch them while actions wait.
-        return {**state, COMPONENT_RL_MODULE: ray.get(state[COMPONENT_RL_MODULE])}
+        return {key: part for key, part in state.items() if key not in (_WEIGHTS, _VERSION)}
+    if isinstance(state.get(_WEIGHTS), ray.ObjectRef):  # RLlib would fetch them while actions wait.
+        return {**state, _WEIGHTS: ray.get(state[_WEIGHTS])}
     return dict(state)
 
 
@@ -101,7 +98,7 @@ def _raise_on_learners(algorithm: Any, at_least: int) -> None:
 
 
 def _steps_sampled(algorithm: Any) -> float:
-    return float(algorithm.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0))
+    return float(algorithm.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0))
 
 
 def _forget_last_target_update(learner: Any) -> None:
@@ -112,14 +109,13 @@ def _forget_last_target_update(learner: Any) -> None:
 
 def _send_to_runners(algorithm: Any) -> None:
     """RLlib's own syncing does not wait, and skips a runner that has yet to answer the last one."""
-    weights = algorithm.learner_group.get_state(f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}", inference_only=True)
-    state = {key: weights[COMPONENT_LEARNER][key] for key in (COMPONENT_RL_MODULE, WEIGHTS_SEQ_NO)}
+    learner = algorithm.learner_group.get_state(f"learner/{_WEIGHTS}", inference_only=True)["learner"]
+    state = {key: learner[key] for key in (_WEIGHTS, _VERSION)}
     if algorithm.env_runner is not None:
-        state |= algorithm.env_runner.get_state([COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR])
+        connectors = algorithm.env_runner.get_state(_CONNECTORS)
     else:
-        state[COMPONENT_ENV_TO_MODULE_CONNECTOR] = algorithm.env_to_module_connector.get_state()
-        state[COMPONENT_MODULE_TO_ENV_CONNECTOR] = algorithm.module_to_env_connector.get_state()
-    state.pop(NUM_ENV_STEPS_SAMPLED_LIFETIME, None)  # A local runner that does not sample has an old count.
+        connectors = {name: getattr(algorithm, name).get_state() for name in _CONNECTORS}
+    state |= {name: connectors[name] for name in _CONNECTORS}  # Restored weights need the restored filters.
     for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group):
         if group is not None:
             # A runner may wait for a paused rig. After the timeout, the call still runs before any later one.

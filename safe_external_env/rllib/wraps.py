@@ -11,13 +11,14 @@ import importlib
 import logging
 from typing import Any, Callable, NamedTuple
 
-from . import callers, choice, oversight, versions
+from . import callers, choice, oversight, rollback, versions
 
 Method = Callable[..., Any]
 
 _MARK = "_wrapped_by_safe_external_env"
 _ALGORITHM = "ray.rllib.algorithms.algorithm.Algorithm"
 _GROUP = "ray.rllib.env.env_runner_group.EnvRunnerGroup"
+_LEARNERS = "ray.rllib.core.learner.learner_group.LearnerGroup"
 
 logger = logging.getLogger("safe_external_env")
 
@@ -81,10 +82,32 @@ def _evaluate(original: Method, algorithm: Any, /, *args: Any, **kwargs: Any) ->
         return original(algorithm, *args, **kwargs)
 
 
-def _restore_from_path(original: Method, algorithm: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """This gives a runner a checkpoint's weights by the same call in which stale ones come."""
-    with callers.telling(callers.RESTORING, True):
+def _restore_algorithm(original: Method, algorithm: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A restore sets the weights' version back, so that rejected weights which arrive late would look newer."""
+    with rollback.restoring(algorithm.learner_group):
         return original(algorithm, *args, **kwargs)
+
+
+def _restore_learners(original: Method, learners: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The same, for whoever goes to the learners directly. The runners would ignore their updates for long after."""
+    with rollback.restoring(learners):
+        return original(learners, *args, **kwargs)
+
+
+def _set_algorithms_state(original: Method, algorithm: Any, /, state: Any) -> Any:
+    """A restore from memory, if it holds weights."""
+    with rollback.restoring(algorithm.learner_group if _holds_weights(state.get("learner_group", {})) else None):
+        return original(algorithm, state)
+
+
+def _set_learners_state(original: Method, learners: Any, /, state: Any) -> Any:
+    """Also ``set_weights``, which would give other weights the version that the runners have already."""
+    with rollback.restoring(learners if _holds_weights(state) else None):
+        return original(learners, state)
+
+
+def _holds_weights(learners_state: Any) -> bool:
+    return "rl_module" in learners_state.get("learner", {})
 
 
 class _Wrap(NamedTuple):
@@ -104,7 +127,10 @@ _WRAPS = (
     _Wrap(f"{_ALGORITHM}.step", _step, _RUNNER, "train() may return with no step"),
     _Wrap(f"{_ALGORITHM}.restore_env_runners", _restore_env_runners, _RUNNER, "a driver may be restarted for ever"),
     _Wrap(f"{_ALGORITHM}.evaluate", _evaluate, _RUNNER, "evaluation may leave out episodes that are not trained on"),
-    _Wrap(f"{_ALGORITHM}.restore_from_path", _restore_from_path, _RUNNER, "restored weights may come an update late"),
+    _Wrap(f"{_ALGORITHM}.restore_from_path", _restore_algorithm, _RUNNER, "rigs may get restored weights late"),
+    _Wrap(f"{_ALGORITHM}.set_state", _set_algorithms_state, _RUNNER, "a rollback may hold up the target networks"),
+    _Wrap(f"{_LEARNERS}.restore_from_path", _restore_learners, _RUNNER, "only whole algorithms can be rolled back"),
+    _Wrap(f"{_LEARNERS}.set_state", _set_learners_state, _RUNNER, "rigs get weights that are set an update late"),
 )
 
 

@@ -20,7 +20,7 @@ from ray.rllib.utils import metrics as keys
 
 from ...errors import DeviceClaimedError, DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
-from .. import callers, versions
+from .. import callers, rollback, versions
 from . import filter_states, interruption, settings
 from .builders import to_numpy
 from .collectors import Collector, RealtimeCollector
@@ -32,7 +32,6 @@ from .replies import SHARE_OF_TIMEOUT, TimelyReplies, no_metrics
 from .served_env import ServedEnv, create
 from .shared_values import SharedValue
 from .snapshots import SnapshotPublisher
-from .weights import WeightsChooser
 
 REPLAY_BACKLOG = 10_000
 MAX_FRUITLESS_RESTARTS = 10
@@ -65,7 +64,6 @@ class _ExternalRunner:
     _snapshots: SnapshotPublisher | None = None
     _offline_writer: OfflineWriter | None = None
     _replies: TimelyReplies | None = None
-    _weights_chooser: WeightsChooser | None = None
     # Set by the local runner, which RLlib stops first. Its call to stop a remote one would queue behind ``sample()``.
     _stopping: SharedValue | None = None
     _evaluates = False  # The present ``sample()`` is for ``Algorithm.evaluate()``.
@@ -101,7 +99,6 @@ class _ExternalRunner:
             kwargs["spaces"] = {INPUT_ENV_SPACES: pair, INPUT_ENV_SINGLE_SPACES: pair}
         try:
             super().__init__(config=config, **kwargs)  # type: ignore[call-arg]
-            self._weights_chooser = WeightsChooser(self, kwargs.get("log_dir"))
             if config.output and self.env is not None:
                 self._offline_writer = OfflineWriter(
                     self.config, type(self.env.envs[0]).__name__, self.worker_index or 0
@@ -199,8 +196,6 @@ class _ExternalRunner:
                 self._collector.processor.backlog.begin_batch()
             if self.env is not None and (self.config.in_evaluation or not self.worker_index):
                 interruption.go_on(self.env.port)  # A remote training runner's call may be older than the Ctrl-C.
-            if self._weights_chooser and self._weights_chooser.has_missed_a_restore():
-                self.set_state({})
             trains_locally = self.worker_index == 0 and not self.config.in_evaluation
             self._evaluates = trains_locally and callers.EVALUATING.get()
             if num_timesteps is None and num_episodes is None and self.worker_index:
@@ -240,21 +235,13 @@ class _ExternalRunner:
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
-        assert self._weights_chooser is not None
         offers_weights = COMPONENT_RL_MODULE in state
-        restoring = offers_weights and callers.RESTORING.get()
-        weights = self._weights_chooser.choose(state, restoring)
-        # With no number, RLlib loads whatever weights it is given.
-        state = {key: part for key, part in state.items() if key not in (COMPONENT_RL_MODULE, keys.WEIGHTS_SEQ_NO)}
-        if weights is not None:
-            state[COMPONENT_RL_MODULE] = weights.module_state
+        state = rollback.without_stale_weights(state, self._weights_seq_no)
         if COMPONENT_ENV_TO_MODULE_CONNECTOR in state:
             connectors = state[COMPONENT_ENV_TO_MODULE_CONNECTOR]
             state[COMPONENT_ENV_TO_MODULE_CONNECTOR] = filter_states.with_nothing_new(self._env_to_module, connectors)
         with self._between_steps():
             super().set_state(state)  # type: ignore[misc]
-            if weights is not None and weights.version:
-                self._weights_seq_no = weights.version
             if self._collector is None:
                 return
             processor, port = self._collector.processor, self.env.port
@@ -268,8 +255,6 @@ class _ExternalRunner:
         self._close_env()
         if self._offline_writer:
             self._offline_writer.close()
-        if self._weights_chooser:
-            self._weights_chooser.close()
         if self._stopping and self.worker_index == 0:
             self._stopping.put(b"yes")
 

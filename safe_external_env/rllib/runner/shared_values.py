@@ -47,8 +47,8 @@ def _has_store() -> bool:
         Store()
     except (ImportError, AttributeError) as error:
         logger.warning(
-            "This version of Ray has moved its key-value store (%s). So a remote runner learns of a restore or of "
-            "Ctrl-C late or not at all. Upgrade safe_external_env.",
+            "This version of Ray has moved its key-value store (%s). So a remote runner learns of Ctrl-C or of stop() "
+            "late or not at all. Upgrade safe_external_env.",
             error,
         )
         return False

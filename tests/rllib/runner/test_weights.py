@@ -1,25 +1,33 @@
 """Restored weights reach every rig at once, and stale ones reach none."""
 
 import contextlib
+import copy
 import time
 
 import numpy as np
 import pytest
 
-from safe_external_env import EpisodeClosedError, ExternalEnvRunner, PolicyClient, PolicyServer
+from safe_external_env import EpisodeClosedError, PolicyClient, PolicyServer
 from safe_external_env.rllib.versions import HAS_RUNNER
 
 from ...support.clock import Call
-from ...support.envs import OBSERVATIONS, Rig, eventually, obs
+from ...support.envs import OBSERVATIONS, Rig, endless, eventually, obs
 from ...support.policies import TORQUE
 from ...support.runners import built_on, column, config_for, report, running
-from ...support.samplers import built, configure
+from ...support.samplers import built, configure, steps_sampled
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)
 
+import torch
 from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.appo.torch.default_appo_torch_rl_module import DefaultAPPOTorchRLModule
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from safe_external_env.rllib import rollback
 
 
 def more_is_better(env):
@@ -45,8 +53,8 @@ def filled(runner, value, version):
 
 @pytest.mark.parametrize(
     ("versions", "kept"),
-    [([5, 3], 0), ([5, 3, 3], 0), ([5, 3, 6], 2), ([5, 5], 1), ([5, 2, 3], 2)],
-    ids=["stale", "stale twice", "stale, then new", "the same number", "a learner that was set back"],
+    [([5, 3], 0), ([5, 3, 3], 0), ([5, 3, 6], 2), ([5, 5], 0), ([5, 2, 3], 0)],
+    ids=["stale", "stale twice", "stale, then new", "the same number", "stale, but rising"],
 )
 def test_stale_weights_are_ignored_and_do_not_lend_their_number(versions, kept):
     with running(Rig(more_is_better, actions=TORQUE)) as runner:
@@ -73,50 +81,169 @@ def test_a_rollback_of_all_or_of_part_of_the_algorithm_reaches_a_moving_rig(tmp_
             assert best_action(env) == good
 
 
+def weights_of(module):
+    return np.concatenate([own.ravel() for own in module.get_state(inference_only=True).values()])
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_every_way_back_gives_the_old_weights_a_higher_version(tmp_path):
+    env = Rig(more_is_better, actions=TORQUE)
+    with built_on(env, config_for(env, lr=0.01)) as algorithm:
+        runner, learners = algorithm.env_runner, algorithm.learner_group
+        algorithm.save_to_path(tmp_path / "untrained")
+        untrained = weights_of(runner.module)
+        algorithm.train()
+        algorithm.save_to_path(tmp_path / "saved")
+        saved, state = weights_of(runner.module), copy.deepcopy(algorithm.get_state())
+        for go_back, expected in [
+            (lambda: algorithm.restore_from_path(tmp_path / "saved"), saved),
+            (lambda: algorithm.restore_from_path(tmp_path / "untrained"), untrained),
+            (lambda: algorithm.restore(str(tmp_path / "saved")), saved),
+            (lambda: algorithm.set_state(copy.deepcopy(state)), saved),
+            (lambda: learners.restore_from_path(tmp_path / "saved" / "learner_group"), saved),
+            (lambda: learners.set_state(copy.deepcopy(state["learner_group"])), saved),
+            (lambda: learners.set_weights(state["learner_group"]["learner"]["rl_module"]), saved),
+        ]:
+            algorithm.train()
+            rejected = rollback.weights_version(algorithm)
+            assert runner._weights_seq_no == rejected
+            assert not np.array_equal(weights_of(runner.module), expected)
+            go_back()
+            np.testing.assert_array_equal(weights_of(runner.module), expected)
+            assert runner._weights_seq_no == rollback.weights_version(algorithm) == rejected + 1
+
+        pytest.raises(FileNotFoundError, algorithm.restore_from_path, tmp_path / "missing")
+        algorithm.train()
+        assert runner._weights_seq_no > rejected + 1
+
+        latest = weights_of(runner.module)
+        for at_least in (1000, 5):
+            rollback.raise_version(algorithm, at_least)
+            assert runner._weights_seq_no == rollback.weights_version(algorithm) == 1000
+        np.testing.assert_array_equal(weights_of(runner.module), latest)
+        algorithm.save_to_path(tmp_path / "late")
+
+    env = Rig(more_is_better, actions=TORQUE)
+    with built_on(env, config_for(env)) as algorithm:
+        algorithm.restore_from_path(tmp_path / "late")
+        assert algorithm.env_runner._weights_seq_no == 1000  # A resume is no rollback.
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_an_ordinary_envs_algorithm_is_restored_as_rllib_does_it(tmp_path):
+    with built(configure("default", "CartPole-v1")) as algorithm:
+        algorithm.train()
+        algorithm.save_to_path(tmp_path)
+        algorithm.train()
+        algorithm.restore_from_path(tmp_path)
+        assert rollback.weights_version(algorithm) == algorithm.env_runner._weights_seq_no == 1
+
+
+QUICK = {"train_batch_size": 16, "min_time_s_per_iteration": 0, "min_sample_timesteps_per_iteration": 16}
+REPLAY = {**QUICK, "num_steps_sampled_before_learning_starts": 0, "rollout_fragment_length": 8}
+APPO = {**QUICK, "num_learners": 0, "rollout_fragment_length": 16, "circular_buffer_num_batches": 1, "lr": 0.01}
+
+
+@pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.parametrize(
+    ("algorithm_config", "settings"),
+    [
+        (SACConfig, REPLAY),
+        (DQNConfig, {**REPLAY, "target_network_update_freq": 8}),
+        (APPOConfig, {**APPO, "target_network_update_freq": 1}),
+    ],
+    ids=["SAC", "DQN", "APPO"],
+)
+def test_the_target_networks_go_on_at_once_after_a_rollback(algorithm_config, settings, tmp_path):
+    def targets_after_training(steps):
+        goal = steps_sampled(algorithm.train()) + steps
+        while steps_sampled(algorithm.train()) < goal:
+            pass
+        return targets()
+
+    def targets():
+        rollback.finish_updates(algorithm)
+        pairs = algorithm.learner_group._learner.module["default_policy"].get_target_network_pairs()
+        return np.concatenate([own.detach().numpy().ravel() for _, target in pairs for own in target.parameters()])
+
+    env = Rig(endless) if algorithm_config is DQNConfig else Rig(more_is_better, actions=TORQUE)
+    # Before Ray 2.61 or so, APPO counts its trained steps only every twenty updates.
+    soon = 400 if algorithm_config is APPOConfig else 16
+    with built_on(env, config_for(env, algorithm=algorithm_config, **settings)) as algorithm:
+        targets_after_training(soon)
+        algorithm.save_to_path(tmp_path)
+        targets_after_training(4 * soon)
+        algorithm.restore_from_path(tmp_path)
+        restored = targets()
+        assert (targets_after_training(soon) != restored).any()
+
+
+class Stamped(DefaultAPPOTorchRLModule):
+    """Its stamp travels with its weights, and no update changes it. It notes the stamp behind each action."""
+
+    def setup(self):
+        super().setup()
+        self.register_buffer("stamp", torch.zeros(1))
+        self.stamps_of_actions = []
+
+    def _forward(self, batch, **kwargs):
+        self.stamps_of_actions.append(self.stamp.item())
+        return super()._forward(batch, **kwargs)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize(
-    ("algorithm_config", "local_runner"), [(PPOConfig, True), (PPOConfig, False), (APPOConfig, True)]
+    ("algorithm_config", "settings", "rollbacks"),
+    [
+        pytest.param(APPOConfig, {**APPO, "runners": 1}, 50, marks=pytest.mark.every_version),
+        (APPOConfig, APPO, 10),
+        (APPOConfig, {**APPO, "runners": 1, "num_learners": 1, "num_cpus_per_learner": 0}, 10),
+        (APPOConfig, {**APPO, "runners": 1, "create_local_env_runner": False}, 10),
+        (PPOConfig, {"runners": 1, "create_local_env_runner": False, "lr": 0.01}, 3),
+    ],
+    ids=["APPO", "APPO, local", "APPO, remote learner", "APPO, no local runner", "PPO, no local runner"],
 )
-def test_a_rollback_reaches_a_remote_rig_and_lasts(algorithm_config, local_runner, tmp_path):
-    def on_the_rig(question):
-        return algorithm.env_runner_group.foreach_env_runner(question, local_env_runner=False)[0]
+def test_live_rollbacks_never_put_rejected_weights_back_on_a_rig(algorithm_config, settings, rollbacks, tmp_path):
+    """The stamp is 0 in the save and 1 in all weights to be rejected. It holds whatever the version says."""
 
-    def best():
-        return on_the_rig(lambda runner: best_action(runner.env.envs[0]))
+    def stamp(value):
+        def on_learner(learner):
+            learner.module["default_policy"].stamp.fill_(value)
 
-    def train_until_it_differs_from(action):
-        assert any(algorithm.train() and best() != pytest.approx(action, abs=1e-3) for _ in range(100))
+        algorithm.learner_group.foreach_learner(on_learner)
 
-    def wait_for_the_learner():
-        """APPO's has a thread, which goes on with the batches that it has after train() has returned."""
+    def stamps_since_last_asked():
+        def on_runner(runner):
+            seen = runner.module.stamps_of_actions
+            wanted = len(seen) + 1
+            eventually(lambda: len(seen) >= wanted)
+            taken = seen[:]
+            del seen[: len(taken)]
+            return taken
 
-        def weights():
-            return np.concatenate([own.ravel() for own in algorithm.get_weights()["default_policy"].values()])
+        group = algorithm.env_runner_group
+        return group.foreach_env_runner(on_runner, local_env_runner=not group.num_remote_workers())[0]
 
-        before = None
-        while not np.array_equal(before, before := weights()):
-            time.sleep(1 if algorithm_config is APPOConfig else 0)
+    def rig(context):
+        return Rig(more_is_better, actions=TORQUE, realtime=True)
 
-    config = configure("runner", lambda _: Rig(more_is_better, actions=TORQUE, realtime=True), algorithm_config)
-    config.env_runners(num_env_runners=1, create_local_env_runner=local_runner).reporting(min_time_s_per_iteration=0.3)
-    with built(config.training(lr=0.01, train_batch_size_per_learner=100)) as algorithm:
+    config = configure("default", rig, algorithm_config, **settings)
+    with built(config.rl_module(rl_module_spec=RLModuleSpec(Stamped))) as algorithm:
         algorithm.train()
-        train_until_it_differs_from(best())
-        wait_for_the_learner()
         algorithm.save_to_path(tmp_path)
-        algorithm.restore_from_path(tmp_path)
-        good = best()
-        train_until_it_differs_from(good)
-        wait_for_the_learner()
-        if local_runner:  # While a call with this tag is in flight, RLlib sends no weights.
-            algorithm.env_runner_group.foreach_env_runner_async(lambda runner: time.sleep(2), tag="set_state")
-        algorithm.restore_from_path(tmp_path)
-        assert best() == pytest.approx(good, abs=1e-5)
-        on_the_rig(lambda runner: len(runner.sample()))  # Here APPO's runner pulls the weights with the highest number.
-        assert best() == pytest.approx(good, abs=1e-5)
-        train_until_it_differs_from(good)
+        for _ in range(rollbacks):
+            stamp(1)
+            assert any(algorithm.train() and stamps_since_last_asked()[-1] == 1 for _ in range(200))
+            algorithm.train()  # Leaves samples, updates and weights in flight.
+            if algorithm.env_runner_group.num_remote_workers():  # RLlib sends no weights while such a call lasts.
+                algorithm.env_runner_group.foreach_env_runner_async(lambda runner: time.sleep(0.02), tag="set_state")
+            algorithm.restore_from_path(tmp_path)
+            assert stamps_since_last_asked()[-1] == 0
+            for _ in range(3):
+                algorithm.train()
+            assert set(stamps_since_last_asked()) == {0}
 
 
 @contextlib.contextmanager
@@ -175,24 +302,3 @@ def test_diverged_weights_reach_no_local_client_and_make_train_raise_until_they_
         play_steps(client, 8)
         runner.sample(num_timesteps=8)
         assert report(runner)["external_env"]["actions_from_snapshot"] == 8
-
-
-@pytest.mark.usefixtures("ray_cluster")
-def test_a_runner_that_hears_of_a_restore_late_takes_whichever_weights_are_newest(tmp_path):
-    def first_weight(runner):
-        return float(next(iter(runner.module.get_state().values())).flat[0])
-
-    env = Rig(more_is_better, actions=TORQUE)
-    with built_on(env, config_for(env)) as algorithm:
-        algorithm.train()
-        algorithm.save_to_path(tmp_path)
-        restored = first_weight(algorithm.env_runner)
-        other = ExternalEnvRunner(config_for(Rig(actions=TORQUE)), worker_index=1, log_dir=algorithm.logdir)
-        try:
-            for offered_version, expected in ((None, restored), (0, 2), (4, 2)):
-                other.set_state(filled(other, 9, 9))
-                algorithm.restore_from_path(tmp_path)
-                other.set_state({} if offered_version is None else filled(other, 2, offered_version))
-                assert first_weight(other) == expected
-        finally:
-            other.stop()

@@ -82,6 +82,9 @@ _ON_DEMAND = {
     "ExternalEnvRunner": ".rllib.runner",
     "ExternalMultiAgentEnvRunner": ".rllib.runner",
     "MultiAgentPolicyServer": ".remote.server",
+    "PixelDQNCatalog": ".rllib.pixels",  # Not for users. Checkpoints name this and the next two.
+    "PixelPPOCatalog": ".rllib.pixels",
+    "PixelSACCatalog": ".rllib.pixels",
     "PolicyClient": ".remote.client",
     "PolicyServer": ".remote.server",
     "RecordedEpisode": ".recording",

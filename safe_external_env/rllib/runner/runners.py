@@ -21,10 +21,12 @@ from ray.rllib.utils import metrics as keys
 from ...errors import DeviceClaimedError, DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
 from .. import callers, rollback, versions
+from ..pixels import scale_frames
 from . import filter_states, interruption, settings
 from .builders import to_numpy
 from .collectors import Collector, RealtimeCollector
 from .declared_spaces import prepare_pipeline
+from .flattening import warn_of_flattened_images
 from .metrics import KEY, AgentNames, EpisodeScore, MetricsReporter
 from .offline_output import OfflineWriter
 from .processor import SampleRequest, StepProcessor
@@ -152,7 +154,10 @@ class _ExternalRunner:
 
     def make_module(self) -> None:
         pipeline = self._env_to_module
-        self.changes_to_config = prepare_pipeline(pipeline, self.config)
+        self.changes_to_config = prepare_pipeline(pipeline, self.config) | scale_frames(pipeline, self.config)
+        first_index = 0 if self.config.create_local_env_runner or not self.config.num_env_runners else 1
+        if (self.worker_index or 0) == first_index and not self.config.in_evaluation:  # Once for an algorithm.
+            warn_of_flattened_images(pipeline, self.config)
         if self.env is None and self._spaces_from_config:
             observations, actions = pipeline.observation_space, pipeline.action_space
             if self._multi_agent:

@@ -15,6 +15,7 @@ from ray.rllib.connectors.env_to_module import AgentToModuleMapping
 from ray.rllib.connectors.module_to_env import GetActions, NormalizeAndClipActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import unbatch
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
@@ -27,7 +28,9 @@ from ...policies.distributions import refuse_nan
 from ...policies.scaling import Scaling
 from ..export.connectors import observation_connectors, scaling_mode
 from ..export.forward import best_action, numpy_distribution
+from ..export.sources import PolicySource
 from .builders import AgentDecision, EpisodeBuilder
+from .served_env import ServedEnv
 
 
 class ConnectorPolicy:
@@ -37,24 +40,34 @@ class ConnectorPolicy:
     no connector of the user's could tell, that is done here in NumPy.
     """
 
-    def __init__(self, runner: Any, random: np.random.Generator) -> None:
-        self._runner = runner
+    def __init__(
+        self,
+        source: PolicySource,
+        env: ServedEnv,
+        shared: dict[str, Any],
+        metrics: MetricsLogger,
+        random: np.random.Generator,
+    ) -> None:
+        """``shared`` is the connectors' ``shared_data``, and ``metrics`` is what they log to."""
+        self._env = env
+        self._shared = shared
+        self._metrics = metrics
         self._random = random
-        self.module = runner.module
-        self._multi_agent = runner.env.port.schema.multi_agent
-        self._to_module = list(runner._env_to_module.connectors)
-        self._to_env = list(runner._module_to_env.connectors)
+        self.module = source.module
+        self._multi_agent = env.port.schema.multi_agent
+        self._to_module = list(source.env_to_module.connectors)
+        self._to_env = list(source.module_to_env.connectors)
         self._scaler = next((c for c in self._to_env if isinstance(c, NormalizeAndClipActions)), None)
-        self._undeclared_agents = self._multi_agent and not runner.env.agents_declared
-        self._shared: dict[str, Any] = runner._shared_data
+        self._undeclared_agents = self._multi_agent and not env.agents_declared
         if self._undeclared_agents:
             self._accept_undeclared_agents()
-        self._preprocessors = self._preprocessors_of_numpy_path()  # None if the whole pipelines must run.
+        self._preprocessors = self._preprocessors_of_numpy_path(source)  # None if the whole pipelines must run.
         if self._preprocessors is not None:
-            space = runner.env.action_space
+            self._device = next(self.module.parameters(), torch.zeros(0)).device
+            space = env.action_space
             distribution = numpy_distribution(self.module.get_exploration_action_dist_cls(), space)
             self._distribution = distribution if distribution and distribution.has_rllibs_logp else None
-            self._scaling = Scaling(scaling_mode(runner._module_to_env), space)
+            self._scaling = Scaling(scaling_mode(source.module_to_env), space)
             self._split, self._join = structure.splitter(space), structure.joiner(space)
 
     def observe(self, steps: Sequence[Step], builders: Sequence[EpisodeBuilder], explore: bool) -> Any:
@@ -104,7 +117,7 @@ class ConnectorPolicy:
 
         The distribution is the one that the decision came from, whatever the weights are by now.
         """
-        action = self._runner.env.from_driver(agent_id, action)
+        action = self._env.from_driver(agent_id, action)
         stored, extras = action, decision.extras
         if self._scaler is not None and self._scaler.normalize_actions:
             struct = self._scaler._action_space_struct
@@ -118,9 +131,9 @@ class ConnectorPolicy:
             extras = {**extras, Columns.ACTION_LOGP: _log_probability(module, extras, stored)}
         return AgentDecision(stored, action, extras)
 
-    def _preprocessors_of_numpy_path(self) -> list[Any] | None:
+    def _preprocessors_of_numpy_path(self, source: PolicySource) -> list[Any] | None:
         """The connectors that still run if NumPy can replace the default ones, which is for one agent and a Box."""
-        runner, module = self._runner, self.module
+        module = self.module
         if self._multi_agent or not isinstance(module, TorchRLModule) or module.is_stateful():
             return None
         public = ("forward_exploration", "forward_inference")
@@ -128,15 +141,15 @@ class ConnectorPolicy:
             return None
         try:
             module.get_exploration_action_dist_cls()
-            found = observation_connectors(runner._env_to_module, runner._module_to_env)
+            found = observation_connectors(source.env_to_module, source.module_to_env)
         except (UnsupportedError, ValueError):  # The latter, from a module that has no distribution.
             return None
-        return found if isinstance(runner._env_to_module.observation_space, Box) else None
+        return found if isinstance(source.env_to_module.observation_space, Box) else None
 
     def _decide_in_numpy(self, observed: list[Any], explore: bool, t: int) -> list[dict[AgentId, AgentDecision]]:
         module, rows = self.module, np.array(observed)
         observations = torch.from_numpy(rows.astype(np.float32) if rows.dtype == np.float64 else rows)
-        batch = {Columns.OBS: observations.to(self._runner._device)}
+        batch = {Columns.OBS: observations.to(self._device)}
         if module.training:  # All that the public forward methods add is this, at the cost of visiting each layer.
             module.eval()
         output = module._forward_exploration(batch, t=t) if explore else module._forward_inference(batch)
@@ -188,7 +201,7 @@ class ConnectorPolicy:
                     episodes=episodes,
                     explore=explore,
                     shared_data=self._shared,
-                    metrics=self._runner.metrics,
+                    metrics=self._metrics,
                     **raw,
                 )
             except KeyError as error:

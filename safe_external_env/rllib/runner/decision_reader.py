@@ -19,6 +19,7 @@ from ...policies.preprocessing import Preprocessor
 from ...values.spaces import to_zero, zero_based
 from ..export import connectors
 from ..export.forward import is_plain_dqn
+from ..export.sources import PolicySource
 from .builders import SnapshotRows
 
 
@@ -29,11 +30,11 @@ class DecisionReader:
     from the first output; the columns that RLlib stores; the leaves of the recurrent state.
     """
 
-    def __init__(self, runner: Any, snapshot: Snapshot, preprocessors: Sequence[Any]) -> None:
-        module, names = runner.module, snapshot.network.outputs
+    def __init__(self, source: PolicySource, snapshot: Snapshot, preprocessors: Sequence[Any]) -> None:
+        module, names = source.module, snapshot.network.outputs
         self._module = module
         self._env_space = snapshot.observation_space
-        self._module_space = runner._env_to_module.observation_space
+        self._module_space = source.env_to_module.observation_space
         self._preprocessed = bool(snapshot.preprocessors[None].stages)
         self._has_start = zero_based(self._env_space) is not self._env_space
         self._join_observation = structure.joiner(module.observation_space)

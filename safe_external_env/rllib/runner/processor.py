@@ -105,10 +105,13 @@ class StepProcessor:
     def begin(self, request: SampleRequest) -> None:
         whole_episodes = request.episodes is not None
         explore_changes = request.explore != self._explore
-        self._policy = ConnectorPolicy(self._runner, self._random)
+        runner = self._runner
+        source = runner.policy_source()
+        self._policy = ConnectorPolicy(source, runner.env, runner._shared_data, runner.metrics, self._random)
         if self._port.realtime:
             self.write_decided()  # The next snapshot's filter must have seen these observations.
-        self.snapshots.begin(request.steps, request.explore, request.random_actions, self._timestep())
+        self.snapshots.begin(source, request.steps, request.explore, request.random_actions)
+        self.refresh_snapshot()
         if request.evaluates or explore_changes:
             self.write_decided()  # Steps that the previous snapshot decided must not count for this request.
         self._explore = request.explore
@@ -137,7 +140,7 @@ class StepProcessor:
 
     def refresh_snapshot(self) -> None:
         """The module or the connectors have a new state."""
-        self.snapshots.refresh(self._timestep())
+        self.snapshots.refresh(int(self._runner._weights_seq_no), self._timestep())
 
     def truncate_all(self) -> None:
         """End each episode at the last step that was written, since the next may be lost."""

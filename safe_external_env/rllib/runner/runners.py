@@ -21,9 +21,11 @@ from ray.rllib.utils import metrics as keys
 from ...errors import DeviceClaimedError, DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
 from .. import callers, rollback, versions
+from ..export.sources import PolicySource
 from ..pixels import scale_frames
 from . import filter_states, interruption, settings
 from .builders import to_numpy
+from .callbacks import EpisodeCallback
 from .collectors import Collector, RealtimeCollector
 from .declared_spaces import prepare_pipeline
 from .flattening import warn_of_flattened_images
@@ -81,6 +83,7 @@ class _ExternalRunner:
     worker_index: int | None
     _callbacks: list[Any]
     _env_to_module: Any
+    _module_to_env: Any
     _seed: int | None
     _weights_seq_no: int
 
@@ -106,7 +109,7 @@ class _ExternalRunner:
                     self.config, type(self.env.envs[0]).__name__, self.worker_index or 0
                 )
             if self.env is not None and self.module is not None:
-                self._snapshots = SnapshotPublisher(self)  # The export takes seconds, so not within sample_timeout_s.
+                self._snapshots = self._make_publisher()  # The export takes seconds, so not within sample_timeout_s.
             if config.num_env_runners or self.worker_index:
                 self._prepare_for_remote_calls(kwargs.get("log_dir"))
         except BaseException:
@@ -345,6 +348,20 @@ class _ExternalRunner:
     def _between_steps(self) -> contextlib.AbstractContextManager[Any]:
         return self._collector.between_steps() if self._collector else contextlib.nullcontext()
 
+    def policy_source(self) -> PolicySource:
+        """Asked anew for each batch, since the user may replace the module or a pipeline."""
+        return PolicySource(self.module, self._env_to_module, self._module_to_env)
+
+    def _make_publisher(self) -> SnapshotPublisher:
+        return SnapshotPublisher(
+            self.env.port,
+            self.policy_source(),
+            seed=self._seed,
+            runners=self.config.num_env_runners or 1,
+            wanted=self.use_snapshots,
+            has_step_callback=bool(EpisodeCallback(self, "on_episode_step")),
+        )
+
     def _make_collector(self) -> Collector:
         self._shared_data: dict[str, Any] = {}  # The connectors'.
         if self.module is None:
@@ -354,7 +371,7 @@ class _ExternalRunner:
             if hasattr(module, "eval"):  # Or each forward pass would switch to it and back.
                 module.eval()
         port = self.env.port
-        processor = StepProcessor(self, self._snapshots or SnapshotPublisher(self))
+        processor = StepProcessor(self, self._snapshots or self._make_publisher())
         if not port.realtime:
             return Collector(processor, port)
         limit = self.max_backlog_steps

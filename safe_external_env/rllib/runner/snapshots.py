@@ -15,7 +15,6 @@ from ...port import Port
 from ..export.exporter import Exporter, missing_packages
 from ..export.forward import is_plain_dqn
 from ..export.sources import PolicySource
-from .callbacks import EpisodeCallback
 from .decision_reader import DecisionReader
 from .exploration import require_known_exploration
 
@@ -41,10 +40,14 @@ class SnapshotPublisher:
         reader: For decided steps. It outlives the snapshots, since their steps may come late.
     """
 
-    def __init__(self, runner: Any) -> None:
-        """Export the module, which may take seconds."""
-        self._runner = runner
-        self._port: Port = runner.env.port
+    def __init__(
+        self, port: Port, source: PolicySource, *, seed: int | None, runners: int, wanted: bool, has_step_callback: bool
+    ) -> None:
+        """Export the module, which may take seconds. ``runners`` is how many share an exploration schedule."""
+        self._port = port
+        self._runners = runners
+        self._wanted = wanted
+        self._has_step_callback = has_step_callback
         self._exporter: Exporter | None = None
         self._current: Snapshot | None = None
         self._logged_reasons: set[str | None] = set()
@@ -53,27 +56,26 @@ class SnapshotPublisher:
         self._explore = False
         self._sampling = False
         # A stream of its own, so that a seed gives the same draws however the threads interleave.
-        self.decider = SnapshotDecider(np.random.default_rng(np.random.SeedSequence(runner._seed).spawn(1)[0]))
+        self.decider = SnapshotDecider(np.random.default_rng(np.random.SeedSequence(seed).spawn(1)[0]))
         self.reader: DecisionReader | None = None
         self.reason: str | None = None
-        self._export()
+        self._export(source)
 
-    def begin(self, steps: int | None, explore: bool, random_actions: bool, timestep: int) -> None:
-        """At the start of each ``sample()``, which wants so many ``steps``."""
+    def begin(self, source: PolicySource, steps: int | None, explore: bool, random_actions: bool) -> None:
+        """At the start of each ``sample()``, which wants so many ``steps``. Call ``refresh`` next."""
         self._explore = explore
         self._sampling = True
-        if self._exported_parts != self._parts():  # The user has replaced the module or a connector.
-            self._export()
+        if self._exported_parts != _parts(source):  # The user has replaced the module or a connector.
+            self._export(source)
         self._obstacle_of_batch = self._obstacle_in_batch(steps, random_actions)
-        self.refresh(timestep)
 
-    def refresh(self, timestep: int) -> None:
-        """Serve from the module and the filter as they are now."""
+    def refresh(self, version: int, timestep: int) -> None:
+        """Serve from the module and the filter as they are now. ``version`` is that of the weights."""
         previous = self._current
         if self._exporter:
             self.reason = self._obstacle_of_batch or self._obstacle_in_weights()
         try:
-            self._current = None if self.reason else self._take(timestep)
+            self._current = None if self.reason else self._take(version, timestep)
         except UnsupportedError as error:
             self._give_up(error)
         if self._current is not previous:
@@ -91,31 +93,25 @@ class SnapshotPublisher:
         self._sampling = False
         self._port.publish(self._current, False)
 
-    def _parts(self) -> list[Any]:
-        runner = self._runner
-        return [runner.module, *runner._env_to_module.connectors, *runner._module_to_env.connectors]
-
-    def _export(self) -> None:
-        runner = self._runner
-        self._exported_parts = self._parts()
+    def _export(self, source: PolicySource) -> None:
+        self._module = source.module
+        self._exported_parts = _parts(source)
         self._exporter = None
         self.reason = self._obstacle()
         if self.reason is None:
             try:
-                require_known_exploration(runner.module)
-                source = PolicySource(runner.module, runner._env_to_module, runner._module_to_env)
+                require_known_exploration(source.module)
                 self._exporter = Exporter(source, training=True)
-                self.reader = DecisionReader(runner, self._exporter.snapshot(), self._exporter.observation_connectors)
+                self.reader = DecisionReader(source, self._exporter.snapshot(), self._exporter.observation_connectors)
             except UnsupportedError as error:
                 self._give_up(error)
 
     def _obstacle(self) -> str | None:
-        runner = self._runner
-        if not runner.use_snapshots or os.environ.get(SWITCH) == "0":
+        if not self._wanted or os.environ.get(SWITCH) == "0":
             return "turned_off"
         if self._port.schema.multi_agent:
             return "several_agents"
-        if EpisodeCallback(runner, "on_episode_step"):
+        if self._has_step_callback:
             return "step_callback"
         return "no_extra" if missing_packages() else None
 
@@ -128,13 +124,12 @@ class SnapshotPublisher:
 
     def _obstacle_in_weights(self) -> str | None:
         """A client would meet the NaN by itself, and training would never hear of it. The connectors raise."""
-        finite = all(np.isfinite(own.numpy(force=True)).all() for own in self._runner.module.parameters())
+        finite = all(np.isfinite(own.numpy(force=True)).all() for own in self._module.parameters())
         return None if finite else "not_finite"
 
-    def _take(self, timestep: int) -> Snapshot:
+    def _take(self, version: int, timestep: int) -> Snapshot:
         assert self._exporter is not None
-        require_known_exploration(self._runner.module)
-        version = int(self._runner._weights_seq_no)
+        require_known_exploration(self._module)
         new = self._exporter.snapshot(version=version, explore=self._explore, epsilon=self._epsilon(timestep))
         self._exporter.spot_check(new)
         if self._current and self._current.same_as(new):  # Keep the old object, or clients would fetch it again.
@@ -143,10 +138,10 @@ class SnapshotPublisher:
 
     def _epsilon(self, timestep: int) -> Sequence[tuple[float, float]]:
         """DQN's schedule from here on, in this runner's own steps."""
-        module = self._runner.module
+        module = self._module
         if not is_plain_dqn(module):
             return ()
-        scheduler, runners = module.epsilon_schedule, self._runner.config.num_env_runners or 1
+        scheduler, runners = module.epsilon_schedule, self._runners
         points = scheduler._schedule.endpoints if scheduler.use_schedule else ()
         ahead = [((t - timestep) / runners, float(chance)) for t, chance in points if t > timestep]
         return [(0.0, float(scheduler.update(timestep))), *ahead]
@@ -165,3 +160,7 @@ class SnapshotPublisher:
             why = _REASONS.get(self.reason) or self._why_not_exportable
             level = logging.WARNING if surprising else logging.INFO
             logger.log(level, "Actions come from the connectors, not from a snapshot, because %s.", why)
+
+
+def _parts(source: PolicySource) -> list[Any]:
+    return [source.module, *source.env_to_module.connectors, *source.module_to_env.connectors]

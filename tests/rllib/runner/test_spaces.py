@@ -112,9 +112,9 @@ def test_a_users_own_module_sees_its_space_unflattened():
         assert rows(runner.sample(num_timesteps=1))[0][:2] == ({"gear": 2}, 2)
 
 
-def test_a_policy_that_declares_the_unflattened_space_is_told_to_leave_it_out():
+def test_a_policy_that_declares_another_unflattened_space_is_told_to_leave_it_out():
     env = MultiRig(observations=spaces.Discrete(3))
-    policies = {"p": (None, env.observation_space, env.action_space, {})}
+    policies = {"p": (None, spaces.Discrete(4), env.action_space, {})}
     with pytest.raises(UnsupportedError, match="Leave that space out"), running(env, policies=policies):
         pass
 

@@ -150,7 +150,7 @@ APPO = {**QUICK, "num_learners": 0, "rollout_fragment_length": 16, "circular_buf
     [
         (SACConfig, REPLAY),
         (DQNConfig, {**REPLAY, "target_network_update_freq": 8}),
-        (APPOConfig, {**APPO, "target_network_update_freq": 1}),
+        pytest.param(APPOConfig, {**APPO, "target_network_update_freq": 1}, marks=pytest.mark.slow),
     ],
     ids=["SAC", "DQN", "APPO"],
 )

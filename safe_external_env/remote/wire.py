@@ -7,11 +7,13 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 import msgpack  # type: ignore[import-untyped]
 import numpy as np
+
+from ..values.space_codec import restore_key
+from ..values.walker import InfoWalker, Path
 
 # Never msgpack.Packer, Unpacker or unpackb: RLlib calls msgpack_numpy.patch() for some checkpoints, which replaces
 # those for the whole process with ones that write arrays differently, and that unpickle what they read.
@@ -27,6 +29,8 @@ MAX_VALUES = 250_000
 MAX_DEPTH = 32
 MAX_DIMENSIONS = 6
 MAX_NAME = 200  # Characters in the id of an episode or an agent.
+MAX_ID_PARTS = 8
+AGENT_IDS = f"An agent's id is a number, 1 to {MAX_NAME} printable characters, or a tuple of up to {MAX_ID_PARTS} such."
 
 Message = dict[str, Any]
 
@@ -108,6 +112,13 @@ def is_name(value: object) -> bool:
     return type(value) is str and 0 < len(value) <= MAX_NAME and value.isprintable()
 
 
+def is_agent_id(value: object) -> bool:
+    """For a key as it was decoded."""
+    if type(value) is tuple:
+        return len(value) <= MAX_ID_PARTS and all(type(part) is not tuple and is_agent_id(part) for part in value)
+    return type(value) in (int, bool) or (type(value) is float and math.isfinite(value)) or is_name(value)
+
+
 def whole_number(value: object) -> int | None:
     """``value`` as an integer, or None if it is none. Some languages write every number as 1.0."""
     if type(value) is float and value.is_integer():
@@ -120,21 +131,27 @@ def without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def plain(value: Any, depth: int = MAX_DEPTH - 4) -> Any:
-    """``value`` as data that the wire carries. What has no such form goes as its ``repr``."""
-    if isinstance(value, np.generic) and value.dtype.name in _DTYPES:
-        return value.item()
-    if value is None or isinstance(value, (str, bytes, float)):
-        return value
-    if isinstance(value, int):
-        return value if -(2**63) <= value < 2**64 else str(value)
-    if isinstance(value, np.ndarray) and value.dtype.name in _DTYPES and value.ndim <= MAX_DIMENSIONS:
-        return value
-    if depth and isinstance(value, Mapping):
-        return {plain(key, 0): plain(part, depth - 1) for key, part in value.items()}
-    if depth and isinstance(value, (list, tuple, set, frozenset)):
-        return [plain(part, depth - 1) for part in value]
-    return repr(value)
+class _PlainData(InfoWalker):
+    unchanged = frozenset({type(None), bool, str, bytes, float})
+    deepest = MAX_DEPTH - 4  # The message and its fields take the rest.
+
+    def leaf(self, value: Any, path: Path, within: tuple[int, ...]) -> Any:
+        if isinstance(value, np.generic) and value.dtype.name in _DTYPES:
+            return value.item()
+        if isinstance(value, (type(None), str, bytes, float)):
+            return value
+        if isinstance(value, int):
+            return value if -(2**63) <= value < 2**64 else str(value)
+        if isinstance(value, np.ndarray) and value.dtype.name in _DTYPES and value.ndim <= MAX_DIMENSIONS:
+            return value
+        return repr(value)
+
+    def key(self, key: Any, path: Path, within: tuple[int, ...]) -> Any:
+        return self.leaf(key, path, within)
+
+
+#: Gives a value as data that the wire carries. What has no such form goes as its ``repr``.
+plain = _PlainData().walk
 
 
 def _looks_like_a_pickle(data: bytes) -> bool:
@@ -175,7 +192,14 @@ _JSON = json.JSONDecoder(object_hook=_json_object)
 def _from_msgpack(data: bytes) -> Any:
     if len(data) > _HARMLESS_BYTES:
         _count_values(data)
-    return unpackb(data, ext_hook=_extension, strict_map_key=False, timestamp=1)
+    try:
+        return unpackb(data, ext_hook=_extension, strict_map_key=False, timestamp=1)
+    except TypeError:  # A key was a tuple, and came as a list. That is rare, and the hook would slow every message.
+        return unpackb(data, ext_hook=_extension, strict_map_key=False, timestamp=1, object_pairs_hook=_with_tuple_keys)
+
+
+def _with_tuple_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {restore_key(key): value for key, value in pairs}
 
 
 def _count_values(data: bytes) -> None:

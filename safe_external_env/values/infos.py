@@ -11,17 +11,19 @@ import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
 from .converters import deep_copy
+from .walker import InfoWalker, Path
 
 _IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), np.float32, np.float64, np.int64, np.bool_})
-_DEEPEST = 32
 
 
-class InfoCopier:
+class InfoCopier(InfoWalker):
     """Call it with an info to get a copy, which is always a dict.
 
     A part that cannot be pickled is replaced by text, with a warning, or else Ray would fail to send its whole batch.
-    In the methods, ``name`` is what a warning calls the value, and ``within`` has the ids of the containers around it.
     """
+
+    unchanged = _IMMUTABLE
+    deepest = 33
 
     #: Whether batches leave this process. Where they do not, a callback gets even what cannot be pickled.
     in_worker = False
@@ -32,35 +34,31 @@ class InfoCopier:
     def __call__(self, info: Any) -> dict[Any, Any]:
         if type(info) is not dict and not isinstance(info, Mapping):
             empty = info is None or (isinstance(info, (str, bytes, list, tuple, set)) and not info)
-            return {} if empty else {"info": self._part(info, "info", ())}
+            return {} if empty else {"info": self.walk(info)}
         if _IMMUTABLE.issuperset(map(type, info.values())) and _IMMUTABLE.issuperset(map(type, info)):
             return dict(info)  # The usual case: flat, and so quick to copy.
-        return self._mapping(info, "info", (id(info),))
-
-    def _mapping(self, mapping: Mapping[Any, Any], name: str, within: tuple[int, ...]) -> dict[Any, Any]:
-        copied = {}
-        for key, part in mapping.items():
-            if type(key) not in _IMMUTABLE:
-                key = self._picklable(key, f"key of {name}")
-            copied[key] = part if type(part) in _IMMUTABLE else self._part(part, f"{name}[{key!r}]", within)
+        copied: dict[Any, Any] = self.walk(info if type(info) is dict else dict(info))
         return copied
 
-    def _part(self, value: Any, name: str, within: tuple[int, ...]) -> Any:
-        cls = type(value)
-        if cls in _IMMUTABLE:
-            return value
-        if cls is np.ndarray and not value.dtype.hasobject:
+    def is_container(self, value: Any) -> bool:
+        """Not their subclasses, which must keep their class and attributes."""
+        return type(value) in (dict, list, tuple)
+
+    def leaf(self, value: Any, path: Path, within: tuple[int, ...]) -> Any:
+        if type(value) is np.ndarray and not value.dtype.hasobject:
             return value.copy()
-        if cls not in (dict, list, tuple):
-            if _has_gradient(value):  # PyTorch refuses to copy such a tensor.
-                value = value.detach()
-            return self._picklable(deep_copy(value, name), name)
-        if id(value) in within or len(within) > _DEEPEST:
-            return self._replace(name, f"refers to itself, or is nested over {_DEEPEST} deep", "...")
-        within = (*within, id(value))
-        if cls is dict:
-            return self._mapping(value, name, within)
-        return cls([part if type(part) in _IMMUTABLE else self._part(part, name, within) for part in value])
+        if _has_gradient(value):  # PyTorch refuses to copy such a tensor.
+            value = value.detach()
+        return self._picklable(deep_copy(value, _name(path)), _name(path))
+
+    def key(self, key: Any, path: Path, within: tuple[int, ...]) -> Any:
+        return self._picklable(key, f"key of {_name(path)}")
+
+    def collection(self, original: Any, items: list[Any]) -> Any:
+        return type(original)(items)
+
+    def too_deep(self, path: Path) -> Any:
+        return self._replace(_name(path), f"refers to itself, or is nested over {self.deepest - 1} deep", "...")
 
     def _picklable(self, value: Any, name: str) -> Any:
         try:
@@ -74,6 +72,10 @@ class InfoCopier:
     def _replace(self, name: str, cause: str, text: str) -> str:
         self._warn_once(name, f"The {name} {cause}, so the text {text!r} is stored in its place. Pass plain data.")
         return text
+
+
+def _name(path: Path) -> str:
+    return "info" + "".join(f"[{key!r}]" for key in path)
 
 
 def _has_gradient(value: Any) -> bool:

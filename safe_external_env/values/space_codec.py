@@ -60,7 +60,7 @@ class _Form:
         if name == "Tuple":
             return spaces.Tuple([self.build(part) for part in description["spaces"]])
         if name == "Dict":
-            return spaces.Dict(OrderedDict((key, self.build(part)) for key, part in description["spaces"]))
+            return spaces.Dict(OrderedDict((key, self.build(part)) for key, part in _parts(description).items()))
         return self.build_other(name, description)
 
     def describe_box(self, space: Any) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class _WireForm(_Form):
         if description is None:
             return spaces.Space()
         if name == "ByAgent":
-            return {agent_id: self.build(own) for agent_id, own in description["spaces"]}
+            return {agent_id: self.build(own) for agent_id, own in _parts(description).items()}
         return super().build_other(name, description)
 
 
@@ -137,7 +137,7 @@ def same(one: Any, other: Any) -> bool:
     if one is None or other is None:
         return one is other
     if {one["kind"], other["kind"]} <= {"Dict", "ByAgent"}:
-        parts, others = dict(one["spaces"]), dict(other["spaces"])
+        parts, others = _parts(one), _parts(other)
         return parts.keys() == others.keys() and all(same(parts[key], others[key]) for key in parts)
     if one["kind"] == other["kind"] == "Tuple":
         return len(one["spaces"]) == len(other["spaces"]) and all(map(same, one["spaces"], other["spaces"]))
@@ -183,6 +183,15 @@ def key_to_json(key: Any) -> str | int:
     if not isinstance(key, str):
         raise UnsupportedError(f"a policy file names keys and agents by strings or integers, and {key!r} is neither")
     return key
+
+
+def restore_key(key: Any) -> Any:
+    """JSON and MessagePack both turn a tuple into a list, which cannot be a key."""
+    return tuple(map(restore_key, key)) if type(key) is list else key
+
+
+def _parts(description: Any) -> dict[Any, Any]:
+    return {restore_key(key): part for key, part in description["spaces"]}
 
 
 def _compact(array: Any) -> Any:

@@ -161,7 +161,7 @@ REFUSED = {
     "objects": (extension(b"O8\x00" + bytes(8)), True, "type must be one of"),
     "dimensions": (extension(b"u1\x07" + b"\x01\x00\x00\x00" * 7 + b"\x00"), True, "6 dimensions"),
     "another extension": (extension(b"u1\x00\x00", code=2), True, "only extension type"),
-    "a list as a key": (b"\x81\x90\x00", True, "not valid MessagePack"),
+    "a map as a key": (b"\x81\x80\x00", True, "not valid MessagePack"),
 }
 
 
@@ -181,7 +181,7 @@ def test_any_info_can_be_made_plain():
     loop.append(loop)
     info = {(1, 2): {3}, np.int64(4): np.float32(0.5), "big": 2**100, "object": range(2), "loop": loop}
     back = there_and_back({"agent": wire.plain(info)})["agent"]
-    assert "[...]" in str(back.pop("loop"))
+    assert back.pop("loop") == ["..."]
     assert back == {"(1, 2)": [3], 4: 0.5, "big": str(2**100), "object": "range(0, 2)"}
 
 

@@ -36,6 +36,7 @@ class EnvEvents(Listener):
 
     def __init__(self, wake: Callable[[], object]) -> None:
         self.hooks_finished = threading.Event()  # The env is closed, and has waited for its hooks.
+        self.terminated: set[Record] = set()  # A last step tells only of each agent, and some episodes have none.
         self._wake = wake
         self._queue: deque[EnvEvent] = deque()
         self._latencies: dict[Record, deque[float]] = {}  # Those that no step has carried to the server yet.
@@ -59,7 +60,8 @@ class EnvEvents(Listener):
         latencies = self._latencies.get(record)
         return latencies.popleft() if latencies else None
 
-    def forget_latencies(self, record: Record) -> None:
+    def forget(self, record: Record) -> None:
+        self.terminated.discard(record)
         self._latencies.pop(record, None)
 
     # The core calls these
@@ -74,6 +76,8 @@ class EnvEvents(Listener):
             self._latencies[record].append(latency)
 
     def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
+        if terminated:
+            self.terminated.add(record)
         self.post(EpisodeClosed(record))
 
     def hook_returned(self, record: Record) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from ...core.records import Record, Step
 from .admission import Admission
@@ -34,10 +35,22 @@ class RelayedEpisode:
         holds_slot: The server has started it, and has not been told that its device is safe.
         closed: Its ``end`` or ``abort`` has been sent, or the server refused its start. No more steps are sent.
         safe: Its hook has returned, or it never opened here.
+        steps_sent: Its requests that ask for an action, or log one.
+        last_observed: The agents in the latest of those.
         unanswered: Oldest first, which is the order of the replies.
     """
 
-    __slots__ = ("admission", "closed", "holds_slot", "name", "record", "safe", "unanswered")
+    __slots__ = (
+        "admission",
+        "closed",
+        "holds_slot",
+        "last_observed",
+        "name",
+        "record",
+        "safe",
+        "steps_sent",
+        "unanswered",
+    )
 
     def __init__(self, admission: Admission, name: str) -> None:
         self.record = admission.record
@@ -46,6 +59,8 @@ class RelayedEpisode:
         self.holds_slot = False
         self.closed = False
         self.safe = False
+        self.steps_sent = 0
+        self.last_observed: Collection[Any] = ()
         self.unanswered: deque[SentRequest] = deque()
 
     @property

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from ... import errors
-from ...core.records import ByAgent, Record, Step
+from ...core.records import ByAgent, Step
 from ...core.reports import Outcome
 from ...core.turns import REPEATED, SOLO
 from ...port import brief
 from .. import wire
 from ..wire import Message
+from .in_flight import RelayedEpisode
 
 
-def step_request(step: Step, name: str, multi_agent: bool) -> Message:
-    """The request that makes the same step in the server's env, where the episode has the id ``name``.
+def step_request(step: Step, episode: RelayedEpisode, multi_agent: bool, terminated: bool) -> Message:
+    """The request that makes the same step in the server's env. ``terminated`` counts only for a last step.
 
     A padding turn has no reward, so none is sent. The server then closes that action with padding too.
     """
@@ -32,32 +37,42 @@ def step_request(step: Step, name: str, multi_agent: bool) -> Message:
             if turn.done and multi_agent:
                 done[agent_id] = "terminated" if turn.terminated else "truncated"
 
-    message: Message
-    if not step.last:
-        message = {"type": "get_action" if step.actions is None else "log_action", "episode": name}
-    elif _has_ended(step.episode) and not any(turn.padding for turn in step.turns.values()):
-        message = {"type": "end", "episode": name, "truncated": not step.terminated}
+    if step.last:
+        message = close_request(episode, terminated)
     else:
-        message = _abort_request(step.episode, name)
+        message = {"type": "get_action" if step.actions is None else "log_action", "episode": episode.name}
     fields: dict[str, ByAgent | None] = {
         "observation": observations,
         "reward": rewards,
         "info": infos,
         "done": done,
-        "action": step.actions,
-        "applied": step.applied,
+        # An agent that is done before it has acted has no turn, so the server knows nothing of it.
+        "action": _only(step.actions, observations),
+        "applied": _only(step.applied, episode.last_observed),
     }
     for field, by_agent in fields.items():
         if by_agent:
-            message[field] = _with_checked_ids(by_agent) if multi_agent else by_agent[SOLO]
+            message[field] = _with_plain_ids(by_agent) if multi_agent else by_agent[SOLO]
     if step.late:
         message["late"] = True
     return message
 
 
-def close_request(record: Record, name: str) -> Message:
-    """For an episode that closed with no last step, or never opened."""
-    return {"type": "end", "episode": name} if _has_ended(record) else _abort_request(record, name)
+def close_request(episode: RelayedEpisode, terminated: bool) -> Message:
+    """The ``end`` or ``abort`` of an episode that has closed here, or never opened."""
+    report = episode.record.report
+    if report is None:
+        return {"type": "abort", "episode": episode.name, "reason": "because its start was given up"}
+    message: Message = {"episode": episode.name}
+    if report.outcome is Outcome.ENDED:
+        message.update(type="end", truncated=not terminated)
+    else:
+        message.update(type="abort", reason=episode.record.reason, outcome=report.outcome.value)
+    if report.error is not None:
+        message["error"] = brief(report.error)
+    if episode.steps_sent > report.steps:  # It closed while the driver waited for the last action.
+        message["unreceived"] = True
+    return message
 
 
 def failure_request(error: BaseException, name: str) -> Message:
@@ -81,23 +96,26 @@ def error_of(message: Message) -> errors.SafeExternalEnvError:
     return error
 
 
-def _has_ended(record: Record) -> bool:
-    return record.report is not None and record.report.outcome is Outcome.ENDED
+def _only(by_agent: ByAgent | None, agents: Collection[Any]) -> ByAgent | None:
+    return by_agent and {agent_id: value for agent_id, value in by_agent.items() if agent_id in agents}
 
 
-def _abort_request(record: Record, name: str) -> Message:
-    report = record.report
-    if report is None:
-        return {"type": "abort", "episode": name, "reason": "because its start was given up"}
-    message = {"type": "abort", "episode": name, "reason": record.reason, "outcome": report.outcome.value}
-    if report.error is not None:
-        message["error"] = brief(report.error)
-    return message
+def _with_plain_ids(values: ByAgent) -> dict[Any, Any]:
+    converted = {}
+    for agent_id, value in values.items():
+        plain_id = _plain_id(agent_id)
+        if not wire.is_agent_id(plain_id):
+            raise TypeError(f"it has the agent {agent_id!r}. {wire.AGENT_IDS}")
+        converted[plain_id] = value
+    return converted
 
 
-def _with_checked_ids(values: ByAgent) -> dict[Any, Any]:
-    for agent_id in values:
-        fits = wire.is_name(wire.plain(agent_id)) if isinstance(agent_id, str) else hasattr(agent_id, "__index__")
-        if not fits:
-            raise TypeError(f"agent {agent_id!r} needs an integer or a short printable string as its id")
-    return dict(values)
+def _plain_id(agent_id: Any) -> Any:
+    """An equal id of Python's own types, for one such as NumPy's string or a member of an ``IntEnum``."""
+    if isinstance(agent_id, str):
+        return str.__str__(agent_id)
+    if isinstance(agent_id, tuple):
+        return tuple(map(_plain_id, agent_id))
+    if isinstance(agent_id, np.generic):
+        return agent_id.item()
+    return operator.index(agent_id) if hasattr(agent_id, "__index__") else agent_id

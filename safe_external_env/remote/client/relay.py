@@ -289,7 +289,7 @@ class Relay:
         step = taken
         if taken.needs_answer and self.local is not None:
             step = self.local.decide(taken)
-        message = messages.step_request(step, episode.name, self._multi_agent)
+        message = messages.step_request(step, episode, self._multi_agent, step.episode in self.events.terminated)
         version = None
         if self.local is not None and step.chooser == "policy":
             message["decision"] = self.local.pack(step)
@@ -304,6 +304,8 @@ class Relay:
             self.port.answer([taken], [step.actions], version)
         self._send(episode, message, awaited, has_reward)
         episode.closed = step.last
+        episode.steps_sent += 1
+        episode.last_observed = list(step.turns)
 
     def _abort_for_unsent_step(self, episode: RelayedEpisode, error: Exception) -> None:
         if not isinstance(error, SafeExternalEnvError):
@@ -318,11 +320,11 @@ class Relay:
         self._unsent_starts.pop(record, None)
         episode = self._in_flight.by_record.get(record)
         if episode is not None and not episode.closed:
-            self._send(episode, messages.close_request(record, episode.name))
+            self._send(episode, messages.close_request(episode, record in self.events.terminated))
             episode.closed = True
 
     def _send_safe(self, record: Record) -> None:
-        self.events.forget_latencies(record)
+        self.events.forget(record)
         episode = self._in_flight.by_record.get(record)
         if episode is not None:
             episode.safe = True
@@ -371,7 +373,9 @@ class Relay:
         elif error is not None:
             self._take_refusal(episode, request, error)
         elif request.awaited is not None:
-            actions = reply["action"] if self._multi_agent else {SOLO: reply["action"]}
+            chosen = reply["action"] if self._multi_agent else {SOLO: reply["action"]}
+            # The driver gets its own ids back, and not the plain ones that equal them.
+            actions = {agent_id: chosen[agent_id] for agent_id in request.awaited.turns if agent_id in chosen}
             with contextlib.suppress(InvalidStepError):  # For a bad action, the port has aborted the episode.
                 self.port.answer([request.awaited], [actions], reply.get("weights_version"))
 

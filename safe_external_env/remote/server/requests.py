@@ -62,6 +62,8 @@ class Requests:
 
     def credit(self, episode_id: str, message: Message) -> None:
         """Take what came of the episode's previous action."""
+        if message.get("unreceived") is True and message["type"] in ("end", "abort"):
+            self._driver_port.note_unreceived(episode_id)
         applied = self._field(message, "applied")
         if applied is not None and message.get("late") is True:
             self._driver_port.log_fallback(episode_id, applied)
@@ -121,9 +123,8 @@ class Requests:
         value = message.get(name)
         if value is None or not self._multi_agent:
             return value
-        if type(value) is not dict or not all(type(key) is int or wire.is_name(key) for key in value):
-            remedy = f"An agent's id is an integer, or 1 to {wire.MAX_NAME} printable characters."
-            raise refusal(name, "a dict by agent id", value, remedy)
+        if type(value) is not dict or not all(map(wire.is_agent_id, value)):
+            raise refusal(name, "a dict by agent id", value, wire.AGENT_IDS)
         by_agent = {self._agents_by_json_key.get(key, key): part for key, part in value.items()}
         if name in _MAY_LEAVE_OUT_AGENTS:
             return wire.without_nulls(by_agent) or None

@@ -128,7 +128,7 @@ def test_the_same_client_serves_several_agents():
         client.log_returns(episode, {0: 1.0, "b": 2.0}, None, {"b": True})
         assert client.get_action(episode, {0: obs(3)}) == {0: 3}
         assert server.steps[-1].turns["b"].terminated and server.steps[-1].turns["b"].reward == 2
-        pytest.raises(InvalidStepError, client.get_action, episode, {(1, 2): obs(1)}).match("integer or a short")
+        pytest.raises(InvalidStepError, client.get_action, episode, {range(2): obs(1)}).match("id is a number")
         eventually(lambda: server.reports)
 
 

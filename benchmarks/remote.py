@@ -124,7 +124,7 @@ def crowd(port, size):
             connection.send({**step, "type": "get_action"})
             counts[number] += 1
 
-        connection.on_message = go_on
+        connection.deliver_to(go_on)
         return go_on
 
     async def main():

@@ -43,7 +43,7 @@ def add_parser(commands: Any) -> None:
     pause.add_argument("--abort", action="store_true", help="close the open episodes now, which runs their hooks")
     pause.set_defaults(run=_pause)
 
-    resume = add("resume", "end a pause")
+    resume = add("resume", "end a pause, the server's or a rig's own")
     resume.add_argument("rig", metavar="RIG", nargs="?", help="a name that status shows (default: all rigs)")
     resume.set_defaults(run=_resume)
 
@@ -78,7 +78,13 @@ def _pause(options: argparse.Namespace) -> int:
 
 
 def _resume(options: argparse.Namespace) -> int:
-    _client(options).ask({"type": "resume", "rig": options.rig})
+    reply = _client(options).ask({"type": "resume", "rig": options.rig})
+    if reply.get("out_of_reach"):
+        raise LinkError(
+            f"These rigs have paused themselves and are not connected, so they stay paused: "
+            f"{', '.join(reply['out_of_reach'])}. Resume them when they are back."
+            + (" All others are resumed." if options.rig is None else "")
+        )
     print(plain(f"Resumed {_whom(options)}."))
     return 0
 
@@ -118,7 +124,11 @@ def _describe_server(status: dict[str, Any]) -> str:
         f"Steps: {counts['late_actions']} late, {counts['lost_steps']} lost, {counts['unrecorded_steps']} unrecorded",
     ]
     parts = ["\n".join(map(plain, lines)), table(_COLUMNS, map(_row, rigs)) if rigs else "No rig has connected."]
-    notes = [plain(note) for rig in rigs for note in _notes(rig)]
+    of_all = status.get("pause_reason")
+    notes = [plain(f"The server is paused: {of_all}")] if of_all else []
+    notes += [plain(note) for rig in rigs for note in _notes(rig, of_all)]
+    absent = set(status["paused_rigs"]) - {rig["name"] for rig in rigs}
+    notes += [plain(f"{name}: paused if it connects") for name in sorted(absent)]
     if notes:
         parts.append("\n".join(notes))
     return "\n\n".join(parts)
@@ -150,9 +160,12 @@ def _row(rig: dict[str, Any]) -> list[object]:
     ]
 
 
-def _notes(rig: dict[str, Any]) -> list[str]:
+def _notes(rig: dict[str, Any], pause_of_all: str | None) -> list[str]:
     """Reasons are too long for a column."""
     notes, gone, abort = [], rig["gone"], rig["last_abort"]
+    for pause in rig.get("pauses", ()):
+        if pause != {"by": "server", "reason": pause_of_all}:
+            notes.append(f"{rig['name']}: paused by the {pause['by']}: {pause['reason']}")
     if rig["clients"] > 1:
         notes.append(f"{rig['name']}: {rig['clients']} clients are connected under this name")
     if gone:

@@ -40,7 +40,7 @@ async def _ask(dialer: Dialer, request: Message) -> Message:
     except OSError as error:
         raise LinkError(f"The server at {dialer.name} cannot be reached: {error}. See that it runs.") from None
     replies: asyncio.Queue[Message | None] = asyncio.Queue()
-    connection.on_message = replies.put_nowait
+    connection.deliver_to(replies.put_nowait)
     connection.on_lost = lambda: replies.put_nowait(None)
     try:
         connection.send(request)

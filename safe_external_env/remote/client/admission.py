@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 from typing import Callable
 
 from ...core.clock import Clock
@@ -35,8 +36,10 @@ class Admission:
         grace: float,
     ) -> None:
         self.record = record
-        self._timeout_ends = None if timeout is None else clock.now() + timeout
-        self.deadline = self._timeout_ends
+        self.deadline = None if timeout is None else clock.now() + timeout
+        self._timeout_ends = self.deadline
+        self._held_since: float | None = None
+        self._deadline_lock = threading.Lock()  # ``hold`` and ``poll`` both move it, each from its own thread.
         self._clock = clock
         self._send = send
         self._answer_is_due = answer_is_due
@@ -48,7 +51,20 @@ class Admission:
 
     def time_left(self) -> float | None:
         """Of the start's own timeout."""
-        return None if self._timeout_ends is None else max(self._timeout_ends - self._clock.now(), 0.0)
+        now = self._clock.now() if self._held_since is None else self._held_since
+        return None if self._timeout_ends is None else max(self._timeout_ends - now, 0.0)
+
+    def hold(self, held: bool) -> None:
+        """While the server holds starts, as during an update, their timeouts stand still."""
+        time_left = self.time_left()
+        if time_left is None or held == (self._held_since is not None):
+            return
+        now = self._clock.now()
+        with self._deadline_lock:
+            self._held_since = now if held else None
+            self._timeout_ends = now + time_left
+            self.deadline = None if held else self._timeout_ends
+        self._waker()
 
     def resolve(self, error: BaseException | None) -> None:
         """Let the start go on, or have it raise ``error``. Only the first call counts."""
@@ -67,11 +83,12 @@ class Admission:
             if self._error is not None:
                 raise copy.copy(self._error)  # Several threads may have been given this one error.
             return True
-        if self.deadline is not None and self._clock.now() >= self.deadline:
-            had_grace = self.deadline != self._timeout_ends
-            if had_grace or not self._answer_is_due(self.record):
-                raise self._too_late()
-            self.deadline += self._grace
+        with self._deadline_lock:
+            if self.deadline is not None and self._clock.now() >= self.deadline:
+                had_grace = self.deadline != self._timeout_ends
+                if had_grace or not self._answer_is_due(self.record):
+                    raise self._too_late()
+                self.deadline += self._grace
         return False
 
     def cancel(self, error: BaseException) -> None:

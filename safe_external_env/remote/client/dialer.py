@@ -203,7 +203,6 @@ class ClientConnection(BaseConnection):
         answered: Set at the welcome, or when the connection ends without one.
         refusal: Set if connecting again would not help.
         reason: Why it ended.
-        on_message: Given each message after the welcome, but for beats.
         on_lost: Called once, when it ends.
     """
 
@@ -216,7 +215,8 @@ class ClientConnection(BaseConnection):
         self.welcome: Message = {}
         self.refusal: LinkError | None = None
         self.reason = ""
-        self.on_message: Callable[[Message], object] = lambda message: None
+        self._early: list[Message] = []  # These came with the welcome, before anyone could ask for them.
+        self._on_message: Callable[[Message], object] = self._early.append
         self.on_lost: Callable[[], object] = lambda: None
         self._dialer = dialer
         self._hello = hello
@@ -224,6 +224,12 @@ class ClientConnection(BaseConnection):
         self._last_send = self.loop.time()
         self._own_silence = 0.0  # The latest gap in sending that was longer than link_timeout.
         self._own_silence_ended = -math.inf
+
+    def deliver_to(self, on_message: Callable[[Message], object]) -> None:
+        """Pass it each message after the welcome, but for beats."""
+        self._on_message = on_message
+        while self._early:
+            on_message(self._early.pop(0))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -257,7 +263,7 @@ class ClientConnection(BaseConnection):
             self.watch(self._dialer.link_timeout)
             self.answered.set()
         elif kind != "beat":
-            self.on_message(message)
+            self._on_message(message)
 
     def send_encoded(self, data: bytes) -> None:
         self._measure_own_silence()

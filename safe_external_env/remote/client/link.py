@@ -210,6 +210,8 @@ class Link:
             "name": self._options.name,
             "inference_mode": "local" if self._options.local else "remote",
             "confirms_safe": True,
+            "holds_pauses": True,
+            "paused": None if self._relay is None else self._relay.pauses.from_server,
             "steps": steps,
             "settled": steps - unreported,
         }
@@ -222,8 +224,10 @@ class Link:
             relay = self._relay or self._build_env(connection.welcome)
             check_env(relay.port, connection.welcome)
             logger.info("Connected to the server at %s.", self._dialer.name)
-            connection.on_message = relay.receive
+            connection.deliver_to(relay.receive)
             connection.on_lost = partial(self._lose, relay, connection, lost)
+            if connection.ended:  # Before it had anyone to tell.
+                relay.pauses.lost()
             if relay.local is not None and not connection.ended:  # The first episode should not be a remote one.
                 updated = self._loop.create_future()
                 tasks.append(relay.local.follow(connection))

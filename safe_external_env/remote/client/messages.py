@@ -62,7 +62,7 @@ def close_request(episode: RelayedEpisode, terminated: bool) -> Message:
     """The ``end`` or ``abort`` of an episode that has closed here, or never opened."""
     report = episode.record.report
     if report is None:
-        return {"type": "abort", "episode": episode.name, "reason": "because its start was given up"}
+        return {"type": "abort", "episode": episode.name, "reason": "because its start was given up", "fault": False}
     message: Message = {"episode": episode.name}
     if report.outcome is Outcome.ENDED:
         message.update(type="end", truncated=not terminated)

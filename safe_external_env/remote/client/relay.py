@@ -23,6 +23,7 @@ from .dialer import ClientConnection, Dialer
 from .events import EnvEvent, EnvEvents, EpisodeClosed
 from .in_flight import InFlight, RelayedEpisode, SentRequest
 from .local import LocalPolicy
+from .pauses import ClientPauses
 from .shared_event import finish
 
 # The window: how many requests may be unanswered before further steps wait here.
@@ -82,6 +83,7 @@ class Relay:
         self._wake = LoopWaker(loop, self.forward).wake
         self.events = EnvEvents(self._wake)
         self._capabilities = Capabilities("The link", overlapping=True, episodes=episodes, admit=self._admit)
+        self.pauses = ClientPauses(port, loop)
         port.listen(self.events)
         port.attach(self._capabilities)
         self._wake()
@@ -89,6 +91,7 @@ class Relay:
     def connected(self, connection: ClientConnection) -> None:
         self.connection = connection
         self.unreported = 0
+        self.pauses.connected(connection)
         lacks = connection.welcome["lacks"]
         self._capabilities.lacks = {
             feature: partial(_unsupported_by_server, lacks[feature.name.lower()])
@@ -114,15 +117,15 @@ class Relay:
             self._stop_deciding(episode)
             if episode.admission is not None and not episode.closed:
                 self._keep_for_next_connection(episode.admission)
+        self.pauses.lost()  # After the aborts, or a start that the lost server had admitted could open.
+        self._hold_waiting_starts()
         self.forward()
 
     def fail_starts(self, error: BaseException) -> None:
         """Have every start that is waiting, and every later one, raise ``error``."""
         self._failure = error
-        sent = [episode.admission for episode in self._in_flight.by_record.values()]
-        for item in [*self._unsent_starts.values(), *self._backlog, *sent]:
-            if isinstance(item, Admission):
-                item.resolve(error)
+        for admission in self._waiting_starts():
+            admission.resolve(error)
         self._unsent_starts.clear()
 
     def forward(self) -> None:
@@ -149,6 +152,9 @@ class Relay:
         kind = message["type"]
         if kind == "policy" and self.local is not None:
             self.local.offer(message)
+        elif kind in ("pause", "resume"):
+            self.pauses.receive(message)
+            self._hold_waiting_starts()
         episode = self._in_flight.by_name.get(message.get("episode", ""))
         if episode is None or self.connection is None or kind not in ("ok", "action", "error", "closed"):
             return
@@ -169,6 +175,14 @@ class Relay:
             called_at = self.port.activity(episode.record)
             if called_at is None or now - called_at <= within:
                 self._send(episode, {"type": "keep_alive", "episode": episode.name})
+
+    def _waiting_starts(self) -> list[Admission]:
+        sent = [episode.admission for episode in self._in_flight.by_record.values()]
+        return [item for item in [*self._unsent_starts.values(), *self._backlog, *sent] if isinstance(item, Admission)]
+
+    def _hold_waiting_starts(self) -> None:
+        for admission in self._waiting_starts():
+            admission.hold(self.port.starts_held)
 
     # In the thread that starts an episode
 
@@ -252,6 +266,7 @@ class Relay:
         if self.connection is None or self._failure is not None:
             self._keep_for_next_connection(admission)
             return
+        admission.hold(self.port.starts_held)
         record = admission.record
         # The server remembers the id of a start that was given up here. With a number, that id can be tried again.
         suffix = f"#{next(self._numbers)}"
@@ -389,12 +404,13 @@ class Relay:
             self.local.distrust(error)
 
     def _close_as_the_server_did(self, episode: RelayedEpisode, notice: Message) -> None:
+        self._stop_deciding(episode)
         if notice["outcome"] in LEAK_OUTCOMES:
-            self._stop_deciding(episode)
             reason = f"by the server {notice.get('reason', '')}".rstrip()
             self.port.abort([episode.record], None, reason, outcome=Outcome(notice["outcome"]))
         else:
-            self._abort_here(episode, messages.error_of(notice), raised="error" in notice)
+            error, fault = messages.error_of(notice), notice.get("fault") is not False
+            self.port.abort([episode.record], error, raised="error" in notice, fault=fault)
 
     def _abort_here(self, episode: RelayedEpisode, error: BaseException, raised: bool) -> None:
         """Its remaining steps are sent all the same, so that the server counts them as lost."""

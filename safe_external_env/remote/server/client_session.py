@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Callable
 
 from ...core import aio
@@ -24,7 +25,8 @@ from ..wire import Message, WireError
 from .client_errors import ClientErrors, is_clients_doing
 from .connection import ServerConnection
 from .episodes import ClientEpisode, QueuedRequest, TurnLimit, UnansweredEnds
-from .requests import ClientsAbort, Requests, latency_of
+from .pauses import RigPauses
+from .requests import ClientsAbort, Requests, latency_of, text_of
 from .rigs import Rig
 from .snapshots import SnapshotSender
 
@@ -51,6 +53,7 @@ class SharedState:
     driver_port: DriverPort
     requests: Requests
     snapshots: SnapshotSender
+    pauses: RigPauses
     owners: dict[Record, tuple[ClientSession, ClientEpisode]] = field(default_factory=dict)
     stopped: bool = False
     weights_version: int | None = None
@@ -70,6 +73,7 @@ class ClientSession:
 
     Attributes:
         steps_received: Requests with a reward. The client counts the same, so the difference is what a link lost.
+        holds_pauses: The client wants to hear of each pause, and tells of its own.
     """
 
     def __init__(
@@ -85,6 +89,8 @@ class ClientSession:
         self.rig = rig
         self.address = connection.peer
         self.steps_received = 0
+        self.holds_pauses = False
+        self._pause_told: Message | None = None
         self._shared = shared
         self._port = shared.port
         self._on_lost = on_lost
@@ -114,6 +120,15 @@ class ClientSession:
             self.rig.lost_steps += steps
             self._port.count_lost(steps)
 
+    def tell_pause(self) -> None:
+        """Tell the client whether its starts are paused or held, unless it knows."""
+        if not self.holds_pauses:
+            return
+        notice = {"type": "pause", "reason": self._shared.pauses.reason(self.rig.name), "held": self._port.starts_held}
+        if notice != self._pause_told:
+            self._pause_told = notice
+            self.connection.send(notice)
+
     # What comes from the connection, and from the env
 
     def receive(self, message: Message, weight: int) -> None:
@@ -122,6 +137,8 @@ class ClientSession:
             self._queue(_episode_name(message), message, weight)
         elif kind == "safe":
             self._confirm_safe(_episode_name(message))
+        elif kind == "own_pause":
+            self._note_own_pause(text_of(message, "reason"))
         elif kind == "get_policy":
             self._shared.snapshots.send(self.connection, only_if_new=message.get("wait") is True)
         elif kind in ("status", "pause", "resume"):
@@ -157,6 +174,7 @@ class ClientSession:
         self._forget_if_done(episode)
         if episode.closed_by_client or self._shared.stopped:  # At a stop, the connection closes instead.
             return
+        self.tell_pause()  # First, or the slot that this frees on the rig could go to a start that waits there.
         reason = self._errors.reason(report.outcome, record.reason, episode.name)
         notice = {
             "type": "closed",
@@ -201,7 +219,7 @@ class ClientSession:
         if episode.record and episode.running == "get_action" and not episode.queue and not tells_of_last_action:
             episode.closed_by_client = True
             why = ClientsAbort.of(abort)
-            self._port.abort([episode.record], why.error, why.reason, outcome=why.outcome)
+            self._port.abort([episode.record], why.error, why.reason, outcome=why.outcome, fault=why.fault)
 
     def _confirm_safe(self, name: str) -> None:
         """It does not wait its turn behind the episode's steps: the env frees no slot before the episode closes."""
@@ -209,6 +227,13 @@ class ClientSession:
             self._shared.driver_port.release_slot(self._held_slots.pop(name))
         elif name in self._episodes:  # It was sent without waiting for the reply to the start.
             self._episodes[name].safe = True
+
+    def _note_own_pause(self, reason: str) -> None:
+        if reason:
+            self.rig.own_pauses[self.address] = reason
+            self._port.notices.rationed("own pause", f"The {self} has paused itself: {reason}")
+        else:
+            self.rig.own_pauses.pop(self.address, None)
 
     def _count_arrival(self, message: Message) -> None:
         if _has_reward(message):
@@ -307,6 +332,7 @@ class ClientSession:
             started_at=f"the client at {self.address.rpartition(':')[0]}",
             rig=self.rig.name,
             hold_slot=self._holds_slots,
+            pause_reason=partial(self._shared.pauses.reason, self.rig.name),
         )
         episode.record, episode.episode_id = record, record.episode_id  # An override may have changed the id.
         episode.closed_by_client = False
@@ -323,6 +349,7 @@ class ClientSession:
             self._held_slots[episode.name] = record
         if record.report is not None:  # It closed before it had an owner to tell.
             self.connection.loop.call_soon(self._shared.episode_closed, record)
+        self.tell_pause()  # First, or a rig that has just been resumed would give this start up.
         return {"type": "ok", "episode": episode.name}
 
     def _get_action(self, episode: ClientEpisode, message: Message) -> Message:

@@ -17,6 +17,7 @@ from ...env import SafeExternalEnv
 from ...multi_agent_env import SafeExternalMultiAgentEnv
 from ...parts import driver_port_of, port_of
 from .access import Access
+from .pauses import RigPauses
 from .rigs import Rigs
 from .server_socket import ServerSocket
 from .sessions import Sessions
@@ -66,6 +67,8 @@ class PolicyServer(SafeExternalEnv):
         self.__listening: socket.socket | None = None
         super().__init__(action_space, observation_space, max_concurrent, **env_arguments)
         self.__rigs = Rigs(port_of(self).clock)
+        self.__pauses = RigPauses(port_of(self), driver_port_of(self), self.__rigs)
+        port_of(self).paused_rigs = self.__pauses.names  # type: ignore[method-assign]
 
     @property
     def address(self) -> str:
@@ -92,17 +95,27 @@ class PolicyServer(SafeExternalEnv):
     def pause(self, *, abort: bool = False, rig: str | None = None) -> None:
         """Have each start wait for ``resume``, up to its ``timeout``. Open episodes may finish.
 
+        The rigs hold the pause too, so it outlasts a restart of the trainer.
+
         Args:
             abort: Abort the open episodes now. Each client runs its hooks when it hears of that.
             rig: Pause only the rig of this name, as ``status`` shows it. It stays paused if it connects again.
         """
-        driver_port_of(self).pause(arguments.rig_name(rig, "rig"), arguments.switch(abort, "abort"))
+        rig, abort = arguments.rig_name(rig, "rig"), arguments.switch(abort, "abort")
+        self.__pauses.pause(rig, "the trainer called pause()", abort, wait=True)
         if rig is not None and self.__listening is not None and rig not in self.__rigs.by_name:
             logger.warning("%s It is paused if it connects.", self.__rigs.no_such_rig(rig))
 
     def resume(self, rig: str | None = None) -> None:
-        """End the pause of one rig, even while all others stay paused; or, with no ``rig``, every pause."""
-        port_of(self).resume(arguments.rig_name(rig, "rig"))
+        """End the pause of one rig, even while all others stay paused; or, with no ``rig``, every pause.
+
+        That includes a pause that a connected rig has made itself, as with ``max_aborts``.
+        """
+        self.__pauses.resume(arguments.rig_name(rig, "rig"))
+
+    def _connected_rigs(self) -> list[str]:
+        """For the progress that ``train`` shows. Any thread may call it."""
+        return [rig.name for rig in self.__rigs.named(None) if rig.addresses]
 
     def __dismisses(self) -> bool:
         return self.__dismiss_clients and port_of(self).closed_in_order
@@ -110,7 +123,7 @@ class PolicyServer(SafeExternalEnv):
     async def run(self) -> None:
         listening = self.__listening
         assert listening is not None, "A sampler starts the server. By hand, call start() and not run()."
-        with listening, contextlib.closing(Sessions(self, self.__rigs)) as sessions:
+        with listening, contextlib.closing(Sessions(self, self.__rigs, self.__pauses)) as sessions:
             warn = partial(port_of(self).notices.rationed, "refused connection")
             serving = asyncio.ensure_future(
                 self.__server_socket.serve(listening, sessions.admit, warn, self.__dismisses)

@@ -10,6 +10,7 @@ from ...core.notices import logger
 from ...port import Port
 from ..wire import Message, WireError
 from .connection import ServerConnection
+from .pauses import RigPauses
 from .rigs import Rigs
 
 
@@ -21,11 +22,17 @@ class OperatorSession:
     """
 
     def __init__(
-        self, connection: ServerConnection, port: Port, rigs: Rigs, describe_server: Callable[[], Message]
+        self,
+        connection: ServerConnection,
+        port: Port,
+        rigs: Rigs,
+        pauses: RigPauses,
+        describe_server: Callable[[], Message],
     ) -> None:
         self._connection = connection
         self._port = port
         self._rigs = rigs
+        self._pauses = pauses
         self._describe_server = describe_server
 
     def receive(self, message: Message, weight: int) -> None:
@@ -46,33 +53,39 @@ class OperatorSession:
         """A pause outlasts its operator's connection."""
 
     def _status(self) -> Message:
-        stats, paused_rigs = self._port.stats(), set(self._port.paused_rigs())
+        stats = self._port.stats()
         return {
             "type": "status",
             "trains": self._port.trains,
             **self._describe_server(),
             "paused": stats.paused,
-            "paused_rigs": sorted(paused_rigs),
+            "pause_reason": "; ".join(self._port.pauses().values()) or None,
+            "paused_rigs": self._pauses.names(),
             "counts": dataclasses.asdict(stats),
-            "rigs": [rig.status(self._port.is_paused(name)) for name, rig in sorted(self._rigs.by_name.items())],
+            "rigs": [rig.status(self._pauses.reason(name)) for name, rig in sorted(self._rigs.by_name.items())],
         }
 
     def _pause_or_resume(self, message: Message) -> Message:
         name = arguments.rig_name(message.get("rig"), "rig")
         abort = arguments.switch(message.get("abort", False), "abort")
         # An operator who has mistyped a name must not be left thinking that a motor has stopped.
-        if name is not None and name not in self._rigs.by_name and name not in self._port.paused_rigs():
+        if name is not None and name not in self._rigs.by_name and name not in self._pauses.names():
             raise ValueError(self._rigs.no_such_rig(name))
         logger.info("The operator at %s asks for a %s.", self._connection.peer, message["type"])
         rig = None if name is None else self._rigs.by_name.get(name)
         if message["type"] == "pause":
-            self._port.pause(name, abort)
+            host = self._connection.peer.rpartition(":")[0]
+            self._pauses.pause(name, f"the operator at {host} asked for it", abort, wait=False)
         else:
-            self._port.resume(name)
+            self._pauses.resume(name)
         if name is None:
             still_open = self._port.stats().open
         elif rig is None or (abort and message["type"] == "pause"):  # The rig hears of those closes a moment later.
             still_open = 0
         else:
             still_open = rig.open_episodes
-        return {"type": "ok", "paused": self._port.is_paused(name), "open_episodes": still_open}
+        paused = self._port.pauses() if name is None else self._pauses.reason(name)
+        reply = {"type": "ok", "paused": bool(paused), "open_episodes": still_open}
+        if message["type"] == "resume":
+            reply["out_of_reach"] = [rig.name for rig in self._rigs.named(name) if rig.own_pauses and not rig.addresses]
+        return reply

@@ -18,7 +18,7 @@ from .. import wire
 from ..wire import Message
 from .snapshots import SnapshotSender
 
-MAX_REASON = 300  # Characters that are kept of why a client aborted an episode.
+MAX_REASON = 300  # Characters that are kept of why a client aborted an episode, or is paused.
 
 _LONGEST_LATENCY = 1e6
 _OVERRIDABLE = ("start_episode", "get_action", "log_action", "log_applied", "log_returns", "end_episode")
@@ -46,7 +46,8 @@ class Requests:
     def close(self) -> None:
         self._threads.close()
 
-    def start(self, episode_id: str, message: Message, *, started_at: str, rig: str, hold_slot: bool) -> Record:
+    def start(self, episode_id: str, message: Message, **options: Any) -> Record:
+        """``options`` are those of ``DriverPort.start`` that depend on the client, and not on its message."""
         record: Record = self._call(
             "start_episode",
             self._driver_port.start,
@@ -54,9 +55,7 @@ class Requests:
             message.get("training_enabled", True),
             timeout=message.get("timeout"),
             explore=message.get("explore"),
-            started_at=started_at,
-            rig=rig,
-            hold_slot=hold_slot,
+            **options,
         )
         return record
 
@@ -105,7 +104,7 @@ class Requests:
 
     def abort(self, episode_id: str, message: Message) -> None:
         observation, why = self._field(message, "observation"), ClientsAbort.of(message)
-        self._driver_port.abort(episode_id, observation, why.reason, why.error, why.outcome)
+        self._driver_port.abort(episode_id, observation, why.reason, why.error, why.outcome, fault=why.fault)
 
     def keep_alive(self, episode_id: str) -> None:
         self._driver_port.keep_alive(episode_id)
@@ -145,23 +144,25 @@ class ClientsAbort(NamedTuple):
     Attributes:
         reason: The end of the sentence "It was aborted ...".
         error: For the report that the server's hook gets, which has no other place for a reason.
+        fault: False if nothing went wrong, as for a pause, so that the server's ``max_aborts`` does not count it.
     """
 
     outcome: Outcome
     reason: str
     error: SafeExternalEnvError | None
+    fault: bool = True
 
     @staticmethod
     def of(message: Message) -> ClientsAbort:
-        reason, error = _text(message, "reason"), _text(message, "error")
+        reason, error = text_of(message, "reason"), text_of(message, "error")
         full_reason = f"by its client: {reason or error}" if reason or error else "by its client"
-        if _text(message, "outcome") in ("reaped", "evicted"):
+        if text_of(message, "outcome") in ("reaped", "evicted"):
             return ClientsAbort(Outcome(message["outcome"]), full_reason, None)
         report_error = SafeExternalEnvError(f"Aborted by its client: {error or reason}") if reason or error else None
-        return ClientsAbort(Outcome.ABORTED, full_reason, report_error)
+        return ClientsAbort(Outcome.ABORTED, full_reason, report_error, message.get("fault") is not False)
 
 
-def _text(message: Message, name: str) -> str:
+def text_of(message: Message, name: str) -> str:
     text = message.get(name)
     return printable(text[:MAX_REASON]) if type(text) is str else ""
 

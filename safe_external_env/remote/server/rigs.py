@@ -21,13 +21,20 @@ _RATE_BUCKET = 0.25
 
 
 class Rig:
-    """Used on the server's loop. It takes a bounded amount of memory, however many steps it has seen."""
+    """Used on the server's loop. It takes a bounded amount of memory, however many steps it has seen.
+
+    Attributes:
+        inherited_pause: The reason for a pause that an earlier server gave it. Any thread may lift that.
+        own_pauses: Why it has paused itself, by the address of each connection. Once it has gone, as last known.
+    """
 
     def __init__(self, name: str, named: bool, clock: Clock) -> None:
         self.name = name
         self.named = named  # By its client. Otherwise the server made the name up.
         self.addresses: list[str] = []  # Of its connections. A rig that restarts has two, until the old one times out.
         self.mode: str | None = None
+        self.inherited_pause: str | None = None
+        self.own_pauses: dict[str, str] = {}
         self.open_episodes = 0
         self.late_steps = 0
         self.lost_steps = 0
@@ -43,12 +50,16 @@ class Rig:
         self._last_abort: tuple[float, Message] | None = None
 
     def connected(self, address: str) -> None:
+        if not self.addresses:
+            self.own_pauses.clear()
         self.addresses.append(address)
         self._left = None
 
     def disconnected(self, address: str, reason: str) -> None:
         self.addresses.remove(address)
-        if not self.addresses:
+        if self.addresses:
+            self.own_pauses.pop(address, None)
+        else:
             self._last_address = address
             self._left = (self._clock.now(), printable(reason))
 
@@ -66,7 +77,9 @@ class Rig:
             facts = {"time": time.time(), "outcome": record.report.outcome.value, "reason": printable(record.reason)}
             self._last_abort = (self._clock.now(), facts)
 
-    def status(self, paused: bool) -> Message:
+    def status(self, servers_pause: str | None) -> Message:
+        pauses = [{"by": "server", "reason": servers_pause}] if servers_pause else []
+        pauses += [{"by": "rig", "reason": reason} for reason in self.own_pauses.values()]
         now = self._clock.now()
         gone = last_abort = latency = None
         if self._left is not None:
@@ -83,7 +96,8 @@ class Rig:
             "connected": bool(self.addresses),
             "clients": len(self.addresses),
             "gone": gone,
-            "paused": paused,
+            "paused": bool(pauses),
+            "pauses": pauses,
             "mode": self.mode,
             "open_episodes": self.open_episodes,
             "steps": self._steps,
@@ -135,6 +149,10 @@ class Rigs:
         if len(gone) > bound:
             oldest = next(iter(gone))
             del gone[oldest], self.by_name[oldest]
+
+    def named(self, name: str | None) -> list[Rig]:
+        """The rig of that name, if it is known; or with None, all. Any thread may call."""
+        return [rig for rig in list(self.by_name.values()) if name is None or rig.name == name]
 
     def no_such_rig(self, name: str) -> str:
         names = sorted(self.by_name)

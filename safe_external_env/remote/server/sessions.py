@@ -7,7 +7,7 @@ import contextlib
 import itertools
 from collections import OrderedDict
 from functools import partial
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from ... import arguments
 from ...core.capabilities import Feature
@@ -22,7 +22,8 @@ from ..wire import Message, WireError
 from .client_session import ClientSession, SharedState
 from .connection import ServerConnection, Session
 from .operators import OperatorSession
-from .requests import Requests
+from .pauses import RigPauses
+from .requests import Requests, text_of
 from .rigs import Rigs
 from .snapshots import SnapshotSender
 
@@ -37,6 +38,7 @@ class _ClientHello(NamedTuple):
     Attributes:
         client: A secret id, the same on each of its connections.
         steps: How many it has made. Of those, ``settled`` got a reply or were counted as lost before.
+        paused: The reason for a pause that it holds from a server, which may be this one.
     """
 
     client: str | None
@@ -45,6 +47,8 @@ class _ClientHello(NamedTuple):
     name: str | None
     mode: str | None
     confirms_safe: bool
+    holds_pauses: bool
+    paused: str | None
 
 
 class _ClientHistory(NamedTuple):
@@ -60,31 +64,32 @@ class _ClientHistory(NamedTuple):
 
 
 class Sessions(Listener):
-    """Used on the server's loop, but for ``closed``.
+    """Used on the server's loop, but for the listener's methods.
 
     Attributes:
         env_stopped: Set once the env has stopped.
     """
 
-    def __init__(self, env: SafeExternalEnv, rigs: Rigs) -> None:
+    def __init__(self, env: SafeExternalEnv, rigs: Rigs, pauses: RigPauses) -> None:
         self.env_stopped = asyncio.Event()
         self._port = port_of(env)
         self._rigs = rigs
         snapshots = SnapshotSender(self._port)
-        self._shared = SharedState(self._port, driver_port_of(env), Requests(env, snapshots), snapshots)
+        self._shared = SharedState(self._port, driver_port_of(env), Requests(env, snapshots), snapshots, pauses)
         self._loop = asyncio.get_running_loop()
         self._began = self._port.clock.now()
         self._connection_numbers = itertools.count(1)
         self._sessions: set[ClientSession] = set()
         self._by_client: dict[str, ClientSession] = {}
         self._away: OrderedDict[str, _ClientHistory] = OrderedDict()
+        pauses.on_pause, pauses.on_resume = self.pauses_changed, partial(self._call_soon, self._resume)
         self._port.listen(self)
         self._port.on_stop(self._stop)
 
     def admit(self, connection: ServerConnection, hello: Message) -> Session:
         if connection.is_operator:
             connection.welcome({"operator": True})
-            return OperatorSession(connection, self._port, self._rigs, self._describe_for_operator)
+            return OperatorSession(connection, self._port, self._rigs, self._shared.pauses, self._describe_for_operator)
         return self._admit_client(connection, _read_client_hello(hello))
 
     async def send_last_replies(self) -> None:
@@ -99,13 +104,30 @@ class Sessions(Listener):
     # From any thread, under the env's lock
 
     def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed, and so has every connection.
-            self._loop.call_soon_threadsafe(self._shared.episode_closed, record)
+        self._call_soon(self._shared.episode_closed, record)
+
+    def pauses_changed(self) -> None:
+        self._call_soon(self._tell_pauses)
 
     def _stop(self) -> None:
         self._shared.stopped = True
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self.env_stopped.set)
+        self._call_soon(self.env_stopped.set)
+
+    def _call_soon(self, callback: Callable[..., object], *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and so has every connection.
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    # Pauses
+
+    def _tell_pauses(self) -> None:
+        for session in list(self._sessions):
+            session.tell_pause()
+
+    def _resume(self, name: str | None) -> None:
+        self._tell_pauses()
+        for session in list(self._sessions):
+            if session.holds_pauses and name in (None, session.rig.name):
+                session.connection.send({"type": "resume"})
 
     # Clients
 
@@ -113,12 +135,20 @@ class Sessions(Listener):
         number = next(self._connection_numbers)
         # Of a client that this server has not met, only the steps that the client itself reports are lost.
         history = _ClientHistory(steps_accounted_for=hello.settled, rig_name=f"unnamed-{number}")
+        has_met = hello.client in self._by_client or hello.client in self._away
         if hello.client is not None:
             if hello.client in self._by_client:  # Its slots would be held until its silence is noticed.
                 self._by_client[hello.client].connection.close("the client connected again")
             history = self._away.pop(hello.client, history)
         # A client with no name keeps the one that it was given, or it could escape a pause by reconnecting.
-        rig = self._rigs.connected(hello.name or history.rig_name, hello.name is not None, connection.peer)
+        name = hello.name or history.rig_name
+        remembered = has_met and name in self._rigs.by_name
+        rig = self._rigs.connected(name, hello.name is not None, connection.peer)
+        # A server that remembers the client knows better: the rig may have been resumed while it was away.
+        if hello.paused and not remembered and not rig.inherited_pause:
+            rig.inherited_pause = hello.paused
+            self._shared.driver_port.recheck_starts()
+            self.pauses_changed()  # For other clients of that name.
         rig.mode = hello.mode or rig.mode
         session = ClientSession(self._shared, connection, number, rig, hello.confirms_safe, partial(self._left, hello))
         self._sessions.add(session)
@@ -126,7 +156,10 @@ class Sessions(Listener):
             self._by_client[hello.client] = session
             session.count_lost(max(hello.steps - history.steps_accounted_for, 0))
         connection.welcome(self._describe_for_client(hello))
-        logger.info("The %s has connected%s.", session, ", and is paused" if self._port.is_paused(rig.name) else "")
+        session.holds_pauses = hello.holds_pauses
+        session.tell_pause()
+        paused = self._shared.pauses.reason(rig.name)
+        logger.info("The %s has connected%s.", session, f", and is paused: {printable(paused)}" if paused else "")
         return session
 
     def _left(self, hello: _ClientHello, session: ClientSession, reason: str) -> None:
@@ -153,6 +186,8 @@ class Sessions(Listener):
         }
         if hello.confirms_safe:
             fields["confirms_safe"] = True
+        if hello.holds_pauses:
+            fields["holds_pauses"] = True
         return fields
 
     def _describe_for_operator(self) -> Message:
@@ -179,4 +214,7 @@ def _read_client_hello(hello: Message) -> _ClientHello:
     mode = hello.get("inference_mode")
     if type(mode) is not str or mode not in ("local", "remote"):
         mode = None
-    return _ClientHello(client, steps, settled, name, mode, hello.get("confirms_safe") is True)
+    confirms_safe, holds_pauses = hello.get("confirms_safe") is True, hello.get("holds_pauses") is True
+    return _ClientHello(
+        client, steps, settled, name, mode, confirms_safe, holds_pauses, text_of(hello, "paused") or None
+    )

@@ -106,6 +106,7 @@ def test_status_follows_a_rig_through_an_update_its_death_and_its_return():
                 "weights_age": None,
                 "max_concurrent": 5,
                 "paused": False,
+                "pause_reason": None,
                 "paused_rigs": [],
             }
             assert rig == {
@@ -115,6 +116,7 @@ def test_status_follows_a_rig_through_an_update_its_death_and_its_return():
                 "clients": 1,
                 "gone": None,
                 "paused": False,
+                "pauses": [],
                 "mode": "remote",
                 "open_episodes": 1,
                 "steps": 3,
@@ -168,7 +170,7 @@ def test_the_rate_is_of_the_last_ten_seconds():
                 rig.stepped()
                 clock.time += 1 / per_second
             clock.time += per_second == 0
-        rates.append(rig.status(False)["steps_per_second"])
+        rates.append(rig.status(None)["steps_per_second"])
     assert rates == [64, 64, 8, 0]
 
 

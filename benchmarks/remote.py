@@ -1,6 +1,6 @@
 """A driver in another process, beside RLlib's own client and server, which need Ray 2.38.
 
-python -m benchmarks.remote --old-python PYTHON_WITH_RAY_2_38 [actions] [delay] [clients]
+python -m benchmarks.remote --old-python PYTHON_WITH_RAY_2_38 [actions] [tls] [delay] [clients]
 
 Each server samples PPO's default model for CartPole's spaces, and never updates it.
 """
@@ -23,6 +23,7 @@ from gymnasium import spaces
 ACTIONS, OBSERVATIONS = spaces.Discrete(2), spaces.Box(-10, 10, (4,), np.float32)
 READING = np.zeros(4, np.float32)
 EPISODE = 200
+TOKEN = "a token for the benchmark"
 LONGEST = 900  # No child outlives this.
 
 
@@ -37,11 +38,11 @@ def orders():
 # The children
 
 
-def our_server(port):
+def our_server(port, token=None):
     from safe_external_env import PolicyServer
     from tests.support import samplers
 
-    server, sampler = PolicyServer(ACTIONS, OBSERVATIONS, port=port), samplers.CONCURRENT[-1]
+    server, sampler = PolicyServer(ACTIONS, OBSERVATIONS, port=port, token=token), samplers.CONCURRENT[-1]
     with samplers.sampling(sampler, server, hidden=None, train_batch_size=4000, rollout_fragment_length=1000) as worker:
         say("ready")
         while True:
@@ -69,7 +70,7 @@ def rllibs_server(port):
         worker.sample()
 
 
-def client(whose):
+def client(whose, token=None):
     """For each order, so many steps, as fast as they go or at a rate."""
     if whose == "ours":
         sys.modules.update(ray=None, torch=None)
@@ -80,7 +81,7 @@ def client(whose):
     say("ready")
     for port, mode, steps, length, rate in orders():
         if (port, mode) not in clients:
-            clients[port, mode] = PolicyClient(f"http://127.0.0.1:{port}", mode)
+            clients[port, mode] = PolicyClient(f"http://127.0.0.1:{port}", mode, **({"token": token} if token else {}))
         own, waits, stepping, late = clients[port, mode], [], 0.0, 0
         began = time.perf_counter()
         for _ in range(steps // length):
@@ -211,6 +212,21 @@ def actions(port, old_python, rounds):
         print(f"A {mode} action, at p50: {verdict(p50, target)}; mean {mean:.3f}; a whole step {step:.3f}", flush=True)
 
 
+def tls(port, rounds):
+    """The two take turns in short runs, so that whatever else the machine does slows both alike."""
+    with contextlib.ExitStack() as stack:
+        keyed_port = free_port(stack)
+        roles = [(our_server, keyed_port, TOKEN), (client, "ours"), (client, "ours", TOKEN)]
+        _, plain, keyed = children = [stack.enter_context(child(sys.executable, *role)) for role in roles]
+        for each in children:
+            hear(each)
+        order = ("remote", EPISODE, EPISODE, 0)
+        pairs = [(hear(plain, port, *order), hear(keyed, keyed_port, *order)) for _ in range(10 * rounds + 1)][1:]
+    without, with_tls = (1e6 * statistics.median(own["p50"] for own in column) for column in zip(*pairs))
+    ratio = statistics.median(keyed["p50"] / plain["p50"] for plain, keyed in pairs)
+    print(f"A remote action, at p50: {with_tls:.0f} us with a token, {without:.0f} us plain; {verdict(ratio, 1.2)}")
+
+
 def delay(port):
     from tests.remote.proxy import Proxy
 
@@ -250,7 +266,7 @@ def clients(port, server, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["actions", "delay", "clients"])
+    parser.add_argument("parts", nargs="*", default=["actions", "tls", "delay", "clients"])
     parser.add_argument("--old-python", help="the Python of an environment with Ray 2.38 and this package")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=20, help="for each number of clients")
@@ -271,6 +287,8 @@ def main():
         hear(server)
         if "actions" in options.parts:
             actions(port, options.old_python, options.rounds)
+        if "tls" in options.parts:
+            tls(port, options.rounds)
         if "delay" in options.parts:
             delay(port)
         if "clients" in options.parts:

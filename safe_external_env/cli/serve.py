@@ -111,17 +111,18 @@ class _PolicyFile:
 
 
 def _follow(file: _PolicyFile, player: FilePlayer, port: Port) -> None:
-    """Take up each replacement of the file. They are numbered, so that ``status`` shows which one a rig has."""
-    version = 0
+    """Take up each replacement of the file."""
+    replacements = 0
     while not port.stopped.wait(LOOK_INTERVAL):
         if not file.has_changed():
             continue
         try:
             policy = file.load()
-            policy.snapshot.version = version + 1
+            # A file with no version of its own is numbered, so that ``status`` shows which one a rig has.
+            version = policy.snapshot.version = policy.snapshot.version or replacements + 1
             player.replace(policy)
         except (InvalidPolicyError, OSError) as error:
             logger.error("%s", plain(f"The changed file is refused, and the earlier policy goes on. {error}"))
         else:
-            version += 1
+            replacements += 1
             logger.info("%s", plain(f"New episodes get the changed {file.path}, as version {version}."))

@@ -25,7 +25,7 @@ class _UntrainedDecision(NamedTuple):
 class SnapshotSender:
     """Used on the server's loop. A client asks for each snapshot, so a slow one skips some and never has two coming.
 
-    Snapshots are told apart by identity, never by version: restored weights are new, but their version is lower.
+    Snapshots are told apart by identity, never by version: a served file may be replaced by an older one.
 
     Attributes:
         sampling: False while the learner updates.

@@ -1,7 +1,15 @@
 """One WebSocket connection, at either end: whole messages in and out, and a watch for silence.
 
-It drives the ``websockets`` protocol itself, since silence is a matter of bytes: a large message on a
-slow link is not silence, and no ping could overtake it.
+It drives the sans-I/O protocol of ``websockets`` itself, because ``websockets.asyncio`` cannot keep our promises:
+
+- Silence must be counted in bytes. That layer shows only whole messages, and its ping waits behind a large one, so a
+  camera frame on a slow network would look like a dead server.
+- It has no bound on the connections that await their hello, and one size limit for before and after the token.
+- It parses all that one read brings before anything else runs. A flood of tiny frames then holds up the other rigs
+  about four times as long as it does here.
+- Its ``send`` must be awaited, and waits for a slow reader. Each connection would need a queue and a task more.
+
+Even without those, a bare round trip through it takes about 15% longer.
 """
 
 from __future__ import annotations

@@ -155,3 +155,32 @@ def test_a_hold_stops_a_starts_timeout_and_does_not_outlast_its_server(monkeypat
             port_of(server).hold_starts(True)
             eventually(lambda: port_of(env).starts_held)
         pytest.raises(LinkError, env.start_episode, timeout=0.05).match("in time")
+
+
+def test_max_aborts_shows_in_status_with_the_last_error_and_the_command_resets_it():
+    def fail():
+        with contextlib.suppress(OSError), client.episode(timeout=PATIENCE):
+            raise OSError("the fuse has blown")
+
+    with answering(Server()) as server, PolicyClient(server.address, "remote", name="left", max_aborts=2) as client:
+        fail(), fail()
+        assert_paused(client)
+        eventually(lambda: pauses_of(server))
+        [line] = [line for line in run("status", server.address).out.splitlines() if "paused by the rig" in line]
+        assert "max_aborts" in line and "the fuse has blown" in line
+        run("resume", server.address, "left")
+        fail()
+        assert not client.episode_stats().paused
+
+
+def test_neither_end_counts_the_others_pause_against_max_aborts():
+    with answering(Server(max_aborts=1)) as server, connected_rig(server.address, max_aborts=1) as env:
+        env.start_episode()
+        server.pause(abort=True)
+        eventually(lambda: len(env.reports) == 2)
+        assert list(port_of(env).pauses()) == ["server"]
+        server.resume()
+        env.start_episode()
+        env.pause(abort=True)
+        eventually(lambda: len(server.reports) == 3)
+        assert not server.episode_stats().paused

@@ -95,6 +95,7 @@ class PolicyClient:
         on_episode_closed: Makes the device safe. It is given the ``EpisodeReport`` of each episode, once.
         name: The rig's, in the server's status and log, in recordings, and for a pause.
         record: A folder, or a ``Recorder``, for every step of this client.
+        max_aborts: After so many episodes in a row were aborted or reaped, it pauses itself until ``resume``.
     """
 
     def __init__(
@@ -110,7 +111,9 @@ class PolicyClient:
         on_episode_closed: Callable[[EpisodeReport], object] | None = None,
         name: str | None = None,
         record: Any = None,
+        max_aborts: int | None = None,
     ) -> None:
+        max_aborts = arguments.limit(max_aborts, "max_aborts")
         dialer = Dialer(address, _given_or_from_variable(token), ssl, link_timeout)
         options = LinkOptions(arguments.rig_name(name), _is_local(inference_mode), _follows(update_interval))
         if on_episode_closed is not None and not callable(on_episode_closed):
@@ -124,7 +127,7 @@ class PolicyClient:
         self.__update_interval = update_interval
         self.__session = session
         # The link must not refer to this object, or its thread would keep a client alive that the program has dropped.
-        self.__link = Link(dialer, options, partial(_build_client_env, on_episode_closed, record))
+        self.__link = Link(dialer, options, partial(_build_client_env, on_episode_closed, record, max_aborts))
         weakref.finalize(self, self.__link.hang_up_later).atexit = False
 
     # RLlib's client has these attributes. They are not set in the constructor, nor plain properties, since a subclass
@@ -163,13 +166,19 @@ class PolicyClient:
         *,
         timeout: float | None = None,
         explore: bool = True,
+        stop: Callable[[], object] | None = None,
     ) -> ClientEpisodeBlock:
-        """An episode for a ``with`` or ``async with`` block, which starts it and cannot leave it open."""
+        """An episode for a ``with`` or ``async with`` block, which starts it and cannot leave it open.
+
+        Args:
+            stop: Switches the device off, as for ``SafeExternalEnv.episode``. It must be safe to repeat.
+        """
+        stop = arguments.stop_function(stop)
 
         def make(time_left: float | None) -> Episode:
             # Through ``self``, so that the block keeps the client alive.
             episode: Episode = self.__env_of(episode_id).episode(
-                episode_id, training_enabled, timeout=time_left, explore=explore
+                episode_id, training_enabled, timeout=time_left, explore=explore, stop=stop
             )
             return episode
 
@@ -228,6 +237,11 @@ class PolicyClient:
     def update_policy_weights(self) -> None:
         """Fetch the server's present weights, and return when they are in use."""
         self.__link.update_policy()
+
+    def resume(self) -> None:
+        """End the pause that ``max_aborts`` caused. Only the server can end one that it gave."""
+        if self.__link.port is not None:
+            self.__link.port.env.resume()
 
     def episode_stats(self) -> EpisodeStats:
         """The counts of this client's own episodes."""
@@ -289,8 +303,10 @@ class ClientEpisodeBlock:
         await self._episode.__aexit__(*error)
 
 
-def _build_client_env(hook: Callable[[EpisodeReport], object] | None, record: object, welcome: Message) -> Port:
-    env = build_env(welcome)
+def _build_client_env(
+    hook: Callable[[EpisodeReport], object] | None, record: object, max_aborts: int | None, welcome: Message
+) -> Port:
+    env = build_env(welcome, max_aborts)
     if hook is not None:
         env.on_episode_closed = hook  # type: ignore[assignment, method-assign]
     record_to(env, record)

@@ -60,14 +60,15 @@ def step_request(step: Step, episode: RelayedEpisode, multi_agent: bool, termina
 
 def close_request(episode: RelayedEpisode, terminated: bool) -> Message:
     """The ``end`` or ``abort`` of an episode that has closed here, or never opened."""
-    report = episode.record.report
-    if report is None:
+    ending = episode.record.ending
+    if ending is None:
         return {"type": "abort", "episode": episode.name, "reason": "because its start was given up", "fault": False}
+    report = ending.report
     message: Message = {"episode": episode.name}
     if report.outcome is Outcome.ENDED:
         message.update(type="end", truncated=not terminated)
     else:
-        message.update(type="abort", reason=episode.record.reason, outcome=report.outcome.value)
+        message.update(type="abort", reason=ending.reason, outcome=report.outcome.value, fault=ending.fault)
     if report.error is not None:
         message["error"] = brief(report.error)
     if episode.steps_sent > report.steps:  # It closed while the driver waited for the last action.

@@ -12,11 +12,11 @@ from ...values import space_codec
 from ..wire import Message
 
 
-def build_env(welcome: Message) -> SafeExternalEnv:
+def build_env(welcome: Message, max_aborts: int | None) -> SafeExternalEnv:
     """One with no ``run()``, for a ``PolicyClient``."""
     kind = SafeExternalMultiAgentEnv if welcome["multi_agent"] else SafeExternalEnv
     actions, observations = _space(welcome, "action_space"), _space(welcome, "observation_space")
-    return kind(actions, observations, idle_timeout=welcome["idle_timeout"])
+    return kind(actions, observations, idle_timeout=welcome["idle_timeout"], max_aborts=max_aborts)
 
 
 def check_env(port: Port, welcome: Message) -> None:

@@ -166,8 +166,8 @@ class ClientSession:
             self._port.notices.rationed("link", f"{text} Its open episodes ({len(records)}) are aborted.")
 
     def episode_closed(self, episode: ClientEpisode, record: Record) -> None:
-        report = record.report
-        assert report is not None
+        assert record.ending is not None
+        report = record.ending.report
         episode.record = None
         self._open_episodes -= 1
         self.rig.episode_closed(record)
@@ -181,6 +181,7 @@ class ClientSession:
             "episode": episode.name,
             "outcome": report.outcome.value,
             "reason": reason,
+            "fault": record.ending.fault,
             "message": f"The server closed the episode: it was {report.outcome} {reason}.",
         }
         if isinstance(report.error, ActionTimeoutError):

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from ray.rllib.algorithms.ppo import PPOConfig
 
-from safe_external_env import ExternalEnvRunner, PolicyServer
+from safe_external_env import PolicyServer
 
 TOKEN = os.environ.get("SAFE_EXTERNAL_ENV_TOKEN")
 
@@ -39,7 +39,7 @@ def main():
     algorithm = (
         PPOConfig()
         .environment(CartPoleServer, env_config=vars(options))
-        .env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=0)
+        .env_runners(num_env_runners=0)
         .training(train_batch_size_per_learner=2000, minibatch_size=250, num_epochs=6, lr=0.002, vf_loss_coeff=0.01)
         .rl_module(model_config={"fcnet_hiddens": [32]})
         .build_algo()

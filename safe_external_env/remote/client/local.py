@@ -157,7 +157,7 @@ class LocalPolicy:
         """Put the offer to use. Returns whether to ask for the next."""
         if offer["policy"] is None:
             self._do_without(
-                "The server has no snapshot of its policy. It makes one for a single agent under ExternalEnvRunner "
+                "The server has no snapshot of its policy. It makes one for a single agent on Ray 2.53 or later, "
                 "with the extra `onnx`, and its log says what stands in the way."
             )
             return True

@@ -285,22 +285,19 @@ def test_closing_wakes_a_start_that_waits_for_the_server(port):
         assert isinstance(start.exception(PATIENCE), EnvClosedError)
 
 
-def test_an_episode_that_the_server_loses_while_it_waits_for_a_slot_here_is_aborted(port):
-    admitted = threading.Event()
-
+def test_a_start_that_the_server_loses_while_it_waits_for_a_slot_here_goes_to_the_next_server(port):
     def script(env):
         env.start_episode("first")
-        env.start_episode("second")
-        eventually(lambda: len(env.reports) == 2)
+        env.end_episode(env.start_episode("second"), None)
 
-    env = Rig(script, max_concurrent=1, on_limit="wait", hook=lambda report: admitted.wait(PATIENCE))
-    with ThreadPoolExecutor(1) as pool:
+    env = Rig(script, max_concurrent=1, on_limit="wait")
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(env):
         with answering(Server(port=port)) as server:
             done = pool.submit(connect, env, server.address, inference_mode="remote")
             eventually(lambda: env.episode_stats().waiting)
-        time.sleep(0.1)
-        admitted.set()
-        assert done.result(PATIENCE).aborted == 2
+        with answering(Server(port=port)):
+            done.result(PATIENCE)
+    assert env.outcomes == {"first": "aborted", "second": "ended"}
 
 
 def test_closing_wakes_a_start_that_waits_for_a_slot():

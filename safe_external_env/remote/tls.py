@@ -46,7 +46,7 @@ def server_context(tokens: dict[str, str]) -> ssl.SSLContext:
     def select(connection: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> None:
         connection.context = contexts.get(name or "", first)
 
-    first.sni_callback = select  # type: ignore[assignment]
+    first.sni_callback = select
     return first
 
 

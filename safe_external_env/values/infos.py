@@ -13,7 +13,9 @@ import numpy as np
 from .converters import deep_copy
 from .walker import InfoWalker, Path
 
-_IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), np.float32, np.float64, np.int64, np.bool_})
+_IMMUTABLE: frozenset[type] = frozenset(
+    {bool, int, float, str, bytes, type(None), np.float32, np.float64, np.int64, np.bool_}
+)
 
 
 class InfoCopier(InfoWalker):

@@ -106,6 +106,7 @@ def test_ends_that_disagree_are_told_the_remedy_at_once(at_server, scheme, at_cl
         PolicyClient(f"{scheme}://127.0.0.1:{server.port}", "remote", **at_client) as client,
     ):
         error = pytest.raises(LinkError, client.start_episode, timeout=PATIENCE)
+        assert error.type is LinkError
         assert error.match(remedy) and "in time" not in str(error.value) and not server.episode_stats().started
 
 

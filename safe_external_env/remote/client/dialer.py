@@ -57,7 +57,7 @@ class DismissedError(LinkError):
     """The server has closed with ``dismiss_clients``, so there is no use in waiting for it."""
 
 
-class WrongServerError(LinkError):
+class _WrongServerError(LinkError):
     """What answers at the address is no ``PolicyServer``, or does not agree with this end about TLS."""
 
 
@@ -131,23 +131,23 @@ class Dialer:
                 connection.transport.abort()
             if isinstance(error, asyncio.TimeoutError):
                 raise OSError("no answer came") from None
-            if isinstance(error, WrongServerError) and self._was_welcomed:
-                # The address was right. While the trainer restarts, a proxy may answer with anything at all.
-                raise OSError(str(error)) from None
+            if isinstance(error, _WrongServerError):
+                # After a welcome, the address is right. While the trainer restarts, a proxy may answer anything.
+                raise (OSError if self._was_welcomed else LinkError)(str(error)) from None
             raise
         self._was_welcomed = True
         return connection
 
-    def wrong_answer(self, answer: str, status: int | None = None) -> WrongServerError:
+    def wrong_answer(self, answer: str, status: int | None = None) -> LinkError:
         """For an answer to the HTTP request that no ``PolicyServer`` would give to a client that it can serve."""
         if status == HTTPStatus.UPGRADE_REQUIRED and self._ssl is None:
-            return WrongServerError(
+            return _WrongServerError(
                 f"The server at {self.name} uses TLS, and this end does not. If the server has a token, "
                 f"{self._remedies.token}, and leave out {self._remedies.no_tls}. If it has a certificate of its own, "
                 "begin the address with wss://."
             )
         scheme = "" if self._uri.secure else ", which begins with wss:// for a proxy that uses TLS"
-        return WrongServerError(
+        return _WrongServerError(
             f"{self.name} answered with {answer}, so it is no PolicyServer. Check the address{scheme}. If it is "
             "RLlib's PolicyServerInput, give the trainer a PolicyServer as its env instead."
         )
@@ -161,7 +161,7 @@ class Dialer:
             if isinstance(error, SSLEOFError) or not str(error):  # asyncio's error for this has no text.
                 raise OSError("it closed the connection during the TLS handshake, and may have no TLS") from None
             if isinstance(error, SSLError):
-                raise WrongServerError(self._explain(error)) from None
+                raise _WrongServerError(self._explain(error)) from None
             raise
         await connection.answered.wait()
         if connection.refusal:
@@ -169,7 +169,7 @@ class Dialer:
         if connection.ended:
             raise OSError(connection.reason)
         if connection.welcome.get("token_ignored"):
-            raise WrongServerError(
+            raise _WrongServerError(
                 f"The server at {self.name} has no token, so it may not be yours, and lets anyone in. Give it the "
                 f"same token as this end; or {self._remedies.no_token}."
             )

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .rllib.export import export_policy
     from .rllib.runner import ExternalEnvRunner, ExternalMultiAgentEnvRunner
     from .rllib.warm_start import warm_start
+    from .training import train
 
     ExternalEnv = SafeExternalEnv
     ExternalMultiAgentEnv = SafeExternalMultiAgentEnv
@@ -74,6 +75,7 @@ __all__ = [
     "load_policy",
     "load_recording",
     "play",
+    "train",
     "warm_start",
 ]
 
@@ -99,6 +101,7 @@ _ON_DEMAND = {
     "export_policy": ".rllib.export",
     "load_policy": ".policies",
     "load_recording": ".recording",
+    "train": ".training",
     "warm_start": ".rllib.warm_start",
 }
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import LinkError, SafeExternalEnvError
-from . import operate, serve, show
+from . import operate, rollback, serve, show
 from .text import plain
 
 NAME = "safe-external-env"
@@ -30,10 +30,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A rig's name may be one that this terminal cannot encode.
             stream.reconfigure(errors="backslashreplace")
-    parser = _Parser(prog=NAME, description="See, pause and serve rigs, and read their recordings.")
+    parser = _Parser(prog=NAME, description="See, pause and serve rigs, read recordings, and roll back saves.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (operate, serve, show):
+    for module in (operate, serve, show, rollback):
         module.add_parser(commands)
     options = parser.parse_args(arguments)
     try:

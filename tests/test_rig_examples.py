@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -48,41 +47,35 @@ def output_of(process, code=0):
     return output
 
 
-def motor(process):
-    return re.findall(r"^Motor: (\w+)", "".join(process.lines), re.MULTILINE)
+def has_said(process, pattern):
+    assert process.poll() is None, "".join(process.lines)
+    return re.search(pattern, "".join(process.lines))
 
 
-def test_the_pendulum_saves_its_policy_and_plays_it_without_ray(tmp_path):
-    files = ("--policy", tmp_path / "policy.onnx", "--plot", tmp_path / "curve.png")
-    with example("pendulum", *files, changes="pendulum.BALANCED = 0") as trainer:
-        assert "Balanced after" in output_of(trainer)
-    with example("pendulum", "--play", files[1], "--episodes", 2, before=WITHOUT_RAY) as rig:
+def test_the_pendulum_survives_its_faults_and_ctrl_c_and_then_resumes_and_plays(tmp_path):
+    take_ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # A background job doesn't.
+    with example("pendulum", "--faults", "--folder", tmp_path, before=take_ctrl_c) as trainer:
+        eventually(lambda: has_said(trainer, "Saved 0001"), patience=300)
+        os.killpg(trainer.pid, signal.SIGINT)  # As a terminal does.
+        output = output_of(trainer, -signal.SIGINT)
+    assert re.search("Episode aborted .* Motor: off", output) and re.search("Episode reaped .* Motor: off", output)
+    assert "Motor: ON" not in output and "Playing" not in output
+
+    short = "import pendulum_rig; pendulum_rig.EPISODE_SECONDS = 0.2"
+    with example("pendulum", "--folder", tmp_path, "--steps", 1, before=short) as trainer:
+        assert re.search(r"(?s)Resumed from save .*The deployed policy stayed upright for 0\.", output_of(trainer))
+
+
+def test_the_pendulum_trains_and_plays_on_a_computer_without_ray(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    with (
+        example("pendulum", "--listen", address, "--folder", tmp_path, "--steps", 1) as trainer,
+        example("pendulum", "--connect", f"ws://{address}", before=WITHOUT_RAY) as rig,
+    ):
+        assert "Saved 0001" in output_of(trainer)
+        assert has_said(rig, "Motor: off") and not has_said(rig, "Motor: ON")  # It waits for the next trainer.
+    with example("pendulum", "--play", tmp_path / "best.onnx", before=WITHOUT_RAY) as rig:
         assert re.search(r"The deployed policy stayed upright for \d\.\d of 5 s", output_of(rig))
-    assert motor(rig) == ["on", "off", "on", "off", "off"]
-
-
-def test_killing_the_rig_or_its_trainer_stops_the_motor(tmp_path):
-    port = free_port()
-    connecting = ("pendulum", "--connect", f"ws://127.0.0.1:{port}")
-    with example("pendulum", "--serve", "--port", port, "--seconds", 900, changes="pendulum.BALANCED = 9") as trainer:
-        with example(*connecting, before=WITHOUT_RAY) as rig:
-            eventually(lambda: any("upright for" in line for line in trainer.lines), patience=300)
-            eventually(lambda: motor(rig)[-1] == "on")
-            rig.terminate()
-            output_of(rig, -signal.SIGTERM)
-        assert motor(rig)[-1] == "off"
-
-        with example(*connecting, before=WITHOUT_RAY) as rig:
-            eventually(lambda: motor(rig)[-1:] == ["on"], patience=100)
-            os.killpg(trainer.pid, signal.SIGKILL)
-
-            def stays_off():
-                seen = motor(rig)
-                time.sleep(1)
-                return seen[-1] == "off" and motor(rig) == seen
-
-            eventually(stays_off)
-            assert rig.poll() is None, "it should wait for the trainer to come back"
 
 
 def test_the_servo_trains_behind_its_safeguards_and_evaluates(tmp_path):

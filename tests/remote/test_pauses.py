@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
-from safe_external_env import LinkError, PolicyClient, TooManyEpisodesError, connect
+from safe_external_env import LinkError, PolicyClient, TooManyEpisodesError, connect, tokens
 from safe_external_env.parts import port_of
 from safe_external_env.port import Port
+from safe_external_env.remote.server.client_session import ClientSession
 
 from ..cli.commands import run, status_of
 from ..support.clock import Call
@@ -76,12 +77,14 @@ def test_a_pause_outlasts_two_restarts_of_the_trainer_until_a_resume(name, whom,
                     env.start_episode(timeout=PATIENCE)
 
 
-def test_the_next_server_keeps_the_pause_though_the_rig_is_restarted_too(port):
+@pytest.mark.parametrize("token", ["", "secret"], ids=["plain", "TLS"])
+def test_the_next_server_keeps_the_pause_though_the_rig_is_restarted_too(port, token, monkeypatch):
+    monkeypatch.setenv(tokens.CLIENT, token)
     with PolicyClient(f"127.0.0.1:{port}", "remote", name="left") as client, contextlib.ExitStack() as stack:
-        with answering(Server(port=port)) as server:
+        with answering(Server(port=port, token=token or None)) as server:
             client.start_episode()
             server.pause()
-        server = stack.enter_context(answering(Server(port=port)))
+        server = stack.enter_context(answering(Server(port=port, token=token or None)))
         eventually(server._connected_rigs)
         client.close()
         with PolicyClient(server.address, "remote", name="left") as again:
@@ -184,3 +187,10 @@ def test_neither_end_counts_the_others_pause_against_max_aborts():
         env.pause(abort=True)
         eventually(lambda: len(server.reports) == 3)
         assert not server.episode_stats().paused
+
+
+def test_a_start_that_was_at_the_server_before_the_pause_says_that_the_pause_outlasted_it(monkeypatch):
+    monkeypatch.setattr(ClientSession, "tell_pause", lambda session: None)  # As if the news were still on its way.
+    with answering(Server()) as server, connected_rig(server.address) as env:
+        server.pause()
+        assert pytest.raises(TooManyEpisodesError, env.start_episode, timeout=0.01).value.paused

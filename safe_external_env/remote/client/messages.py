@@ -94,6 +94,8 @@ def error_of(message: Message) -> errors.SafeExternalEnvError:
     if not (isinstance(kind, type) and issubclass(kind, errors.SafeExternalEnvError)):
         kind = errors.SafeExternalEnvError
     error: errors.SafeExternalEnvError = kind(message.get("message"))
+    if isinstance(error, errors.TooManyEpisodesError):
+        error.paused = message.get("paused") is True
     return error
 
 

@@ -64,7 +64,10 @@ class ClientErrors:
             )
         if isinstance(error, UnsupportedError) and error.feature is Feature.CONCURRENT_EPISODES:
             return UnsupportedError(self._driver_port.refusal(error.feature))
-        return _public_class(error)(self._without_other_ids(str(error), name))
+        worded = _public_class(error)(self._without_other_ids(str(error), name))
+        if isinstance(error, TooManyEpisodesError) and isinstance(worded, TooManyEpisodesError):
+            worded.paused = error.paused
+        return worded
 
     def reason(self, outcome: Outcome, reason: str, name: str) -> str:
         """The end of the sentence "It was aborted ..."."""

@@ -399,4 +399,7 @@ def _has_reward(message: Message) -> bool:
 
 
 def _error_reply(episode: ClientEpisode, error: SafeExternalEnvError) -> Message:
-    return {"type": "error", "episode": episode.name, "error": type(error).__name__, "message": str(error)}
+    reply: Message = {"type": "error", "episode": episode.name, "error": type(error).__name__, "message": str(error)}
+    if isinstance(error, TooManyEpisodesError) and error.paused:
+        reply["paused"] = True
+    return reply

@@ -21,7 +21,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 
 from examples.pendulum_simulation import advance
-from safe_external_env import ExternalEnvRunner, SafeExternalEnv, play, warm_start
+from safe_external_env import SafeExternalEnv, play, warm_start
 from tests.support.samplers import built, steps_sampled
 
 GOAL = 0.95
@@ -191,7 +191,7 @@ def trial_of_algorithm(task, algorithm):
 
 def config_for(task, seed):
     config = task.config().environment(Simulated, env_config={"task": task, "steps": task.steps, "seed": seed})
-    return config.env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=0).debugging(seed=seed)
+    return config.env_runners(num_env_runners=0).debugging(seed=seed)
 
 
 class Run(NamedTuple):

@@ -240,7 +240,8 @@ def test_live_rollbacks_never_put_rejected_weights_back_on_a_rig(algorithm_confi
             if algorithm.env_runner_group.num_remote_workers():  # RLlib sends no weights while such a call lasts.
                 algorithm.env_runner_group.foreach_env_runner_async(lambda runner: time.sleep(0.02), tag="set_state")
             algorithm.restore_from_path(tmp_path)
-            assert stamps_since_last_asked()[-1] == 0
+            stamps = stamps_since_last_asked()
+            assert (stamps[-1], stamps) == (0, sorted(stamps, reverse=True))
             for _ in range(3):
                 algorithm.train()
             assert set(stamps_since_last_asked()) == {0}

@@ -74,13 +74,11 @@ def ppo_config(env=Pendulum):
     # Imported here, so that a computer with no Ray can import this file.
     from ray.rllib.algorithms.ppo import PPOConfig
 
-    from safe_external_env import ExternalEnvRunner
-
     return (
         PPOConfig()
         .environment(env)
         # The control loop gets a process of its own. Short fragments let Ctrl-C through within a second.
-        .env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=1, rollout_fragment_length=100)
+        .env_runners(num_env_runners=1, rollout_fragment_length=100)
         .training(train_batch_size_per_learner=600, minibatch_size=100, num_epochs=10, lr=3e-3)
         .training(gamma=0.97, lambda_=0.9, vf_loss_coeff=0.05, vf_clip_param=1000)
         .rl_module(model_config={"fcnet_hiddens": [64, 64], "free_log_std": True})

@@ -22,7 +22,7 @@ from loop_rate_limiters import RateLimiter
 from matplotlib.figure import Figure
 from ray.rllib.algorithms.sac import SACConfig
 
-from safe_external_env import ActionTimeoutError, EpisodeClosedError, ExternalEnvRunner, SafeExternalEnv
+from safe_external_env import ActionTimeoutError, EpisodeClosedError, SafeExternalEnv
 
 CONTROL_HZ = 20
 EPISODE_STEPS = 40  # Each pays 1, less the distance to the target.
@@ -123,7 +123,7 @@ def build():
         SACConfig()
         .environment(Servo)
         # The control loop gets a process of its own. The learner makes eight updates for each sample.
-        .env_runners(env_runner_cls=ExternalEnvRunner, num_env_runners=1, rollout_fragment_length=4)
+        .env_runners(num_env_runners=1, rollout_fragment_length=4)
         .training(train_batch_size_per_learner=64, training_intensity=64, num_steps_sampled_before_learning_starts=120)
         .training(replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": 100_000})
         .training(gamma=0.8, tau=0.03, initial_alpha=0.05, actor_lr=3e-3, critic_lr=3e-3, alpha_lr=2e-3)

@@ -72,7 +72,7 @@ class DriverPort:
                 env's lock. Call ``recheck_starts`` when its answer may have changed.
         """
         options = {name: value for name, value in (("timeout", timeout), ("explore", explore)) if value is not None}
-        for_record = {"rig": rig, "hold_slot": hold_slot, "pause_reason": pause_reason}
+        for_record = {"rig": rig, "also_held": "at its client" if hold_slot else None, "pause_reason": pause_reason}
         request = overrides.StartRequest(options, started_at, for_record=for_record)
         kept = None
         try:
@@ -92,10 +92,6 @@ class DriverPort:
 
     def recheck_starts(self) -> None:
         self._lifecycle.recheck_starts()
-
-    def pause(self, rig: str | None, abort: bool) -> None:
-        """As the env's ``pause``, for one rig or for all. Unlike ``Port.pause``, it waits for the server's hooks."""
-        self._lifecycle.pause_and_wait(rig, abort)
 
     def keep_alive(self, episode_id: str) -> None:
         self._lifecycle.keep_alive(episode_id)
@@ -123,8 +119,13 @@ class DriverPort:
         latency: float | None = None,
         client_times_out: bool = False,
     ) -> None:
-        """As ``log_action``, for an action that the client's snapshot of the policy chose. See ``ChosenActions``."""
-        chosen = ChosenActions({}, "policy", {SOLO: decision}, wait_until_read, latency, client_times_out)
+        """As ``log_action``, for an action that the client's snapshot of the policy chose. See ``ChosenActions``.
+
+        Args:
+            client_times_out: The client enforces ``action_timeout`` itself. Each timeout here would let it send more,
+                and run on with every step thrown away.
+        """
+        chosen = ChosenActions({}, "policy", {SOLO: decision}, wait_until_read, latency, not client_times_out)
         decided = DecidedByClient(self._port.schema, observation, action, chosen)
         self._call("log_action", episode_id, observation, action, _decided=decided)
 

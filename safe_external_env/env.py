@@ -163,7 +163,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         started_at = request.started_at or users_line()
 
         def new_record() -> Record:
-            fields = {"rig": parts.lifecycle.rig, "device": request.device, "loop": awaiting_task.loop}
+            fields = {"rig": parts.port.rig, "device": request.device, "loop": awaiting_task.loop}
             record = Record(episode_id, trains, started_at, explores, **fields | request.for_record)
             request.records.append(record)
             return record
@@ -271,11 +271,11 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         Args:
             abort: Abort the open episodes now, and return when their hooks have.
         """
-        self._safe_external_env.lifecycle.pause_and_wait(None, arguments.switch(abort, "abort"))
+        self._safe_external_env.lifecycle.pause(arguments.switch(abort, "abort"))
 
     def resume(self) -> None:
         """End a pause by ``pause`` or ``max_aborts``, and count the aborts from zero again."""
-        self._safe_external_env.lifecycle.resume(None)
+        self._safe_external_env.lifecycle.resume()
 
     def episode_stats(self) -> EpisodeStats:
         return self._safe_external_env.lifecycle.stats()

@@ -51,6 +51,8 @@ class Port:
         self.stopped = supervisor.stopped  # An event that is set once the env is being closed.
         self.clock = lifecycle.clock
         self.notices = lifecycle.notices
+        self.rig: str | None = None
+        self.paused_rigs: Callable[[], list[str]] = list  # A server sets this, for a sampler that says why it waits.
         self.sampler: Any = None  # The Gymnasium face keeps its state here, since it may add no attribute to the env.
 
     @property
@@ -235,7 +237,7 @@ class Port:
         self._subscribers.append(subscriber)
         subscriber(*self._published)
 
-    # Pauses and holds. A listener may call these four.
+    # Pauses and holds. A listener may call all but ``abort_for_pause``.
 
     def hold_starts(self, held: bool, source: str = "sampler") -> None:
         """While any source holds them, starts wait. That counts against no timeout, and ``resume`` does not end it."""
@@ -258,24 +260,12 @@ class Port:
         """Abort those open episodes, which is no fault. With ``wait``, return when their hooks have."""
         self._lifecycle.abort_for_pause(which, wait)
 
-    def pause(self, rig: str | None = None, abort: bool = False) -> None:
-        """It does not wait for the hooks."""
-        self._lifecycle.pause(rig, abort)
-
-    def resume(self, rig: str | None = None) -> None:
-        self._lifecycle.resume(rig)
-
-    def is_paused(self, rig: str | None = None) -> bool:
-        return self._lifecycle.pauses.covers(rig)
-
-    def paused_rigs(self) -> list[str]:
-        """Those that were paused by name."""
-        with self._lifecycle.lock:
-            return self._lifecycle.pauses.rigs()
+    def is_paused(self) -> bool:
+        return bool(self._lifecycle.pauses.reasons)
 
     def name_rig(self, name: str | None) -> None:
         """Later episodes have this as their ``rig``."""
-        self._lifecycle.rig = name
+        self.rig = name
 
     # Watching
 
@@ -285,9 +275,6 @@ class Port:
 
     def stats(self) -> EpisodeStats:
         return self._lifecycle.stats()
-
-    def has_opened(self, episode: Record) -> bool:
-        return episode.opened_at is not None
 
     def activity(self, episode: Record) -> float | None:
         """When the driver last called. None while it waits for an action or a slot, and so is not idle."""

@@ -102,7 +102,8 @@ def test_the_block_is_not_left_while_another_thread_still_runs_its_hook(clock):
         assert driver.result() is None
 
 
-def test_ctrl_c_at_any_call_in_a_block_leaves_the_counts_right_and_runs_the_hook_once():
+@pytest.mark.parametrize("stop", [None, int])
+def test_ctrl_c_at_any_call_in_a_block_leaves_the_counts_right_and_runs_the_hook_once(stop):
     """Python delivers signals where a function begins, so interrupt at each of those in turn."""
 
     def interrupt(frame, event, argument):
@@ -118,7 +119,7 @@ def test_ctrl_c_at_any_call_in_a_block_leaves_the_counts_right_and_runs_the_hook
         calls, env = itertools.count(), Rig(max_concurrent=1)
         try:
             sys.settrace(interrupt)
-            with env.episode() as episode:
+            with env.episode(stop=stop) as episode:
                 episode.log_action(obs(0), 1)
                 episode.end(obs(1))
         except KeyboardInterrupt:

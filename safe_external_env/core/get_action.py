@@ -35,14 +35,13 @@ class Actions(dict[str, Any]):
 
 
 class ChosenActions(NamedTuple):
-    """Actions that come with the observation: the driver's own, or on a server those of a client's snapshot.
+    """Actions that come with the observation: the driver's own, or those of a snapshot that ran elsewhere.
 
     Attributes:
         decisions: What that snapshot computed.
         wait_until_read: Return only when the sampler has read the step. Otherwise, wait only if the queue is full.
-        latency: How long the client's driver waited for them.
-        client_times_out: The client enforces ``action_timeout`` itself, so it does not bound the wait here. Each
-            timeout here would let the client send more, and run on with every step thrown away.
+        latency: How long the driver waited for them.
+        times_out: Whether ``action_timeout`` bounds that wait.
     """
 
     actions: ByAgent
@@ -50,7 +49,7 @@ class ChosenActions(NamedTuple):
     decisions: ByAgent | None = None
     wait_until_read: bool = False
     latency: float | None = None
-    client_times_out: bool = False
+    times_out: bool = True
 
 
 class ActionRequest:
@@ -73,8 +72,8 @@ class ActionRequest:
         self._lifecycle = lifecycle
         self._observations = observations
         self._timeout = timeout
-        self._action_timeout = lifecycle.action_timeout  # A link may change the env's while this call waits.
-        if chosen is not None and chosen.client_times_out:
+        self._action_timeout = lifecycle.action_timeout  # The env's may change while this call waits.
+        if chosen is not None and not chosen.times_out:
             self._action_timeout = None
         self._fallback = fallback
         self._chosen = chosen
@@ -238,7 +237,7 @@ class ActionRequest:
     def _may_decide_inline(self, steps: list[Step]) -> bool:
         if self._in_task or self._lifecycle.step_queue.full:  # A forward pass would hold up the task's whole loop.
             return False
-        if self._chosen is not None and self._chosen.decisions is not None:  # A client has decided it.
+        if self._chosen is not None and self._chosen.decisions is not None:  # A snapshot has decided it.
             return False
         for step in steps:
             earlier_step_is_unanswered = step.episode.progress.answered < step.number

@@ -128,10 +128,10 @@ class Hooks:
             if record not in _running.get():  # A hook would wait for itself.
                 self._wait_until(partial(self._has_been_called, record), record, give_up_at - self._clock.now())
 
-    def warn_if_stuck(self, at_a_client: Record | None = None) -> None:
-        """Warn once of the oldest hook, or else of a client's, if it has taken too long."""
+    def warn_if_stuck(self, unreleased: Record | None = None) -> None:
+        """Warn once of the oldest hook, or else of one that runs elsewhere, if it has taken too long."""
         with self._lock:
-            record = next((each for each in self.closing if each in self.in_hook or each.in_stop), at_a_client)
+            record = next((each for each in self.closing if each in self.in_hook or each.in_stop), unreleased)
             if record is None or record.ending is None or record is self._warned_of:
                 return
             seconds = self._clock.now() - record.ending.at
@@ -139,7 +139,7 @@ class Hooks:
                 return
             self._warned_of = record
             runner = self.closing.get(record)
-        where = "at its client" if record is at_a_client else _whereabouts(runner)
+        where = record.also_held if record is unreleased and record.also_held else _whereabouts(runner)
         self._notices.rationed("stuck hook", messages.stuck_hook(record, seconds, where))
 
     def _is_async(self) -> bool:

@@ -29,7 +29,7 @@ from .records import Abort, Block, ByAgent, Ending, Record, Step
 from .reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .slots import Slots
 from .step_queue import ErrorMaker, StepQueue
-from .stops import LEAVE_GRACE, Stops
+from .stops import Stops
 from .threads import Workers
 from .turns import AgentId
 from .waiting import Waker
@@ -54,7 +54,6 @@ class Lifecycle:
         clock: Clock | None = None,
     ) -> None:
         self.action_timeout = action_timeout
-        self.rig: str | None = None  # The name that its episodes get, if the env is a named rig.
         self.clock = clock or Clock()
         self.lock = threading.RLock()  # Re-entrant: some methods call others, and ``interrupted`` asks who holds it.
         self.notices = Notices(self.clock)
@@ -62,7 +61,7 @@ class Lifecycle:
         self.open: OrderedDict[str, Record] = OrderedDict()
         self.hooks = Hooks(find_hook, self._hook_returned, self.lock, self.clock, self.notices, self.workers)
         self.slots = Slots(max_concurrent, on_limit, self.open, self.hooks.in_hook)
-        self.stops = Stops(max_concurrent == 1, self.hooks.in_hook)
+        self.stops = Stops(self.lock, self.clock, self.hooks, self.open, self._close_as_aborted, max_concurrent == 1)
         self.leases = Leases(idle_timeout)
         self.reaper = Reaper(
             self.lock,
@@ -118,7 +117,7 @@ class Lifecycle:
                 listener.replaced(record, actions, False)
 
     def replace_with_fallback(self, episode_id: str, fallback: ByAgent) -> None:
-        """On a server: the last action reached the client too late."""
+        """The last action was handed over in time, but reached the device too late."""
         with self.lock:
             record = self.renew(episode_id)
             self.capabilities.require(Feature.FALLBACKS)
@@ -138,7 +137,7 @@ class Lifecycle:
         self.hooks.run_and_wait(record)
 
     def end_as_aborted(self, episode_id: str, observations: ByAgent, why: Abort) -> None:
-        """On a server: the client has aborted the episode, and may have sent its last observations."""
+        """An abort that may come with last observations."""
         with self.lock:
             record = self.renew(episode_id)
             self.close_episode(
@@ -152,7 +151,7 @@ class Lifecycle:
             last_action = self.renew(episode_id).last_action
             last_action.unreceived = last_action.given is not None
 
-    # ``with`` blocks
+    # ``with`` blocks, and starts that fail
 
     def enter_block(self, record: Record, stop: Callable[[], object] | None, device: Hashable) -> None:
         """Raises if the episode has closed already: the driver would switch on a device that nothing switches off."""
@@ -182,7 +181,7 @@ class Lifecycle:
         if record.block is not None and self.stopped is not messages.forked:
             with self.lock:
                 if record.ending is not None:  # The driver may have switched the device on since the first call.
-                    repeat, later = self._repeat_stop(record)
+                    repeat, later = self.stops.repeat(record)
                 record.block.left = True
         aborted = self.abort_and_wait([record], Abort(error, "because its `with` block was left without end()"))
         # Ctrl-C may have come between an earlier close and the start of its hook.
@@ -192,34 +191,6 @@ class Lifecycle:
         if self.hooks.running_here is not record:
             self.hooks.wait(record, HOOK_GRACE)
         return aborted
-
-    def _repeat_stop(self, record: Record) -> tuple[Record, list[Record]]:
-        """Make one more call of its ``stop`` due. Also returns the episodes that this aborted. Under the lock."""
-        assert record.block is not None
-        reason = f"because the driver of episode {record.episode_id!r} left its block late, and stopped the same device"
-        later = self.stops.later_episodes(record, self.open.values())
-        self._close_as_aborted(later, Abort(None, reason, fault=False))
-        repeat = self.stops.repeat(record, self.clock.now())
-        self.hooks.closing[repeat] = record.block.calls[repeat] = None
-        return repeat, later
-
-    def repeat_stops_for_slow_drivers(self) -> None:
-        """The process may end or be suspended before they leave their blocks. Wait briefly, then stop for them."""
-        here = threading.get_ident()
-        with self.lock:
-            blocks = {record: record.block for record in self.stops.not_left() if record.block}
-        slow = {record: block for record, block in blocks.items() if block.thread != here and not block.given_up}
-        if not slow:
-            return
-        self.hooks.wait_until(lambda: all(block.left for block in slow.values()), LEAVE_GRACE)
-        due: list[Record] = []
-        with self.lock:
-            for record, block in slow.items():
-                if not block.left and not block.given_up:
-                    block.given_up = True
-                    repeat, later = self._repeat_stop(record)
-                    due += [repeat, *later]
-        self.hooks.start(due)
 
     def start_failed(self, record: Record, error: BaseException | None) -> None:
         """An attempt to open it is given up. With Ctrl-C, that can happen just after the episode has opened."""
@@ -284,25 +255,16 @@ class Lifecycle:
             self.pauses.wake_all()
             self.slots.wake_whole_line()  # A paused start leaves the line, where it would hold up the others.
 
-    def pause(self, rig: str | None, abort: bool) -> None:
-        """The env's own pause. It waits for no hook."""
-        with self.lock:
-            self.pauses.set(rig, True)
-            if rig is None:
-                self.set_pause(OWN, self.pauses.reasons.get(OWN, "pause() was called"))
-            self.recheck_starts()
-        if abort:
-            self.abort_for_pause(lambda record: rig is None or record.rig == rig, wait=False)
-        logger.info("%s is paused.", messages.env_or_rig(rig))
-
-    def pause_and_wait(self, rig: str | None, abort: bool) -> None:
-        """As ``pause``, but with ``abort`` it returns only when the hooks have, unless that would block them."""
+    def pause(self, abort: bool, wait: bool = True) -> None:
+        """The env's own pause. One by ``max_aborts`` keeps its reason."""
         if self.interrupted():
-            self.workers.submit([partial(self.pause, rig, abort)])
+            self.workers.submit([partial(self.pause, abort, wait=False)])
             return
-        self.pause(rig, abort)
+        with self.lock:
+            self.set_pause(OWN, self.pauses.reasons.get(OWN, "pause() was called"))
         if abort:
-            self.abort_for_pause(lambda record: rig is None or record.rig == rig, wait=True)
+            self.abort_for_pause(lambda record: True, wait)
+        logger.info("The env is paused.")
 
     def abort_for_pause(self, which: Callable[[Record], bool], wait: bool) -> None:
         """Abort those open episodes. With ``wait``, return when their hooks have, unless that would block them."""
@@ -321,13 +283,9 @@ class Lifecycle:
         for record in closing:
             self.hooks.wait(record, give_up_at - self.clock.now())
 
-    def resume(self, rig: str | None) -> None:
-        with self.lock:
-            self.pauses.set(rig, False)
-            if rig is None:
-                self.set_pause(OWN, None)
-            self.recheck_starts()
-        logger.info("%s is resumed.", messages.env_or_rig(rig))
+    def resume(self) -> None:
+        self.set_pause(OWN, None)
+        logger.info("The env is resumed.")
 
     # Stopping
 
@@ -356,7 +314,7 @@ class Lifecycle:
         # A hook that closes the env waits for no other, since two hooks that did so would wait for each other.
         returned = True
         if self.hooks.running_here is None:
-            self.repeat_stops_for_slow_drivers()
+            self.stops.repeat_for_slow_drivers()
             returned = self.hooks.wait(None, HOOK_WAIT)
         with self.lock:
             assert self.stopped is not None
@@ -452,8 +410,8 @@ class Lifecycle:
 
     def warn_of_stuck_hooks(self) -> None:
         with self.lock:
-            at_a_client = next(iter(self.slots.closing_at_clients), None)
-        self.hooks.warn_if_stuck(at_a_client)
+            unreleased = next(iter(self.slots.awaiting_release), None)
+        self.hooks.warn_if_stuck(unreleased)
 
     # Transitions and checks, for the operations. The caller holds the lock.
 
@@ -585,7 +543,7 @@ class Lifecycle:
         return aborted
 
     def _hook_returned(self, record: Record) -> None:
-        if self.stops.call_returned(record.repeats or record, self.clock.now()):
+        if self.stops.call_returned(record.repeats or record):
             self.pauses.wake_all()  # Starts that wait for the device are there too, unless they are in line.
         if record.repeats:
             self.slots.wake_line()

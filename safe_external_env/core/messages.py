@@ -167,10 +167,6 @@ def brief(error: BaseException) -> str:
     return text if len(text) <= _LONGEST_REASON else text[:_LONGEST_REASON] + "..."
 
 
-def env_or_rig(rig: str | None) -> str:
-    return "The env" if rig is None else f"Rig {rig!r}"
-
-
 def aborted(record: Record, report: EpisodeReport) -> str:
     of_rig = "" if record.rig is None else f" of rig {record.rig!r}"
     reason = printable(record.reason).rstrip(".")

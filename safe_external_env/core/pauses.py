@@ -20,14 +20,11 @@ class Pauses:
         self.waiting: dict[Record, Waker] = {}
         self._held_since = 0.0
         self._held_before = 0.0  # The length of all earlier holds.
-        self._by_rig: dict[str | None, bool] = {}  # The rigs that differ from ``whole_env``.
 
     def reason_for(self, record: Record) -> str | None:
         """Why this start is paused, or None if it is not."""
         if record.pause_reason is not None:
             return record.pause_reason()
-        if record.rig in self._by_rig:
-            return "by name" if self._by_rig[record.rig] else None
         return "; ".join(self.reasons.values()) if self.reasons else None
 
     def hold(self, source: str, held: bool, now: float) -> None:
@@ -40,21 +37,6 @@ class Pauses:
     def unheld_time(self, now: float) -> float:
         """The clock by which a start times out. It stands still during a hold."""
         return (self._held_since if self.holds else now) - self._held_before
-
-    def covers(self, rig: str | None) -> bool:
-        return self._by_rig.get(rig, OWN in self.reasons)
-
-    def rigs(self) -> list[str]:
-        """Those that were paused by name."""
-        return [rig for rig, paused in self._by_rig.items() if paused and rig is not None]
-
-    def set(self, rig: str | None, paused: bool) -> None:
-        if rig is None:
-            self._by_rig.clear()
-        elif paused == (OWN in self.reasons):
-            self._by_rig.pop(rig, None)
-        else:
-            self._by_rig[rig] = paused
 
     def wake_all(self) -> None:
         for waker in self.waiting.values():

@@ -28,8 +28,8 @@ class Record:
 
     Args:
         started_at: The ``file:line`` of the user's code that started it.
-        rig: The name of the rig that drives it, if that has one.
-        hold_slot: Its real hook runs on another machine, so it keeps its slot until ``Slots.release``.
+        rig: A label for logs and recordings.
+        also_held: Where a second hook runs, such as "at its client". It then keeps its slot until ``Slots.release``.
         pause_reason: Says why its start is paused, or None, in place of the env's pauses. It is called under the lock.
         device: Equal for episodes that have the same ``stop``. None if it has none.
     """
@@ -42,7 +42,7 @@ class Record:
         explore: bool = True,
         *,
         rig: str | None = None,
-        hold_slot: bool = False,
+        also_held: str | None = None,
         pause_reason: Callable[[], str | None] | None = None,
         device: Hashable = None,
         loop: Any = None,
@@ -52,7 +52,7 @@ class Record:
         self.started_at = started_at
         self.explore = explore
         self.rig = rig
-        self.hold_slot = hold_slot
+        self.also_held = also_held
         self.pause_reason = pause_reason
         self.device = device
         self.thread = threading.current_thread().name

@@ -32,13 +32,12 @@ class Slots:
         self.line: OrderedDict[Record, Waker] = OrderedDict()
         self._open = open_episodes
         self._closing = closing
-        # On a server, the hook that stops the motor runs at the client, and may outlast the server's own.
-        self._unreleased: set[Record] = set()  # Each with ``hold_slot``, until its client says that it is safe.
-        self.closing_at_clients: dict[Record, None] = {}  # Those of them whose hook here has returned.
+        self._unreleased: set[Record] = set()  # Each that is ``also_held``, until ``release``.
+        self.awaiting_release: dict[Record, None] = {}  # Those of them whose hook here has returned.
 
     @property
     def held(self) -> int:
-        return len(self._open) + len(self._closing) + len(self.closing_at_clients)
+        return len(self._open) + len(self._closing) + len(self.awaiting_release)
 
     @property
     def free(self) -> int:
@@ -57,19 +56,19 @@ class Slots:
         return self.free > len(self.line)
 
     def opened(self, record: Record) -> None:
-        if record.hold_slot and self.limit is not None:
+        if record.also_held and self.limit is not None:
             self._unreleased.add(record)
 
     def hook_returned(self, record: Record) -> None:
         if record in self._unreleased:
-            self.closing_at_clients[record] = None
+            self.awaiting_release[record] = None
         self.wake_line()
 
     def release(self, record: Record) -> None:
-        """The client's hook has returned, or its link is lost."""
+        """Its hook elsewhere has returned, or will never be heard of."""
         self._unreleased.discard(record)
-        if record in self.closing_at_clients:
-            del self.closing_at_clients[record]
+        if record in self.awaiting_release:
+            del self.awaiting_release[record]
             self.wake_line()
 
     def join_line(self, record: Record, waker: Waker) -> None:
@@ -89,5 +88,5 @@ class Slots:
             waker()
 
     def limit_error(self, now: float) -> TooManyEpisodesError:
-        holders = list(islice(chain(self._open.values(), self._closing, self.closing_at_clients), _HOLDERS_SHOWN))
+        holders = list(islice(chain(self._open.values(), self._closing, self.awaiting_release), _HOLDERS_SHOWN))
         return messages.limit_reached(self.limit or 0, holders, self.held, len(self.line), now)

@@ -1,4 +1,4 @@
-"""Opening an episode: it waits out a pause, asks the server if there is one, and then takes a slot."""
+"""Opening an episode: it waits out a pause, is admitted if the sampler wants to be asked, and then takes a slot."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _try_to_open(lifecycle: Lifecycle, record: Record, give_up_at: float) -> Non
     wait(_WaitForResume(lifecycle, record, give_up_at), clock)
     if admit is not None:
         time_left = None if give_up_at == math.inf else max(give_up_at - _unheld_time(lifecycle), 0.0)
-        # The server holds a hook's slot until the hook returns, so a hook that waited there could wait for ever.
+        # Whoever admits it may be waiting for this very hook to return, so a hook is not made to wait.
         wait(admit(record, 0.0 if lifecycle.hooks.running_here else time_left), clock)
     wait(_TakeSlot(lifecycle, record, give_up_at), clock)
 

@@ -11,10 +11,14 @@ import contextlib
 import copy
 import inspect
 import math
-from collections.abc import Collection, Hashable
+import threading
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from typing import Callable
 
-from .records import Record
+from .clock import Clock
+from .hooks import Hooks
+from .records import Abort, Record
 
 LEAVE_GRACE = 0.5  # How long a driver gets to leave its block, once the episode has closed and its hook has returned.
 
@@ -41,17 +45,45 @@ def _identity(value: object) -> Hashable:
 
 
 class Stops:
-    """The closed episodes whose ``stop`` may still be called. The caller holds the lifecycle's lock.
+    """The closed episodes whose ``stop`` may still be called. It shares the lifecycle's lock.
 
     Args:
+        abort: Closes episodes as aborted.
         one_device: Only one episode is open at a time, so all share a device, whatever their ``stop`` is.
-        in_hook: The episodes whose ``stop`` and hook have not both returned.
     """
 
-    def __init__(self, one_device: bool, in_hook: Collection[Record]) -> None:
-        self._one_device = one_device
-        self._in_hook = in_hook
+    def __init__(
+        self,
+        lock: threading.RLock,
+        clock: Clock,
+        hooks: Hooks,
+        open_episodes: Mapping[str, Record],
+        abort: Callable[[Sequence[Record], Abort], object],
+        one_device: bool,
+    ) -> None:
+        self._lock, self._clock, self._hooks = lock, clock, hooks
+        self._open, self._abort, self._one_device = open_episodes, abort, one_device
         self.by_device: dict[Hashable, dict[Record, None]] = {}
+
+    def repeat_for_slow_drivers(self) -> None:
+        """The process may end or be suspended before they leave their blocks. Wait briefly, then stop for them."""
+        with self._lock:
+            blocks = {record: record.block for sharing in self.by_device.values() for record in sharing if record.block}
+        here = threading.get_ident()
+        slow = {record: block for record, block in blocks.items() if block.thread != here and not block.given_up}
+        if not slow:
+            return
+        self._hooks.wait_until(lambda: all(block.left for block in slow.values()), LEAVE_GRACE)
+        due: list[Record] = []
+        with self._lock:
+            for record, block in slow.items():
+                if not block.left and not block.given_up:
+                    block.given_up = True
+                    repeat, later = self.repeat(record)
+                    due += [repeat, *later]
+        self._hooks.start(due)
+
+    # The caller of these holds the lock.
 
     def opened(self, record: Record) -> None:
         for earlier in self._sharing(record):
@@ -63,24 +95,27 @@ class Stops:
             record.block.calls[record] = None
             self.by_device.setdefault(self._device(record), {})[record] = None
 
-    def repeat(self, record: Record, now: float) -> Record:
-        """A stand-in for ``record`` in the table of hooks, for which only ``stop`` is called."""
+    def repeat(self, record: Record) -> tuple[Record, list[Record]]:
+        """Make one more call of its ``stop`` due, and abort the episodes that have taken over its device.
+
+        Returns the call's stand-in in the table of hooks, and those episodes. The caller starts their hooks.
+        """
         assert record.block is not None and record.ending is not None
+        later = []
+        if record.block.overtaken:
+            later = [other for other in self._open.values() if self._device(other) == self._device(record)]
+            reason = f"because the driver of episode {record.episode_id!r} left its block late, and stopped the device"
+            self._abort(later, Abort(None, reason, fault=False))
         repeat = copy.copy(record)
-        repeat.repeats, repeat.ending = record, record.ending._replace(at=now)
-        return repeat
+        repeat.repeats, repeat.ending = record, record.ending._replace(at=self._clock.now())
+        self._hooks.closing[repeat] = record.block.calls[repeat] = None
+        return repeat, later
 
-    def later_episodes(self, record: Record, open_episodes: Collection[Record]) -> list[Record]:
-        """Those that have taken over its device."""
-        if record.block is None or not record.block.overtaken:
-            return []
-        return [other for other in open_episodes if self._device(other) == self._device(record)]
-
-    def call_returned(self, record: Record, now: float) -> bool:
+    def call_returned(self, record: Record) -> bool:
         """Its hook or a repeated ``stop`` has returned. True if no other call for that device is under way."""
         if record.block is None:
             return False
-        record.block.leave_by = min(record.block.leave_by, now + LEAVE_GRACE)
+        record.block.leave_by = min(record.block.leave_by, self._clock.now() + LEAVE_GRACE)
         if record.block.left and not self._busy(record):
             sharing = self._sharing(record)
             sharing.pop(record, None)
@@ -97,12 +132,8 @@ class Stops:
         blocks = (earlier.block for earlier in self._sharing(record))
         return max((block.leave_by for block in blocks if block and not block.left), default=-math.inf)
 
-    def not_left(self) -> list[Record]:
-        records = (record for sharing in self.by_device.values() for record in sharing)
-        return [record for record in records if record.block and not record.block.left]
-
     def _busy(self, record: Record) -> bool:
-        return record in self._in_hook or bool(record.block and record.block.calls)
+        return record in self._hooks.in_hook or bool(record.block and record.block.calls)
 
     def _sharing(self, record: Record) -> dict[Record, None]:
         return self.by_device.get(self._device(record), {})

@@ -162,7 +162,7 @@ class Supervisor:
         self.lifecycle.abort(None, Abort(None, "because the process was suspended (SIGTSTP)", fault=False))
 
     def wait_until_devices_stop(self) -> None:
-        self.lifecycle.repeat_stops_for_slow_drivers()
+        self.lifecycle.stops.repeat_for_slow_drivers()
         self.lifecycle.hooks.wait(None, HOOK_WAIT)
 
     def end_suspension(self) -> None:

@@ -1,4 +1,4 @@
-"""A pause holds starts, for the whole env or for one rig."""
+"""Pauses and holds keep episodes from starting."""
 
 import asyncio
 
@@ -7,13 +7,10 @@ import pytest
 from safe_external_env import EnvClosedError, EpisodeClosedError, TooManyEpisodesError
 from safe_external_env.core.listeners import Listener
 from safe_external_env.parts import driver_port_of
+from safe_external_env.port import OWN_PAUSE
 
 from ..support.clock import Latch
 from ..support.envs import Rig, act, obs, port, turns
-
-
-def start_for(env, rig, episode_id=None, **options):
-    return driver_port_of(env).start(episode_id or rig, started_at="a test", rig=rig, **options).episode_id
 
 
 @pytest.mark.parametrize("on_limit", ["raise", "wait", "evict"])
@@ -72,29 +69,25 @@ def test_with_abort_it_returns_when_the_hooks_have(clock):
         assert env.outcomes == {"a": "aborted", "b": "aborted"}
 
 
-def test_a_paused_rig_neither_moves_nor_keeps_another_from_a_slot(clock):
-    with Rig(max_concurrent=2, on_limit="wait", clock=clock) as env:
-        start_for(env, "left"), start_for(env, "right")
-        left = clock.call(start_for, env, "left", "left again")
-        third = clock.call(start_for, env, "third")
-        port(env).pause("left", abort=True)
-        assert third.result() == "third"
-        assert (env.outcomes, left.blocked) == ({"left": "aborted"}, True)
-        assert (port(env).paused_rigs(), env.episode_stats().paused) == (["left"], False)
-        env.end_episode("right", None)
-        port(env).resume("left")
-        assert left.result() == "left again"
+def test_a_start_may_have_a_pause_of_its_own_and_then_keeps_no_other_from_a_slot(clock):
+    def start(name):
+        return driver_port_of(env).start(name, started_at="a test", pause_reason=lambda: paused.get(name)).episode_id
 
-
-def test_one_rig_can_be_resumed_while_all_are_paused_and_resuming_all_forgets_single_pauses(clock):
-    with Rig(clock=clock) as env:
+    paused = {}
+    with Rig(max_concurrent=1, on_limit="wait", clock=clock) as env:
+        env.start_episode("holder")
         env.pause()
-        left, right = clock.call(start_for, env, "left"), clock.call(start_for, env, "right")
-        port(env).resume("left")
-        assert (left.result(), right.blocked) == ("left", True)
-        port(env).pause("left")
-        env.resume()
-        assert (right.result(), port(env).is_paused("left")) == ("right", False)
+        left, right = clock.call(start, "left"), clock.call(start, "right")
+        paused["left"] = "a loose belt"
+        driver_port_of(env).recheck_starts()
+        env.end_episode("holder", None)
+        assert right.result() == "right"
+        env.end_episode("right", None)
+        clock.settle()
+        assert left.blocked
+        paused.clear()
+        driver_port_of(env).recheck_starts()
+        assert left.result() == "left"
 
 
 def test_closing_wakes_a_paused_start(clock):
@@ -146,8 +139,9 @@ def test_a_subclass_may_own_the_new_names():
         resume = pause
 
     with Own() as env:
-        port(env).pause(abort=True)
-        port(env).resume()
+        port(env).set_pause(OWN_PAUSE, "a test")
+        port(env).abort_for_pause()
+        port(env).set_pause(OWN_PAUSE, None)
         env.end_episode(env.start_episode(), None)
         assert (env.paused, env.record, env.episode_stats().ended) == ("mine", "mine", 1)
 

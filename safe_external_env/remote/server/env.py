@@ -68,7 +68,7 @@ class PolicyServer(SafeExternalEnv):
         super().__init__(action_space, observation_space, max_concurrent, **env_arguments)
         self.__rigs = Rigs(port_of(self).clock)
         self.__pauses = RigPauses(port_of(self), driver_port_of(self), self.__rigs)
-        port_of(self).paused_rigs = self.__pauses.names  # type: ignore[method-assign]
+        port_of(self).paused_rigs = self.__pauses.names
 
     @property
     def address(self) -> str:

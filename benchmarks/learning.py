@@ -108,7 +108,9 @@ def main():
     for name in options.tasks:
         make, target, seeds = TASKS[name]
         usual = make().env_runner_cls
-        paths = {", snapshot": usual, ", connectors": Connectors} if usual is ExternalEnvRunner else {"": usual}
+        has_snapshots = HAS_RUNNER and usual is None and make().enable_env_runner_and_connector_v2
+        has_snapshots = has_snapshots and not make().is_multi_agent
+        paths = {", snapshot": usual, ", connectors": Connectors} if has_snapshots else {"": usual}
         for path, runner in paths.items():
             configs = [make().debugging(seed=seed + 1) for seed in range(options.seeds or seeds)]
             for config in configs:

@@ -2,19 +2,24 @@
 
 import argparse
 import contextlib
+import os
 import time
+from unittest import mock
 
 import gymnasium
 import numpy as np
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from safe_external_env import ExternalEnvRunner, SafeExternalEnv
 
+from . import steps_build
 from .side_by_side import race, report
 
+BUILD_HELP = "instead, the time and memory of build_algo(), beside those at a commit (by default, release 0.3.0)"
 LENGTH, STEPS = 200, 1000  # Of an episode, and of a batch.
 OBSERVATIONS = gymnasium.spaces.Box(-10, 10, (4,), np.float32)
 DISCRETE, BOX = gymnasium.spaces.Discrete(2), gymnasium.spaces.Box(-1, 1, (1,), np.float32)
@@ -62,6 +67,17 @@ class Connectors(ExternalEnvRunner):
     use_snapshots = False
 
 
+def swap_alone(config):
+    """The runner that RLlib builds when the config names none. Sampling needs no cluster."""
+    with mock.patch("ray.put"):
+        return EnvRunnerGroup(config=config).local_env_runner
+
+
+def swap_alone_without_onnx(config):
+    with mock.patch.dict(os.environ, SAFE_EXTERNAL_ENV_SNAPSHOTS="0"):
+        return swap_alone(config)
+
+
 def sampler(stack, runner_class, env, width=1, actions=DISCRETE, model=None, **settings):
     config = PPOConfig().environment(env, env_config={"width": width, "actions": actions})
     config.env_runners(num_env_runners=0, num_envs_per_env_runner=width if env is Native else 1, **settings)
@@ -99,6 +115,7 @@ ROWS = {  # The settings, and the snapshot's target.
     "64 episodes": ({"width": 64}, 0.35),
     "LSTM": ({"model": {"use_lstm": True}}, None),
 }
+TARGETS = {"face": 1.5, "the swap alone": 0.5, "the swap alone, with onnx": 0.2}
 
 
 def main():
@@ -106,7 +123,10 @@ def main():
     parser.add_argument("rows", nargs="*", default=list(ROWS), help=f"some of {list(ROWS)}")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; it leaves out waits")
+    parser.add_argument("--build", metavar="COMMIT", nargs="?", const="5069b8b", help=BUILD_HELP)
     options = parser.parse_args()
+    if options.build:
+        return steps_build.compare(options.build, options.rounds)
     torch.set_num_threads(1)
     for row in options.rows:
         settings, target = ROWS[row]
@@ -120,10 +140,12 @@ def main():
                 contenders["ONNX Runtime alone"] = bare_network(contenders["snapshot"].runner)
             if row == "Discrete":
                 contenders["face"] = sampler(stack, SingleAgentEnvRunner, External)
+                contenders["the swap alone"] = sampler(stack, swap_alone_without_onnx, External)
+                contenders["the swap alone, with onnx"] = sampler(stack, swap_alone, External)
             times = race(contenders, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
         print(f"--- {row}")
         for name in list(contenders)[1:]:
-            report(times, name, "stock", {"snapshot": target, "face": 1.5}.get(name))
+            report(times, name, "stock", {"snapshot": target, **TARGETS}.get(name))
 
 
 if __name__ == "__main__":

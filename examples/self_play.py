@@ -10,7 +10,7 @@ import ray
 from gymnasium.spaces import Box, Discrete
 from ray.rllib.algorithms.ppo import PPOConfig
 
-from safe_external_env import ExternalMultiAgentEnvRunner, SafeExternalMultiAgentEnv
+from safe_external_env import SafeExternalMultiAgentEnv
 
 LINES = np.array([(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)])
 
@@ -57,7 +57,7 @@ def configure():
     return (
         PPOConfig()
         .environment(TicTacToe)
-        .env_runners(env_runner_cls=ExternalMultiAgentEnvRunner, num_env_runners=0)
+        .env_runners(num_env_runners=0)
         .multi_agent(policies={"player"}, policy_mapping_fn=lambda agent_id, episode, **kwargs: "player")
         .callbacks(on_episode_end=count_illegal_moves)
         .training(train_batch_size_per_learner=1000, minibatch_size=250, num_epochs=6, lr=3e-3)

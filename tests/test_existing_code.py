@@ -319,6 +319,11 @@ def test_an_env_cannot_be_pickled_and_says_what_to_do(copier):
         copier(Rig())
 
 
+@pytest.mark.parametrize("base", [ExternalEnv, ExternalMultiAgentEnv])
+def test_a_class_in_place_of_self_says_to_pass_self(base):
+    pytest.raises(TypeError, base.__init__, base, ACTIONS, OBSERVATIONS).match("Pass self")
+
+
 def test_a_class_with_its_own_close_travels_to_a_worker_by_value():
     class Local(ExternalEnv):
         closes = 0

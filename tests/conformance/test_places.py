@@ -71,7 +71,7 @@ def test_what_a_place_cannot_do_is_refused_with_the_way_out(place, feature, refu
     with pytest.raises(UnsupportedError, match=refusal.words) as raised:
         try_feature(place, feature)
     if samplers.HAS_RUNNER:
-        assert "env_runner_cls=External" in str(raised.value)
+        assert "let the library's runner serve" in str(raised.value)
 
 
 @pytest.mark.parametrize(

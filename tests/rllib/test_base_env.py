@@ -297,7 +297,7 @@ def test_an_overshoot_is_clipped():
 
 
 def test_refusals():
-    with pytest.raises(UnsupportedError, match=r"env_runner_cls=ExternalEnvRunner\)"):
+    with pytest.raises(UnsupportedError, match="let the library's runner serve"):
         Rig(realtime=True).to_base_env()
     with pytest.raises(ValueError, match="num_envs_per_worker"):
         Rig().to_base_env(num_envs=2)

@@ -1,7 +1,7 @@
 """What the old API stack's sampler is told by a look at its caller, on the installed Ray, and what happens without it.
 
 The other looks are tested with what they serve: actions of a space with a ``start`` in tests/samplers/test_face.py,
-and evaluation, restored weights and RLlib's settings in tests/rllib/runner.
+and what ``gymnasium.make`` has built in test_choice.py.
 """
 
 import pytest

@@ -33,7 +33,6 @@ def test_each_sampler_says_that_it_waits_for_a_paused_env_and_then_samples(sampl
         assert [row.observation[0] for row in rows(sample.result())][:4] == [0, 1, 2, 3]
     [line] = explanations(caplog)
     assert "the env is paused" in line
-    assert ("sample_timeout_s" in line) == (sampler != "runner")
 
 
 def test_paused_rigs_are_named_as_plain_text_once_a_minute_and_silence_alone_is_not_explained(clock, caplog):

@@ -63,8 +63,8 @@ def test_the_driver_gets_members_of_a_space_with_a_start_and_rllib_counts_from_z
     ],
 )
 @pytest.mark.parametrize("sampler", STOCK)
-def test_what_only_the_runner_can_do_is_refused_with_its_config_line(sampler, script, says):
-    line = r"config\.env_runners\(env_runner_cls=ExternalEnvRunner\)"
+def test_what_only_the_runner_can_do_is_refused_with_the_way_out(sampler, script, says):
+    line = "let the library's runner serve"
     with sampling(sampler, Rig(script)) as worker, pytest.raises((DriverStoppedError, RuntimeError)) as stopped:
         worker.sample()
     cause = stopped.value
@@ -106,7 +106,7 @@ def test_log_applied_says_once_that_it_is_not_trained_on(sampler, caplog):
     with sampling(sampler, Rig(script), rollout_fragment_length=8) as worker:
         worker.sample()
     [message] = [record.message for record in caplog.records if record.name == "safe_external_env"]
-    assert re.search('(?s)"applied_action".*env_runner_cls=ExternalEnvRunner', message)
+    assert re.search('(?s)"applied_action".*runner serve', message)
 
 
 @pytest.mark.parametrize("sampler", samplers.ALL)

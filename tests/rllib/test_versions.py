@@ -69,17 +69,14 @@ def test_without_the_method_that_it_replaces_the_runner_is_refused(monkeypatch):
 
 
 @pytest.mark.usefixtures("ray_cluster")
-def test_without_the_clusters_store_a_remote_runner_trusts_weights_that_come_from_the_learner(monkeypatch, caplog):
+def test_without_the_clusters_store_nothing_is_shared_and_the_log_says_so(monkeypatch, caplog):
     from safe_external_env.rllib.runner import shared_values
 
-    monkeypatch.delattr("ray.experimental.internal_kv._internal_kv_put")
-    monkeypatch.setattr(shared_values, "_store", functools.cache(shared_values._store.__wrapped__))
-    env = Rig(endless)
-    runner = ExternalEnvRunner(config_for(env), worker_index=1, log_dir="logs")
-    try:
-        for version in (5, 3):
-            runner.set_state({"rl_module": runner.module.get_state(), "weights_seq_no": version})
-        assert runner.get_state()["weights_seq_no"] == 3
-    finally:
-        runner.stop()
+    value = shared_values.SharedValue("logs", "name")
+    value.put(b"kept")
+    assert value.get() == b"kept"
+    monkeypatch.delattr("ray.experimental.internal_kv.internal_kv_get_gcs_client")
+    monkeypatch.setattr(shared_values, "_has_store", functools.cache(shared_values._has_store.__wrapped__))
+    value.put(b"lost")
+    assert value.get() == b""
     assert "key-value store" in caplog.text

@@ -18,9 +18,7 @@ from ..support.envs import OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
 from ..support.samplers import built, configure, mean_return, needs_face, rows, sampling
 
 pytestmark = [needs_face] if RAY else []  # With no Ray, the face still serves any other Gymnasium trainer.
-CONFIG_LINE = (
-    r"config\.env_runners\(env_runner_cls=ExternalEnvRunner\)" if HAS_RUNNER or not RAY else r"config\.api_stack\("
-)
+CONFIG_LINE = "let the library's runner serve" if HAS_RUNNER or not RAY else r"config\.api_stack\("
 
 
 def persistent(env):

@@ -444,10 +444,10 @@ def test_a_connector_that_needs_the_agents_in_advance_says_so_and_then_works():
 @pytest.mark.parametrize(
     ("runner", "env", "made", "says"),
     [
-        (ExternalEnvRunner, MultiRig, config, "env_runner_cls=ExternalMultiAgentEnvRunner"),
-        (ExternalEnvRunner, MultiRig, lambda: config(policies={"p"}), "env_runner_cls=ExternalMultiAgentEnvRunner"),
-        (ExternalMultiAgentEnvRunner, Rig, lambda: config(policies={"p"}), "env_runner_cls=ExternalEnvRunner"),
-        (ExternalEnvRunner, Rig, lambda: config(num_envs_per_env_runner=2), "num_envs_per_env_runner=1"),
+        (ExternalEnvRunner, MultiRig, config, r"config\.multi_agent\(policies="),
+        (ExternalEnvRunner, MultiRig, lambda: config(policies={"p"}), "multi-agent. Drop env_runner_cls"),
+        (ExternalMultiAgentEnvRunner, Rig, lambda: config(policies={"p"}), r"Drop config\.multi_agent"),
+        (ExternalEnvRunner, Rig, lambda: config(num_envs_per_env_runner=2), "num_envs_per_env_runner is not 1"),
         (ExternalEnvRunner, object, config, "serves a SafeExternalEnv"),
         (ExternalEnvRunner, lambda: Rig(actions=None), config, "action_space is None"),
     ],

@@ -17,35 +17,8 @@ if not HAS_RUNNER:
 
 import msgpack
 import pyarrow.parquet
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
-from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
-from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-
-from safe_external_env.rllib.runner import settings
-
-
-@pytest.mark.parametrize("stock", [SingleAgentEnvRunner, MultiAgentEnvRunner])
-def test_every_setting_that_the_installed_ray_reads_has_been_reviewed(stock):
-    assert settings.unreviewed(stock) == set()
-
-
-def test_a_setting_that_a_later_ray_adds_is_refused_unless_it_is_at_its_default(monkeypatch):
-    make_config = AlgorithmConfig.__init__
-
-    def with_the_setting(self, *args, **kwargs):
-        make_config(self, *args, **kwargs)
-        self.action_repeat = 1
-
-    monkeypatch.setattr(AlgorithmConfig, "__init__", with_the_setting)
-    monkeypatch.setattr(SingleAgentEnvRunner, "_try_env_step", lambda self, _: self.config.action_repeat)
-    with running(Rig()):
-        pass
-    with pytest.raises(UnsupportedError, match=r"config\.action_repeat"), running(Rig(), action_repeat=4):
-        pass
-    with running(Rig(endless), action_repeat=4, attributes={"ignored_settings": {"action_repeat"}}) as runner:
-        assert len(rows(runner.sample(num_timesteps=2))) == 2
 
 
 def flaky_runner(script, **options):

@@ -9,6 +9,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from .steps_against import PACKAGE, ROOT, unpack
 
 
@@ -16,7 +18,7 @@ def measure(folder, snapshots, address):
     """Seconds, seconds of CPU, and the growth of resident memory in MB, with the package from ``folder``."""
     os.environ["SAFE_EXTERNAL_ENV_SNAPSHOTS"] = str(int(snapshots))
     sys.path.insert(0, str(folder))
-    import ray  # It brings psutil.
+    import ray
     from gymnasium.spaces import Box, Discrete
     from ray.rllib.algorithms.ppo import PPOConfig
 
@@ -27,8 +29,6 @@ def measure(folder, snapshots, address):
     class Idle(ExternalEnv):
         def __init__(self, config):
             super().__init__(Discrete(2), Box(-1, 1, (4,)))
-
-    psutil = sys.modules["psutil"]
 
     def readings():
         return time.perf_counter(), time.process_time(), psutil.Process().memory_info().rss / 1e6

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any, Callable
 
 from ray.rllib.env.base_env import BaseEnv
@@ -19,8 +20,10 @@ from ..port import STOPS, Port
 from ..values.schema import Schema
 from ..values.spaces import from_zero, to_zero, zero_based
 from . import versions
+from .first_steps import FirstStepWatch
 from .pauses import PauseLog
 from .stalls import AbandonedEpisodeWatch, DeadSamplerWatch
+from .start_gate import StartGate
 from .undelivered import ACTION_APPLIED, never_delivered
 
 # A segment ends at any of these.
@@ -116,6 +119,9 @@ class ExternalBaseEnv(BaseEnv):
         self._episodes: dict[Record, _SegmentedEpisode] = {}
         self._unanswered: dict[int, Step] = {}
         self._pause_log = PauseLog(port)
+        self._first_step = FirstStepWatch()
+        self._start_gate = StartGate(port)
+        self._start_gate.set_wanted(True)
         self._abandoned = AbandonedEpisodeWatch(port)
         self._sampler_watch: DeadSamplerWatch | None = None
         self._multi_agent = port.schema.multi_agent
@@ -130,13 +136,10 @@ class ExternalBaseEnv(BaseEnv):
         return self.external_env.action_space
 
     def poll(self) -> tuple[ByEnv, ...]:
-        if self._sampler_watch is None:
-            self._sampler_watch = DeadSamplerWatch(self._port, sys._getframe(1))
-            self._port.begin()
         try:
-            steps = self._pause_log.take()
-        except STOPS:
-            self._sampler_watch.cancel()  # This error ends the sampler, and says why.
+            steps = self._take(sys._getframe(1))
+        except Exception as error:
+            self._first_step.failed(error)
             raise
         poll = _PollResult(self._port.last_schema)
         for step in steps:
@@ -167,6 +170,21 @@ class ExternalBaseEnv(BaseEnv):
 
     def stop(self) -> None:
         self._port.close()
+
+    def _take(self, caller: FrameType) -> list[Step]:
+        if self._sampler_watch is None:
+            self._sampler_watch = DeadSamplerWatch(self._port, caller)
+            self._port.begin()
+        self._start_gate.wants_more()
+        try:
+            steps = self._pause_log.take()
+        except STOPS:
+            self._sampler_watch.cancel()  # This error ends the sampler, and says why.
+            raise
+        self._start_gate.note(steps)
+        if not all(step.first for step in steps):
+            self._first_step.stepped()
+        return steps
 
     def _add(self, step: Step, poll: _PollResult) -> None:
         episode, turns, port = step.episode, step.turns, self._port

@@ -44,7 +44,7 @@ def _build_local(stock: type, group: Any, *, config: Any, **kwargs: Any) -> Any:
     # Beside remote runners it has no env. Yet it must have their connectors, since it saves and merges their states.
     has_no_env = config.num_env_runners and not config.create_env_on_local_worker
     if has_no_env and any(group.foreach_env_runner(is_ours, local_env_runner=False)):
-        return _our_class(config)(config=config, **kwargs)
+        return our_class(config)(config=config, **kwargs)
     return build(stock, config=config, **kwargs)
 
 
@@ -72,7 +72,7 @@ def build(stock: type, *, config: Any, **kwargs: Any) -> Any:
             reasons[runner] = reason
         return runner
     try:
-        return _our_class(config)(config=config, built_env=env, **kwargs)
+        return our_class(config)(config=config, built_env=env, **kwargs)
     except BaseException:
         port_of(env).close()  # It may have opened its device.
         raise
@@ -92,7 +92,7 @@ def _mark_as_closed(found: _TakeOver) -> None:
             frame.f_locals["self"].closed = True
 
 
-def _our_class(config: Any) -> Any:
+def our_class(config: Any) -> Any:
     from . import runner  # Only now, so that other envs do not pay for it.
 
     return runner.ExternalMultiAgentEnvRunner if config.is_multi_agent else runner.ExternalEnvRunner
@@ -122,12 +122,16 @@ def _why_not_ours(env: Any, config: Any, is_wrapped: bool) -> str | None:
     if zero_based(env.observation_space) is not env.observation_space and _reads_observations_itself(config):
         # Ours counts observations from 0, which would change what such a policy's checkpoints do.
         return "its observation space has a `start`, and the config has a connector or a module of its own"
-    return _our_class(config).obstacle(config)  # type: ignore[no-any-return]
+    return our_class(config).obstacle(config)  # type: ignore[no-any-return]
 
 
 def _reads_observations_itself(config: Any) -> bool:
-    own_parts = config._env_to_module_connector is not None or config._rl_module_spec is not None
-    return own_parts and not config.is_multi_agent
+    """RLlib's runner has never served several agents of ours, so nothing is kept for those."""
+    if config.is_multi_agent:
+        return False
+    spec = config._rl_module_spec
+    has_own_module = getattr(spec, "module_class", None) or getattr(spec, "catalog_class", None)
+    return bool(config._env_to_module_connector or has_own_module)
 
 
 class _Actor:

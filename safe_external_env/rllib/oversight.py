@@ -11,9 +11,9 @@ from typing import Any, Callable, NamedTuple
 import ray
 
 from ..errors import SafeExternalEnvError
-from . import callers, choice, rollback
+from . import callers, choice, first_steps, rollback
 
-_PATIENCE = 5.0  # Seconds for a runner that has failed to say why. One that is about to restart never does.
+_PATIENCE = 5.0  # Seconds for a runner that could not be built to say why.
 
 logger = logging.getLogger("safe_external_env")
 
@@ -28,16 +28,10 @@ class _Holding(NamedTuple):
     reason: str | None  # Why it is not, if there was a choice.
 
 
-class _Run:
-    """An algorithm that has a runner of ours."""
-
-    def __init__(self, has_remote_realtime: bool) -> None:
-        self.has_remote_realtime = has_remote_realtime
-        self.steps_before_iteration = 0
-        self.has_had_a_step = False  # In this process. A checkpoint's steps do not count.
-
-
-_runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
+#: The algorithms that have a runner of ours, and whether a remote one serves a real-time env.
+_has_remote_realtime: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+#: Those whose remote drivers have not yet given a step, and the ids of their actors.
+_awaiting_a_step: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
 def raise_if_all_were_refused(group: Any) -> None:
@@ -64,17 +58,19 @@ def _changes_to_config(runner: Any) -> dict[str, Any]:
 
 def begin(algorithm: Any) -> None:
     """Say how the env is served, and see to it that no batch is discarded."""
-    config = algorithm.config
-    training = _holdings(_group(algorithm, "env_runner_group", "workers"))
+    config, group = algorithm.config, _group(algorithm, "env_runner_group", "workers")
+    training = _holdings(group)
     evaluation = _holdings(_group(algorithm, "eval_env_runner_group", "evaluation_workers"))
     everyone = training + evaluation
     for reason in sorted({holding.reason for holding in everyone if holding.reason}):
         logger.warning("RLlib's own runner serves this env, one episode at a time, because %s.", reason)
     _warn_of_copies(sum(holding.copies for holding in training), sum(holding.copies for holding in evaluation))
     if any(holding.runner_is_ours for holding in everyone):
-        _runs[algorithm] = _Run(any(holding.is_remote and holding.realtime for holding in everyone))
+        _has_remote_realtime[algorithm] = any(holding.is_remote and holding.realtime for holding in everyone)
     if any(holding.runner_is_ours or holding.reason for holding in everyone) and algorithm.learner_group is not None:
         rollback.watch(algorithm)
+    if any(holding.is_remote for holding in training):
+        _awaiting_a_step[algorithm] = [actor._actor_id.hex() for actor in group._worker_manager.actors().values()]
     can_be_late = any(holding.is_remote and not holding.runner_is_ours for holding in training)
     if can_be_late and getattr(config, "sample_timeout_s", None):
         # RLlib's runners cannot return a batch early, and a late one is discarded: for a slow device, every one.
@@ -85,8 +81,7 @@ def begin(algorithm: Any) -> None:
 @contextlib.contextmanager
 def stopping_at_ctrl_c(algorithm: Any) -> Iterator[None]:
     """After Ctrl-C in this block, real-time envs start nothing until the next such block."""
-    run = _runs.get(algorithm)
-    if run is None:
+    if algorithm not in _has_remote_realtime:
         yield
         return
     from .runner import interruption
@@ -96,43 +91,23 @@ def stopping_at_ctrl_c(algorithm: Any) -> Iterator[None]:
     try:
         for port in ports:
             interruption.go_on(port)
-        if run.has_remote_realtime:
+        if _has_remote_realtime[algorithm]:
             interruption.tell_remote_runners(algorithm.logdir, False)
         yield
     except KeyboardInterrupt as error:
         for port in ports:
             interruption.interrupt(port, error)
-        if run.has_remote_realtime:
+        if _has_remote_realtime[algorithm]:
             with contextlib.suppress(Exception):  # Ray is gone, so those envs are closing anyway.
                 interruption.tell_remote_runners(algorithm.logdir, True)
         raise
 
 
-def begin_iteration(algorithm: Any) -> None:
-    if algorithm in _runs:
-        _runs[algorithm].steps_before_iteration = _steps(algorithm)
-
-
 def raise_if_no_driver_can_start(algorithm: Any) -> None:
     """Raise the driver's error if every remote runner has failed, and none has ever given a step."""
-    run, group = _runs.get(algorithm), algorithm.env_runner_group
-    if run is None or group is None:
-        return
-    run.has_had_a_step = run.has_had_a_step or _steps(algorithm) > run.steps_before_iteration
-    if run.has_had_a_step or group.num_healthy_remote_workers():
-        return
-    asking = {"local_env_runner": False, "healthy_only": False, "timeout_seconds": _PATIENCE}
-    for failure in group.foreach_env_runner(_start_failure, **asking):
-        if failure is not None:
-            raise failure
-
-
-def _start_failure(runner: Any) -> Exception | None:
-    return runner.start_failure if choice.is_ours(runner) else None
-
-
-def _steps(algorithm: Any) -> int:
-    return int(algorithm.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0))
+    actor_ids = _awaiting_a_step.get(algorithm)
+    if actor_ids and first_steps.has_any_stepped(actor_ids):
+        del _awaiting_a_step[algorithm]
 
 
 def _warn_of_copies(training: int, evaluation: int) -> None:

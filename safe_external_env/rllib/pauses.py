@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 
+from ..core.notices import printable
 from ..core.records import Step
 from ..port import Port
 
@@ -44,7 +45,7 @@ class PauseLog:
             logger.warning("Training is waiting for steps, and %s. resume() ends a pause.", cause)
 
     def _cause(self) -> str | None:
-        if self._port.is_paused():
-            return "the env is paused"
+        if reasons := self._port.pauses():
+            return f"the env is paused ({printable('; '.join(reasons.values()))})"
         names = ", ".join(map(repr, self._port.paused_rigs()))  # With repr, a name cannot hold an escape code.
         return f"these rigs are paused: {names}" if names else None

@@ -64,7 +64,6 @@ def _train(original: Method, algorithm: Any, /, *args: Any, **kwargs: Any) -> An
 
 def _step(original: Method, algorithm: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One iteration, which would return with no step if no driver can start. Tune may bypass a wrap of ``train``."""
-    oversight.begin_iteration(algorithm)
     result = original(algorithm, *args, **kwargs)
     oversight.raise_if_no_driver_can_start(algorithm)
     return result
@@ -124,8 +123,8 @@ _WRAPS = (
     _Wrap(f"{_GROUP}._setup", _set_up_group, _RUNNER, "a policy's spec must leave out its observation space"),
     _Wrap(f"{_ALGORITHM}.setup", _setup, (2, 10), "RLlib's runners may discard a batch after sample_timeout_s"),
     _Wrap(f"{_ALGORITHM}.train", _train, _RUNNER, "real-time rigs may start episodes after Ctrl-C"),
-    _Wrap(f"{_ALGORITHM}.step", _step, _RUNNER, "train() may return with no step"),
-    _Wrap(f"{_ALGORITHM}.restore_env_runners", _restore_env_runners, _RUNNER, "a driver may be restarted for ever"),
+    _Wrap(f"{_ALGORITHM}.step", _step, (2, 38), "train() may return with no step"),
+    _Wrap(f"{_ALGORITHM}.restore_env_runners", _restore_env_runners, (2, 45), "a driver may be restarted for ever"),
     _Wrap(f"{_ALGORITHM}.evaluate", _evaluate, _RUNNER, "evaluation may leave out episodes that are not trained on"),
     _Wrap(f"{_ALGORITHM}.restore_from_path", _restore_algorithm, _RUNNER, "rigs may get restored weights late"),
     _Wrap(f"{_ALGORITHM}.set_state", _set_algorithms_state, _RUNNER, "a rollback may hold up the target networks"),

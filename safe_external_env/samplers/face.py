@@ -15,7 +15,9 @@ from ..core.turns import SOLO
 from ..parts import Parts
 from ..port import Port
 from ..rllib import callers, versions
+from ..rllib.first_steps import FirstStepWatch
 from ..rllib.pauses import PauseLog
+from ..rllib.start_gate import StartGate
 from ..rllib.undelivered import ACTION_APPLIED, never_delivered
 from ..values.spaces import from_zero, zero_based
 
@@ -103,17 +105,30 @@ class _FaceSampler:
         self.waiting: Step | None = None
         _check_can_serve(port)
         port.attach(_capabilities())
+        self._first_step = FirstStepWatch()
+        self._start_gate = StartGate(port)  # So an episode begins at reset(), as in any Gymnasium env.
+        self._start_gate.set_wanted(True)
         self.has_start = zero_based(port.env.action_space) is not port.env.action_space
 
     def reset(self) -> tuple[Any, dict[str, Any]]:
+        try:
+            return self._reset()
+        except Exception as error:
+            self._first_step.failed(error)
+            raise
+
+    def _reset(self) -> tuple[Any, dict[str, Any]]:
         port = self._port
         port.begin()
+        self._start_gate.open()
         step, self.waiting = self.waiting, None
         if step is not None and not step.first:
             port.abort([step.episode], None, "because the trainer called reset() in mid-episode")
         # Wait for the first step of an episode that is still open.
         while step is None or not step.first or step.episode.report is not None:
+            self._start_gate.wants_more()
             [step] = self._pause_log.take(limit=1)
+            self._start_gate.note([step])
             if not step.first and not step.last:  # The trainer's last step() was interrupted.
                 port.abort([step.episode], None, "because the trainer called reset() in mid-episode")
         self.waiting = step
@@ -129,6 +144,7 @@ class _FaceSampler:
         except BaseException as error:  # Such as Ctrl-C. Only reset() can follow, and it may be long in coming.
             port.abort([answered.episode], error)
             raise
+        self._first_step.stepped()
         turn = step.turns[SOLO]
         info = _for_vector_envs(turn.info) if turn.info else {}
         if not step.last:

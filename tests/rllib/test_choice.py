@@ -21,7 +21,7 @@ from ..support.samplers import chosen_runner, configure, rows, sampling
 if not samplers.HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)
 
-from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
@@ -97,12 +97,20 @@ def test_what_only_rllibs_runner_can_serve_gets_that(runner_for, register, env, 
     assert len(runner.sample(num_episodes=1)[0]) == length
 
 
+class FromOne(ConnectorV2):
+    def recompute_output_observation_space(self, observation_space, action_space):
+        return OBSERVATIONS
+
+    def __call__(self, *, batch, **_):
+        return batch
+
+
 def test_a_connector_of_the_users_still_sees_observations_that_do_not_count_from_zero(runner_for):
     def creator(context):
         return counted(observations=Discrete(3, start=1))
 
     assert choice.is_ours(runner_for(creator))
-    assert "`start`" in choice.reasons[runner_for(creator, _env_to_module_connector=lambda *_: FlattenObservations())]
+    assert "`start`" in choice.reasons[runner_for(creator, _env_to_module_connector=lambda *_: FromOne())]
 
 
 def test_rllibs_class_is_the_off_switch(runner_for):

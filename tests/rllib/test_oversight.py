@@ -186,6 +186,17 @@ def test_train_raises_the_error_of_a_driver_that_cannot_start(name):
             pytest.raises(DriverStoppedError, algorithm.train).match("no such device")
 
 
+@slow
+@pytest.mark.every_version
+@pytest.mark.skipif(samplers.RAY < (2, 38), reason="this Ray restarts no runner by default")
+def test_so_it_does_on_rllibs_own_runner():
+    sampler = "face" if samplers.HAS_NEW_STACK_BY_DEFAULT else "base_env"
+    config = configure(sampler, lambda context: Rig(no_device), runners=1, delay_between_env_runner_restarts_s=0)
+    config.fault_tolerance(**{f"{'restart' if samplers.RAY > (2, 38) else 'recreate'}_failed_env_runners": True})
+    with built(config) as algorithm:
+        pytest.raises(DriverStoppedError, algorithm.train).match("no such device")
+
+
 @needs_runner
 @slow
 def test_a_driver_that_worked_before_is_restarted_until_it_starts_again(tmp_path):

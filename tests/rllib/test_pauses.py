@@ -41,7 +41,7 @@ def test_paused_rigs_are_named_as_plain_text_once_a_minute_and_silence_alone_is_
         log = pauses.PauseLog(port)
         log.explain_wait()
         assert explanations(caplog) == []
-        port.pause("left\x1b[2J\n")
+        port.paused_rigs = lambda: ["left\x1b[2J\n"]
         for seconds, lines in ((0, 1), (59, 1), (1, 2)):
             clock.advance(seconds)
             log.explain_wait()

@@ -18,7 +18,7 @@ from ..support.envs import OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
 from ..support.samplers import built, configure, mean_return, needs_face, rows, sampling
 
 pytestmark = [needs_face] if RAY else []  # With no Ray, the face still serves any other Gymnasium trainer.
-CONFIG_LINE = "let the library's runner serve" if HAS_RUNNER or not RAY else r"config\.api_stack\("
+WAY_OUT = "let the library's runner serve" if HAS_RUNNER or not RAY else r"config\.api_stack\("
 
 
 def persistent(env):
@@ -243,7 +243,7 @@ def second_episode(env):
     ],
 )
 def test_what_it_cannot_do_raises_in_the_driver_and_reaches_the_trainer(script):
-    with Rig(script) as env, pytest.raises(DriverStoppedError, match=CONFIG_LINE) as stopped:
+    with Rig(script) as env, pytest.raises(DriverStoppedError, match=WAY_OUT) as stopped:
         env.reset()
         env.step(0)
         env.reset()
@@ -254,7 +254,7 @@ def test_a_driver_that_was_started_early_is_refused_and_not_left_blocked():
     env = Rig()
     calls = [Call(env.get_action, env.start_episode(), obs(0)) for _ in range(2)]
     eventually(lambda: env.episode_stats().unread_steps == 2)
-    with pytest.raises(UnsupportedError, match=CONFIG_LINE):
+    with pytest.raises(UnsupportedError, match=WAY_OUT):
         env.reset()
     for call in calls:
         pytest.raises(EnvClosedError, call.result)
@@ -284,7 +284,7 @@ class OwnStep(Rig):
 @needs_face
 def test_what_it_cannot_serve_is_refused_when_the_runner_is_built(make, says):
     env = make()
-    with pytest.raises(UnsupportedError, match=f"(?s){says}.*config\\."), sampling("face", env):
+    with pytest.raises(UnsupportedError, match=f"(?s){says}.*{WAY_OUT}"), sampling("face", env):
         pass
     assert not threading.Thread.is_alive(env)
 
@@ -292,6 +292,6 @@ def test_what_it_cannot_serve_is_refused_when_the_runner_is_built(make, says):
 @pytest.mark.parametrize("kind", [OwnReset, OwnStep])
 def test_a_vector_env_does_not_call_a_subclasses_own_helper(kind):
     envs = gymnasium.vector.SyncVectorEnv([kind])
-    with pytest.raises(UnsupportedError, match=CONFIG_LINE):
+    with pytest.raises(UnsupportedError, match=WAY_OUT):
         envs.reset()
     envs.close()

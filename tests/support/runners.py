@@ -5,7 +5,7 @@ import contextlib
 import gymnasium
 import numpy as np
 
-from safe_external_env import ExternalEnvRunner, ExternalMultiAgentEnvRunner, SafeExternalMultiAgentEnv
+from safe_external_env import SafeExternalMultiAgentEnv
 
 from .envs import obs
 from .samplers import built, configure
@@ -18,11 +18,22 @@ def config_for(env, **settings):
 
 @contextlib.contextmanager
 def running(env, config=None, *, worker_index=None, attributes=None, **settings):
-    """``worker_index`` is 0 for an algorithm's local runner, and from 1 for a remote one."""
-    base = ExternalMultiAgentEnvRunner if isinstance(env, SafeExternalMultiAgentEnv) else ExternalEnvRunner
+    """``worker_index`` is 0 for an algorithm's local runner, and from 1 for a remote one.
+
+    With ``attributes``, the runner is a user's subclass of ours, which has those.
+    """
+    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    from safe_external_env.rllib import choice
+
     with env:
         config = config or config_for(env, **settings)
-        runner = type("Runner", (base,), attributes or {})(config=config, worker_index=worker_index)
+        if attributes:
+            runner = type("Runner", (choice.our_class(config),), attributes)(config=config, worker_index=worker_index)
+        else:
+            stock = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
+            runner = choice.build(stock, config=config, worker_index=worker_index)
         try:
             if env.script is None and runner.env.port.realtime:  # Have it serve the test.
                 runner.sample(**{"num_episodes" if config.batch_mode == "complete_episodes" else "num_timesteps": 0})

@@ -7,7 +7,7 @@ import copy
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
@@ -17,7 +17,8 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ...core.records import Record, Step, weigh
 from ...core.turns import SOLO, AgentId, Turn
 from .gaps import Renumbering
-from .metrics import EpisodeTotals, TotalsByAgent
+from .metrics import AgentNames, EpisodeTotals, TotalsByAgent
+from .served_env import ServedEnv
 
 # RLlib's id is a fresh one, because drivers on different runners may use the same names.
 DRIVERS_ID = "external_episode_id"
@@ -61,7 +62,7 @@ class EpisodeBuilder(abc.ABC):
         scored: Whether the return counts in the metrics.
     """
 
-    def __init__(self, record: Record, episode: Any, env: Any) -> None:
+    def __init__(self, record: Record, episode: Any, env: ServedEnv) -> None:
         episode.custom_data[DRIVERS_ID] = record.episode_id
         self._env = env
         self.record = record
@@ -161,8 +162,7 @@ class EpisodeBuilder(abc.ABC):
 
 
 class SingleAgentBuilder(EpisodeBuilder):
-    def __init__(self, record: Record, runner: Any) -> None:
-        env = runner.env
+    def __init__(self, record: Record, env: ServedEnv) -> None:
         episode = SingleAgentEpisode(observation_space=env.observation_space, action_space=env.action_space)
         super().__init__(record, episode, env)
 
@@ -232,10 +232,9 @@ class SingleAgentBuilder(EpisodeBuilder):
 
 
 class MultiAgentBuilder(EpisodeBuilder):
-    def __init__(self, record: Record, runner: Any) -> None:
-        episode = MultiAgentEpisode(agent_to_module_mapping_fn=runner.config.policy_mapping_fn)
-        super().__init__(record, episode, runner.env)
-        self._name = runner.agent_names.of
+    def __init__(self, record: Record, env: ServedEnv, module_of: Callable[..., str], names: AgentNames) -> None:
+        super().__init__(record, MultiAgentEpisode(agent_to_module_mapping_fn=module_of), env)
+        self._name = names.of
         self._agent_returns: dict[str, float] = defaultdict(float)
         self._module_returns: dict[str, float] = defaultdict(float)
         self._agent_steps: dict[str, int] = defaultdict(int)

@@ -11,23 +11,25 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import tree
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
 from ...core.records import ByAgent, Record, Step
 from ...core.turns import SOLO, AgentId
-from ...port import Port
+from ..export.sources import PolicySource
 from ..start_gate import StartGate
 from .backlog import Backlog
-from .builders import ROW_BYTES, EpisodeBuilder, MultiAgentBuilder, SingleAgentBuilder, SnapshotRows
+from .builders import ROW_BYTES, EpisodeBuilder, SingleAgentBuilder, SnapshotRows
 from .callbacks import EpisodeCallback
 from .connector_policy import ConnectorPolicy
 from .evaluation import Evaluation
 from .metrics import EpisodeScore
+from .served_env import ServedEnv
 from .snapshots import SnapshotPublisher
 
 MAX_SCORES = 10_000
@@ -54,6 +56,23 @@ class ObservedSteps(NamedTuple):
     module_input: Any
 
 
+class Host(Protocol):
+    """What a processor needs of its runner. It asks each time, since RLlib and the user may change any of it."""
+
+    num_env_steps_sampled_lifetime: int  # Of all runners, as the trainer last said.
+
+    @property
+    def weights_version(self) -> int: ...
+
+    def episode_callback(self, name: str) -> EpisodeCallback: ...
+
+    def new_builder(self, record: Record) -> EpisodeBuilder: ...
+
+    def new_policy(self, random: np.random.Generator) -> ConnectorPolicy: ...
+
+    def policy_source(self) -> PolicySource: ...
+
+
 class StepProcessor:
     """Not thread-safe: its callers hold the collector's lock.
 
@@ -67,23 +86,32 @@ class StepProcessor:
         actions_by_path: How many steps the "snapshot" has decided, and how many the "connectors".
     """
 
-    def __init__(self, runner: Any, snapshots: SnapshotPublisher) -> None:
-        config = runner.config
-        self._runner = runner
-        self._port: Port = runner.env.port
-        self._builder_class = MultiAgentBuilder if self._port.schema.multi_agent else SingleAgentBuilder
+    def __init__(
+        self,
+        host: Host,
+        env: ServedEnv,
+        config: AlgorithmConfig,
+        snapshots: SnapshotPublisher,
+        *,
+        seed: int | None,
+        max_bytes: int,
+    ) -> None:
+        self._host = host
+        self._env = env
+        self._port = env.port
+        self._runners: int = config.num_env_runners or 1
         self._builders: dict[Record, EpisodeBuilder] = {}
         self._count_agent_steps = config.count_steps_by == "agent_steps"
-        self._max_bytes: int = runner.max_backlog_bytes
-        self._random = np.random.default_rng(runner._seed)
+        self._max_bytes = max_bytes
+        self._random = np.random.default_rng(seed)
         self._seeded_spaces: dict[int, Any] = {}  # By the id() of the action space that each is a copy of.
         self._synced_steps = 0  # Of all runners, as the trainer last said.
         self._steps_since_sync = 0
 
-        self._on_created = EpisodeCallback(runner, "on_episode_created")
-        self._on_start = EpisodeCallback(runner, "on_episode_start")
-        self._on_step = EpisodeCallback(runner, "on_episode_step")
-        self._on_end = EpisodeCallback(runner, "on_episode_end")
+        self._on_created = host.episode_callback("on_episode_created")
+        self._on_start = host.episode_callback("on_episode_start")
+        self._on_step = host.episode_callback("on_episode_step")
+        self._on_end = host.episode_callback("on_episode_end")
         self.has_callbacks = bool(self._on_created or self._on_start or self._on_end)
 
         # As the latest ``sample()`` asked.
@@ -105,9 +133,8 @@ class StepProcessor:
     def begin(self, request: SampleRequest) -> None:
         whole_episodes = request.episodes is not None
         explore_changes = request.explore != self._explore
-        runner = self._runner
-        source = runner.policy_source()
-        self._policy = ConnectorPolicy(source, runner.env, runner._shared_data, runner.metrics, self._random)
+        source = self._host.policy_source()
+        self._policy = self._host.new_policy(self._random)
         if self._port.realtime:
             self.write_decided()  # The next snapshot's filter must have seen these observations.
         self.snapshots.begin(source, request.steps, request.explore, request.random_actions)
@@ -140,7 +167,7 @@ class StepProcessor:
 
     def refresh_snapshot(self) -> None:
         """The module or the connectors have a new state."""
-        self.snapshots.refresh(int(self._runner._weights_seq_no), self._timestep())
+        self.snapshots.refresh(self._host.weights_version, self._timestep())
 
     def truncate_all(self) -> None:
         """End each episode at the last step that was written, since the next may be lost."""
@@ -179,7 +206,7 @@ class StepProcessor:
     def answer(self, groups: Sequence[ObservedSteps]) -> None:
         with self._port.serving():
             for group in groups:
-                self._port.answer(group.steps, self._decide(group), int(self._runner._weights_seq_no))
+                self._port.answer(group.steps, self._decide(group), self._host.weights_version)
             try:  # After the answers, so that no driver waits for a cut.
                 for group in groups:
                     for builder in group.builders:
@@ -270,7 +297,7 @@ class StepProcessor:
         """None if the step cannot be used, since an earlier one of its episode was lost."""
         record = step.episode
         if step.first:
-            builder = self._builders[record] = self._builder_class(record, self._runner)
+            builder = self._builders[record] = self._host.new_builder(record)
             builder.in_batch = self.evaluation.wants(record)
             self._on_created(builder)
             return builder
@@ -370,7 +397,7 @@ class StepProcessor:
 
     def _decide(self, group: ObservedSteps) -> list[ByAgent]:
         """Note each step's decisions in its builder, and return its actions as the driver takes them."""
-        runner, policy = self._runner, group.policy
+        policy = group.policy
         may_explore = group.builders[0].record.explore
         decided = policy.decide(group.module_input, group.builders, may_explore and self._explore, self._timestep())
         self.actions_by_path["connectors"] += len(decided)
@@ -378,7 +405,7 @@ class StepProcessor:
         for step, builder, decisions in zip(group.steps, group.builders, decided):
             for_env = {}
             for agent_id, decision in decisions.items():
-                decision.extras[WEIGHTS_SEQ_NO] = runner._weights_seq_no
+                decision.extras[WEIGHTS_SEQ_NO] = self._host.weights_version
                 # The module runs for logged and random actions too, to carry its state and to fill the same columns.
                 if step.actions is not None:
                     decision = policy.with_action(decision, builder, agent_id, step.actions[agent_id])
@@ -390,16 +417,15 @@ class StepProcessor:
             if self.snapshots.reader and Columns.STATE_OUT in decisions[SOLO].extras:
                 # A snapshot may decide the episode's next step, and looks for the recurrent state here.
                 builder.record.memory = tree.flatten(decisions[SOLO].extras[Columns.STATE_OUT])
-            actions.append(runner.env.to_driver(for_env))
+            actions.append(self._env.to_driver(for_env))
         return actions
 
     def _timestep(self) -> int:
         """All runners' steps so far, for exploration schedules: the last count that was synced, and ours since."""
-        runner = self._runner
-        if runner.num_env_steps_sampled_lifetime != self._synced_steps:
-            self._synced_steps = runner.num_env_steps_sampled_lifetime
+        if self._host.num_env_steps_sampled_lifetime != self._synced_steps:
+            self._synced_steps = self._host.num_env_steps_sampled_lifetime
             self._steps_since_sync = 0
-        return int(self._synced_steps + self._steps_since_sync * (runner.config.num_env_runners or 1))
+        return int(self._synced_steps + self._steps_since_sync * self._runners)
 
     def _random_action(self, agent_id: AgentId) -> Any:
         space = self._port.schema.action.space_of(agent_id)

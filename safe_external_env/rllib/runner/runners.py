@@ -9,6 +9,7 @@ from collections import Counter
 from typing import Any
 
 import gymnasium
+import numpy as np
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
@@ -18,15 +19,18 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as keys
 
-from ...errors import DeviceClaimedError, DriverStoppedError, UnsupportedError
+from ...core.records import Record
+from ...errors import DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
 from .. import callers, rollback, versions
 from ..export.sources import PolicySource
+from ..first_steps import FirstStepWatch
 from ..pixels import scale_frames
 from . import filter_states, interruption, settings
-from .builders import to_numpy
+from .builders import EpisodeBuilder, MultiAgentBuilder, SingleAgentBuilder, to_numpy
 from .callbacks import EpisodeCallback
 from .collectors import Collector, RealtimeCollector
+from .connector_policy import ConnectorPolicy
 from .declared_spaces import prepare_pipeline
 from .flattening import warn_of_flattened_images
 from .metrics import KEY, AgentNames, EpisodeScore, MetricsReporter
@@ -56,13 +60,10 @@ class _ExternalRunner:
     use_snapshots = True
 
     serves_external_env = True
-    #: The error of a driver that has stopped before it gave a step.
-    start_failure: Exception | None = None
     #: Attributes of its config that the runner has replaced, and that the learner's must have too.
     changes_to_config: dict[str, Any]
 
     _multi_agent: bool
-    _has_had_a_step = False
     _collector: Collector | None = None
     _reporter: MetricsReporter | None = None
     _snapshots: SnapshotPublisher | None = None
@@ -79,6 +80,7 @@ class _ExternalRunner:
     env: Any
     metrics: Any
     module: Any
+    num_env_steps_sampled_lifetime: int
     spaces: Any
     worker_index: int | None
     _callbacks: list[Any]
@@ -93,6 +95,7 @@ class _ExternalRunner:
         if obstacle:
             raise UnsupportedError(f"{type(self).__name__} cannot serve, because {obstacle}.")
         self._built_env = built_env
+        self._first_step = FirstStepWatch()
         self._algorithm: str | None = kwargs.get("log_dir")  # As for ``SharedValue``.
         self._recreated = kwargs.get("recreated_worker", False)
         self.agent_names = AgentNames()
@@ -178,13 +181,14 @@ class _ExternalRunner:
             return func(self, *args, **kwargs)
         except Exception as error:
             restarts = self.config.restart_failed_env_runners or self.config.ignore_env_runner_failures
-            if not restarts or error is self.start_failure:
+            if not restarts or error is self._first_step.failure:
                 raise
             return self._restart(error)
 
     def ping(self) -> Any:
         """RLlib asks this of a runner that has failed, once the trainer has decided to go on."""
-        return super().ping() if self.start_failure is None else self._restart(self.start_failure)  # type: ignore[misc]
+        failure = self._first_step.failure
+        return super().ping() if failure is None else self._restart(failure)  # type: ignore[misc]
 
     def _restart(self, error: Exception) -> Any:
         def fail(runner: object) -> None:
@@ -216,8 +220,7 @@ class _ExternalRunner:
                 self.env.port.abort(None, error)
             if self._collector:
                 self._collector.recover(error)
-            if isinstance(error, (DriverStoppedError, DeviceClaimedError)) and not self._has_had_a_step:
-                self.start_failure = error
+            self._first_step.failed(error)
             raise
 
     def get_metrics(self) -> Any:
@@ -325,7 +328,8 @@ class _ExternalRunner:
                 collector.let_actions_through()
         steps = sum(map(len, chunks))
         if steps:
-            self._has_had_a_step, self.start_failure, self._fruitless_restarts = True, None, 0
+            self._fruitless_restarts = 0
+            self._first_step.stepped()
             self._count_for_prometheus(steps)
         self._log_sampled(chunks, steps, sum(chunk.is_done for chunk in chunks))
         return chunks
@@ -348,10 +352,6 @@ class _ExternalRunner:
     def _between_steps(self) -> contextlib.AbstractContextManager[Any]:
         return self._collector.between_steps() if self._collector else contextlib.nullcontext()
 
-    def policy_source(self) -> PolicySource:
-        """Asked anew for each batch, since the user may replace the module or a pipeline."""
-        return PolicySource(self.module, self._env_to_module, self._module_to_env)
-
     def _make_publisher(self) -> SnapshotPublisher:
         return SnapshotPublisher(
             self.env.port,
@@ -359,7 +359,7 @@ class _ExternalRunner:
             seed=self._seed,
             runners=self.config.num_env_runners or 1,
             wanted=self.use_snapshots,
-            has_step_callback=bool(EpisodeCallback(self, "on_episode_step")),
+            has_step_callback=bool(self.episode_callback("on_episode_step")),
         )
 
     def _make_collector(self) -> Collector:
@@ -371,7 +371,10 @@ class _ExternalRunner:
             if hasattr(module, "eval"):  # Or each forward pass would switch to it and back.
                 module.eval()
         port = self.env.port
-        processor = StepProcessor(self, self._snapshots or self._make_publisher())
+        snapshots = self._snapshots or self._make_publisher()
+        processor = StepProcessor(
+            self, self.env, self.config, snapshots, seed=self._seed, max_bytes=self.max_backlog_bytes
+        )
         if not port.realtime:
             return Collector(processor, port)
         limit = self.max_backlog_steps
@@ -379,6 +382,30 @@ class _ExternalRunner:
             share = self.config.total_train_batch_size // (self.config.num_env_runners or 1)
             limit = REPLAY_BACKLOG if getattr(self.config, "replay_buffer_config", None) else share
         return RealtimeCollector(processor, port, limit)
+
+    # The processor's ``Host``
+
+    @property
+    def weights_version(self) -> int:
+        return int(self._weights_seq_no)
+
+    def episode_callback(self, name: str) -> EpisodeCallback:
+        def arguments() -> dict[str, Any]:
+            return {"env_runner": self, "metrics_logger": self.metrics, "env": self.env, "rl_module": self.module}
+
+        return EpisodeCallback(name, self.config, self._callbacks, arguments)
+
+    def new_builder(self, record: Record) -> EpisodeBuilder:
+        if self._multi_agent:
+            return MultiAgentBuilder(record, self.env, self.config.policy_mapping_fn, self.agent_names)
+        return SingleAgentBuilder(record, self.env)
+
+    def new_policy(self, random: np.random.Generator) -> ConnectorPolicy:
+        return ConnectorPolicy(self.policy_source(), self.env, self._shared_data, self.metrics, random)
+
+    def policy_source(self) -> PolicySource:
+        """Asked anew for each batch, since the user may replace the module or a pipeline."""
+        return PolicySource(self.module, self._env_to_module, self._module_to_env)
 
     # Metrics
 

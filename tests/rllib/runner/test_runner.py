@@ -22,6 +22,7 @@ from safe_external_env.rllib.versions import HAS_RUNNER
 
 from ...support.clock import Call
 from ...support.envs import MultiRig, Rig, endless, eventually, obs
+from ...support.runners import running
 from ...support.samplers import configure, rows, sampling
 
 if not HAS_RUNNER:
@@ -337,7 +338,7 @@ def test_an_endless_untrained_episode_is_not_kept():
 def test_sample_returns_what_it_has_before_the_timeout_and_silence_is_no_error(clock):
     env = Rig(lambda env: clock.wait(closed, None), clock=clock)
     closed = queue.SimpleQueue()
-    with sampling("runner", env, config(sample_timeout_s=60)) as runner:
+    with running(env, sample_timeout_s=60) as runner:
         sample = clock.call(runner.sample, num_timesteps=4000)
         clock.advance(59)
         assert sample.result() == []

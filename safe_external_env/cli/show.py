@@ -45,14 +45,14 @@ def show(options: argparse.Namespace) -> int:
         require("matplotlib", "--plot")
     index = open_index(Path(os.path.expanduser(options.folder)))
     if typed is not None:
-        entry, *others = show_choice.by_time(index, typed, options.episode, options.rig)
-        _show_episode(entry, options)
+        (entry, *others), note = show_choice.by_time(index, typed, options.episode, options.rig)
+        _show_episode(entry, options, note)
         if others:
             print(f"\n{len(others)} more at {plain(typed.text)}; choose one with --episode or --rig:")
             print(_listing(others[:_MOST_OTHERS]))
     elif options.episode is not None:
         _show_episode(show_choice.by_id(index, options.episode, options.rig), options)
-    elif index.series:
+    elif index.writers:
         entries = show_choice.of_rig(index.entries(), options.rig)
         print(_listing(entry for entry in entries if not options.failed or entry.outcome != Outcome.ENDED))
     else:
@@ -60,15 +60,15 @@ def show(options: argparse.Namespace) -> int:
     return 0
 
 
-def _show_episode(entry: IndexEntry, options: argparse.Namespace) -> None:
-    episode = EpisodeReader().read(entry)
+def _show_episode(entry: IndexEntry, options: argparse.Namespace, note: str = "") -> None:
+    episode = EpisodeReader().read(entry, frames=options.plot is not None)
     # The close has the return as the hook was told it, with rewards that belong to no recorded step.
     headline = show_steps.headline(episode, entry.facts.get("return", show_steps.total_reward(episode)))
     if options.plot is not None:
         from .show_plot import draw
 
         draw(episode, headline, os.path.expanduser(options.plot))
-    print(*headline, "", show_steps.last_steps(episode, options.steps), sep="\n")
+    print(*headline, *([note] if note else []), "", show_steps.last_steps(episode, options.steps), sep="\n")
 
 
 def _listing(entries: Iterable[IndexEntry]) -> str:
@@ -78,12 +78,7 @@ def _listing(entries: Iterable[IndexEntry]) -> str:
 
 
 def _row(entry: IndexEntry, reader: EpisodeReader) -> list[object]:
-    if entry.outcome is None:  # It has no message that sums it up.
-        episode = reader.read(entry)
-        steps, late = len(episode) + episode.missing_steps, show_steps.late_actions(episode)
-        earned = show_steps.total_reward(episode)
-    else:
-        steps, late, earned = entry.facts["steps"], entry.facts["late_actions"], entry.facts["return"]
+    steps, earned, late = reader.totals(entry)
     began = to_datetime(entry.began).strftime("%Y-%m-%d %H:%M:%S")
     reason = "" if entry.outcome == Outcome.ENDED else entry.facts.get("reason", "")
     return [began, entry.id, entry.rig or "-", entry.outcome or "never closed", steps, f"{earned:.6g}", late, reason]

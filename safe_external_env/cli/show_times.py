@@ -41,20 +41,23 @@ class TypedTime:
     def moments(self, first: datetime, last: datetime) -> list[datetime]:
         """Each moment that it may mean. Without a date, it means every day from ``first`` to ``last``.
 
+        The day before and the day after count too, since near midnight the nearest episode may be of another day.
+
         Raises:
             ValueError: This machine's clocks skipped it.
         """
         first_day, last_day = (moment.astimezone(self._time.tzinfo).date() for moment in (first, last))
-        days = [first_day + timedelta(days=n) for n in range((last_day - first_day).days + 1)]
+        days = [first_day + timedelta(days=n) for n in range(-1, (last_day - first_day).days + 2)]
+        meant = days[1:-1]
         if self._date is not None:
             # A date far from the recording may be one that the system cannot convert.
-            days = [self._date] if self._date in days else []
-        moments = [moment for day in days for moment in _moments_of(datetime.combine(day, self._time))]
-        if days and not moments:
+            meant = days = [self._date] if self._date in days else []
+        moments = {day: list(_moments_of(datetime.combine(day, self._time))) for day in days}
+        if meant and not any(moments[day] for day in meant):
             raise ValueError(
-                f"There was no {self.text} here on {days[0]}: the clocks went forward over it. Give a later time."
+                f"There was no {self.text} here on {meant[0]}: the clocks went forward over it. Give a later time."
             )
-        return moments
+        return [moment for day in days for moment in moments[day]]
 
 
 def _moments_of(typed: datetime) -> Iterator[datetime]:

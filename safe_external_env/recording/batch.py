@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Callable
 
 from ..core.turns import AgentId
 from . import json_values
 from .events import Boundary, LiveEpisode, StepPart
 from .layout import EPISODES_CHANNEL, Layout
 
-
-class EncodedMessage(NamedTuple):
-    channel_id: int
-    timestamp: int
-    data: bytes
+EncodedMessage = tuple[int, int, bytes]  # Its channel's id, its timestamp and its JSON.
 
 
 class Batch:
@@ -23,10 +20,10 @@ class Batch:
 
     Attributes:
         first_timestamp: Of its earliest event; None while it is empty.
-        size: The bytes of ``steps``.
+        size: The bytes of the steps that are encoded.
     """
 
-    def __init__(self, layout: Layout, lose: Callable[[StepPart, str], None]) -> None:
+    def __init__(self, layout: Layout, lose: Callable[[LiveEpisode, int, str], None]) -> None:
         self._layout = layout
         self._lose = lose
         self._next_key = 0
@@ -35,8 +32,12 @@ class Batch:
         self._touched: dict[LiveEpisode, None] = {}
         self._mentioned: list[LiveEpisode] = []  # Those that the file knows once ``starts`` is written.
         self._latest: dict[tuple[LiveEpisode, AgentId], StepPart] = {}  # Later parts may still join these.
-        self._encoded: list[StepPart] = []
-        self.steps: list[EncodedMessage] = []
+        # The encoded steps, in columns. If each had an object of its own, those would pile up between two writes and
+        # set off Python's garbage collector, which stops the driver for up to tens of milliseconds.
+        self._channel_ids: list[int] = []
+        self._timestamps: list[int] = []
+        self._data: list[bytes] = []
+        self._numbers: dict[LiveEpisode, list[int]] = {}
         self.first_timestamp: int | None = None
         self.size = 0
 
@@ -64,6 +65,9 @@ class Batch:
             pause()
         self._latest = {}
 
+    def steps(self) -> Iterator[EncodedMessage]:
+        return zip(self._channel_ids, self._timestamps, self._data)
+
     def starts(self, new_file: bool) -> list[EncodedMessage]:
         """A message for each episode that the file does not know yet, or that has lost steps since the last."""
         messages = []
@@ -90,9 +94,10 @@ class Batch:
         for ending in list(self._endings.values()):
             self.add(ending)
 
-    def parts(self) -> list[StepPart]:
-        """One for each message of a step. Another thread may call this."""
-        return [*self._latest.copy().values(), *self._encoded.copy()]
+    def step_numbers(self) -> list[tuple[LiveEpisode, int]]:
+        """The episode and the number of each message's step. Another thread may call this."""
+        latest = [(part.episode, part.number) for part in self._latest.copy().values()]
+        return latest + [(episode, number) for episode, numbers in self._numbers.copy().items() for number in numbers]
 
     def clear(self, written: bool) -> None:
         """Begin the next batch. If this one was not written, the next tells how episodes in earlier files closed."""
@@ -102,7 +107,8 @@ class Batch:
         for episode in list(self._endings):
             if written or not episode.written:
                 del self._open[episode], self._endings[episode]
-        self._touched, self._latest, self._encoded, self.steps = {}, {}, [], []
+        self._touched, self._latest, self._numbers = {}, {}, {}
+        self._channel_ids, self._timestamps, self._data = [], [], []
         self.first_timestamp, self.size = None, 0
 
     def _touch(self, episode: LiveEpisode, now: float) -> None:
@@ -122,13 +128,12 @@ class Batch:
             message.update(part.fields)
             data = json_values.dumps(message)
         except Exception as error:
-            self._lose(part, f"it could not be written as JSON ({error})")
+            self._lose(part.episode, part.number, f"it could not be written as JSON ({error})")
             return
-        part.fields = {}  # Frees the copies.
-        self._encoded.append(part)
-        self.steps.append(
-            EncodedMessage(self._layout.channel(part.agent_id).id, part.episode.timestamp(part.now), data)
-        )
+        self._numbers.setdefault(part.episode, []).append(part.number)
+        self._channel_ids.append(self._layout.channel(part.agent_id).id)
+        self._timestamps.append(part.episode.timestamp(part.now))
+        self._data.append(data)
         self.size += len(data)
 
 
@@ -136,4 +141,4 @@ def _about(episode: LiveEpisode, timestamp: int, more: dict[str, Any]) -> Encode
     message = {"episode": episode.key, **episode.facts, **more}
     if episode.losses.ranges:
         message["lost"] = [{"first": first, "last": last} for first, last in episode.losses.ranges]
-    return EncodedMessage(EPISODES_CHANNEL, timestamp, json_values.dumps(message))
+    return EPISODES_CHANNEL, timestamp, json_values.dumps(message)

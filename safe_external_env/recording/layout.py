@@ -18,22 +18,27 @@ EPISODES_CHANNEL = 1  # Every other channel holds steps.
 
 _BYTES_PER_NUMBER = 32  # In a Python list.
 _JSON_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "number"}
+_ANYTHING = {"description": "Any value. What JSON lacks is an object with a key such as $tuple."}
 
 
 class Codec:
     """Stores the members of one space. This base class serves any space, or none, by storing values of any type.
 
     Attributes:
-        schema: The JSON Schema of a stored value; None if it may be anything.
+        schema: The JSON Schema of a stored value.
         size: About the memory that a stored value takes; None if that varies.
     """
 
-    schema: dict[str, Any] | None = None
+    schema: dict[str, Any] = _ANYTHING
     size: int | None = None
 
     def store(self, value: Any) -> Any:
         """A copy of ``value`` for ``json_values.dumps``."""
         return json_values.store(value)
+
+    def without_bytes(self, stored: Any) -> Any:
+        """``stored`` with None for each image or other large array."""
+        return stored
 
     def stack(self, stored: Sequence[Any]) -> Any:
         """Stored values as one array with time first, or as such arrays nested as the space is."""
@@ -74,7 +79,12 @@ class _Bytes(Codec):
     def store(self, value: Any) -> Any:
         return np.asarray(value, self._dtype).tobytes()
 
+    def without_bytes(self, stored: Any) -> Any:
+        return None
+
     def stack(self, stored: Sequence[Any]) -> Any:
+        if None in stored:
+            return np.broadcast_to(np.zeros((), self._dtype), (len(stored), *self._shape))
         values = np.empty((len(stored), *self._shape), self._dtype)
         for index, text in enumerate(stored):
             values[index] = np.frombuffer(base64.b64decode(text), self._dtype).reshape(self._shape)
@@ -97,6 +107,9 @@ class _Nested(Codec):
 
     def store(self, value: Any) -> Any:
         return {name: codec.store(value[key]) for name, key, codec in self._parts}
+
+    def without_bytes(self, stored: Any) -> Any:
+        return {name: codec.without_bytes(part) for (name, _, codec), part in zip(self._parts, stored.values())}
 
     def stack(self, stored: Sequence[Any]) -> Any:
         # By position and not by name: a key that is not plain data, such as an enum, prints otherwise once read back.
@@ -127,6 +140,7 @@ class StepChannel(NamedTuple):
         properties = {
             "episode": {"type": "integer"},
             "step": {"type": "integer"},
+            "agent": _ANYTHING,
             "observation": self.observation.schema,
             "action": self.action.schema,
             "applied": self.action.schema,
@@ -134,6 +148,7 @@ class StepChannel(NamedTuple):
             "latency": {"type": "number"},
             "weights_version": {"type": "integer"},
             "reward": {"type": "number"},
+            "info": {"type": "object"},
             "terminated": {"type": "boolean"},
         }
         return _object(properties, required=["episode", "step"])
@@ -191,15 +206,14 @@ def episode_schema() -> dict[str, Any]:
         "late_actions": "integer",
     }
     properties: dict[str, Any] = {name: {"type": json_type} for name, json_type in types.items()}
+    properties["id"] = _ANYTHING
     lost = _object({"first": {"type": "integer"}, "last": {"type": "integer"}}, required=["first", "last"])
     properties["lost"] = {"type": "array", "items": lost}
     return _object(properties, required=["episode", "id", "began", "training_enabled", "explore"])
 
 
 def _object(properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
-    """The schema of an object. Properties that may hold anything are left out, which allows just that."""
-    typed = {name: schema for name, schema in properties.items() if schema is not None}
-    return {"type": "object", "properties": typed, "required": required}
+    return {"type": "object", "properties": properties, "required": required}
 
 
 def _build(description: Any) -> Any:

@@ -40,12 +40,8 @@ class StepListener(Listener):
         self._begin(record, now)
 
     def observed(self, record: Record, observations: ByAgent, now: float) -> None:
-        if self._port.last_schema is not self._schema:
-            self._adopt_spaces()
-        episode = self._episodes.get(record) or self._begin(record, now)
-        for agent_id, observation in observations.items():
-            part = StepPart(episode, episode.steps, agent_id, now, {}, _PART_SIZE)
-            self._put(part, "observation", observation, self._layout.channel(agent_id).observation)
+        episode = self._episode_of(record, now)
+        self._put_observations(episode, episode.steps, observations, now)
 
     def acted(
         self,
@@ -64,6 +60,8 @@ class StepListener(Listener):
         if chosen_by == "fallback":
             episode.late_actions += 1
         for agent_id, action in actions.items():
+            if agent_id in record.turn_buffer.finished:  # log_action may be given an action for it, which is void.
+                continue
             fields: dict[str, Any] = {"chosen_by": chosen_by, "latency": latency}
             if weights_version is not None:
                 fields["weights_version"] = int(weights_version)
@@ -90,7 +88,8 @@ class StepListener(Listener):
         episode = self._episodes.get(record)
         if episode is None:
             return
-        number, now = episode.steps - 1, self._port.clock.now()
+        # While another thread awaits an action, what is logged is trained on with that action.
+        number, now = episode.steps - (0 if record.progress.pending else 1), self._port.clock.now()
         for agent_id, reward in rewards.items():
             self._writer.put_part(StepPart(episode, number, agent_id, now, {"reward": reward}, _PART_SIZE))
         for agent_id, info in infos.items():
@@ -100,15 +99,18 @@ class StepListener(Listener):
             self._writer.put_part(StepPart(episode, number, agent_id, now, {"terminated": terminated}, _PART_SIZE))
 
     def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
-        self.observed(record, observations, now)
-        episode = self._episodes.pop(record)
         assert record.report is not None
+        episode = self._episode_of(record, now)
+        # If an action was awaited, the next step has its observations already, and these come after them.
+        awaited = episode.steps <= record.report.steps < record.progress.made
+        self._put_observations(episode, episode.steps + awaited, observations, now)
+        del self._episodes[record]
         ending = {
             "outcome": record.report.outcome.value,
             "reason": record.reason,
             "terminated": bool(terminated),
             "duration": episode.age(now),
-            "steps": episode.steps,
+            "steps": min(episode.steps, record.report.steps),  # A server's last action may not have reached the rig.
             "return": record.report.total_reward,
             "late_actions": episode.late_actions,
         }
@@ -129,6 +131,16 @@ class StepListener(Listener):
         self._writers = [*(writer for writer in self._writers if writer.busy), self._writer]
         self._episodes.clear()
 
+    def _episode_of(self, record: Record, now: float) -> LiveEpisode:
+        if self._port.last_schema is not self._schema:
+            self._adopt_spaces()
+        return self._episodes.get(record) or self._begin(record, now)
+
+    def _put_observations(self, episode: LiveEpisode, number: int, observations: ByAgent, now: float) -> None:
+        for agent_id, observation in observations.items():
+            part = StepPart(episode, number, agent_id, now, {}, _PART_SIZE)
+            self._put(part, "observation", observation, self._layout.channel(agent_id).observation)
+
     def _begin(self, record: Record, now: float) -> LiveEpisode:
         facts = {
             "id": json_values.store(record.episode_id),
@@ -146,7 +158,7 @@ class StepListener(Listener):
         try:
             part.fields[field] = codec.store(value)
         except Exception as error:  # From the user's own objects, which must not break the driver's call.
-            self._writer.lose(part, f"its {field} could not be copied ({type(error).__name__})")
+            self._writer.lose(part.episode, part.number, f"its {field} could not be copied ({type(error).__name__})")
             return
         part.size += codec.size or json_values.memory_of(part.fields[field])
         self._writer.put_part(part)

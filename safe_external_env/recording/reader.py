@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..values import space_codec
-from .assembly import assemble
-from .cursor import Cursor
+from .assembly import Totals, add_up, assemble
 from .episodes import RecordedEpisode
 from .extra import require
-from .index import Index, IndexEntry, Series, to_timestamp
+from .index import Index, IndexEntry, WriterFiles, to_timestamp
+from .step_reader import StepMessage, StepReader
 
 if TYPE_CHECKING:
-    from .files import InputFile
+    from .input_file import InputFile
 
 
 def load_recording(folder_or_file: str | os.PathLike[str]) -> Recording:
@@ -38,19 +38,44 @@ def open_index(path: Path) -> Index:
 
 
 class EpisodeReader:
-    """Use one for many entries, oldest first, so that the chunks that they share are unpacked once."""
+    """Use one for many entries, oldest first, so that the blocks that they share are unpacked once."""
 
     def __init__(self) -> None:
-        self._cursors: dict[Series, Cursor] = {}
+        self._step_readers: dict[WriterFiles, StepReader] = {}
 
-    def read(self, entry: IndexEntry) -> RecordedEpisode:
-        if entry.series not in self._cursors:
-            self._cursors[entry.series] = Cursor(entry.series)
-        return assemble(entry, self._cursors[entry.series].messages(entry))
+    def read(self, entry: IndexEntry, *, frames: bool = True) -> RecordedEpisode:
+        """Without ``frames``, observations that are images or other large arrays come as zeros that take no memory."""
+        with _naming_the_files(entry):
+            return assemble(entry, self._messages(entry), frames)
+
+    def totals(self, entry: IndexEntry) -> Totals:
+        """It keeps none of the episode's steps in memory."""
+        if entry.outcome is not None:
+            return Totals(entry.facts["steps"], entry.facts["return"], entry.facts["late_actions"])
+        with _naming_the_files(entry):
+            return add_up(self._messages(entry))
+
+    def _messages(self, entry: IndexEntry) -> Iterator[StepMessage | None]:
+        if entry.writer_files not in self._step_readers:
+            self._step_readers[entry.writer_files] = StepReader(entry.writer_files)
+        return self._step_readers[entry.writer_files].messages(entry)
+
+
+@contextlib.contextmanager
+def _naming_the_files(entry: IndexEntry) -> Iterator[None]:
+    """No checksum covers a header, so damage to its spaces shows only when the steps do not fit them."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        files = entry.writer_files.files[entry.start.file : entry.end.file + 1]
+        named = ", ".join(repr(str(file.path)) for file in files)
+        raise ValueError(
+            f"Cannot read episode {entry.id!r} in {named}, which is damaged ({error!r}). Move it out of the recording."
+        ) from error
 
 
 def _files(path: Path) -> Iterator[InputFile]:
-    from .files import open_file
+    from .input_file import open_file
 
     paths = [path]
     if path.is_dir():
@@ -110,12 +135,12 @@ class Recording:
         return self._space("action_space")
 
     def __repr__(self) -> str:
-        return f"<Recording {str(self._path)!r}: {sum(len(series.files) for series in self._index.series)} files>"
+        return f"<Recording {str(self._path)!r}: {sum(len(writer.files) for writer in self._index.writers)} files>"
 
     def _space(self, name: str) -> Any:
-        if not self._index.series:
+        if not self._index.writers:
             return None
-        first, *others = self._index.series
+        first, *others = self._index.writers
         for other in others:
             if not space_codec.same(first.layout.description[name], other.layout.description[name]):
                 raise ValueError(

@@ -19,8 +19,9 @@ from ..port import Port
 from .batch import Batch
 from .events import Boundary, LiveEpisode, StepPart
 from .layout import Layout
-from .output import OutputFile
+from .output_file import OutputFile
 from .quota import Quota
+from .syncer import Syncer
 
 MAX_BACKLOG = 128 * 2**20  # Bytes that may wait for a slow disk. Beyond them, new steps are lost.
 WRITE_EVERY = 0.25  # Seconds. It bounds what SIGKILL can take.
@@ -87,6 +88,7 @@ class BackgroundWriter:
 
         # Only for the thread.
         self._batch = Batch(layout, self.lose)
+        self._syncer = Syncer(self._warn_of_sync)
         self._pauses = _Pauses(lambda: self._bytes_put)
         self._id = uuid.uuid4().hex[:12]
         self._files_begun = 0
@@ -99,7 +101,7 @@ class BackgroundWriter:
 
     def put_part(self, part: StepPart) -> None:
         if self._backlog_is_full():
-            self.lose(part, "the disk does not keep up")
+            self.lose(part.episode, part.number, "the disk does not keep up")
         else:
             self._put(part)
 
@@ -108,10 +110,10 @@ class BackgroundWriter:
         if boundary.episode.queued or not self._backlog_is_full():
             self._put(boundary)
 
-    def lose(self, part: StepPart, cause: str) -> None:
+    def lose(self, episode: LiveEpisode, number: int, cause: str) -> None:
         """Give up the whole step, since one without its reward would be trained on as if that were 0."""
-        part.episode.losses.add(part.number)
-        self.count_losses(part.episode)
+        episode.losses.add(number)
+        self.count_losses(episode)
         self._warn(cause)
 
     def count_losses(self, episode: LiveEpisode) -> None:
@@ -137,11 +139,12 @@ class BackgroundWriter:
         with self._closing_lock:
             if self._finished.is_set() or self._overdue is not None:
                 return
-            waiting = [event for event in self._queue.copy() if isinstance(event, StepPart)] + self._batch.parts()
-            steps = {(part.episode, part.number) for part in waiting if 0 <= part.number < part.episode.steps}
-            self._overdue = sum(1 for episode, number in steps if number not in episode.losses)
+            steps = {(event.episode, event.number) for event in self._queue.copy() if isinstance(event, StepPart)}
+            steps.update(self._batch.step_numbers())
+            self._overdue = sum(0 <= number < own.steps and number not in own.losses for own, number in steps)
             self._port.count_unrecorded(self._overdue)
-        self._port.notices.rationed("recording", self._warning(cause))
+        if self._overdue:  # Otherwise all is written, and only the last sync is slow.
+            self._port.notices.rationed("recording", self._warning(cause))
 
     def _backlog_is_full(self) -> bool:
         """Once full, it stays so until half is written. Or else a slow disk would leave countless small gaps."""
@@ -177,6 +180,10 @@ class BackgroundWriter:
             warn = partial(self._port.notices.rationed, "recording", self._warning(cause))
             start_thread(warn, "recorder-warning", tries=1)
 
+    def _warn_of_sync(self, error: OSError) -> None:
+        text = f"The disk did not confirm that it has stored the recording in {str(self._folder)!r}: {error}."
+        self._port.notices.rationed("recording's sync", f"{text} A power cut may lose it. Check the disk.")
+
     def _warning(self, cause: str) -> str:
         return (
             f"Steps are missing from the recording in {str(self._folder)!r}: {cause}. The driver goes on, and "
@@ -197,6 +204,7 @@ class BackgroundWriter:
             if self._file is not None:
                 self._file.finish()
         finally:
+            self._syncer.finish()
             with self._closing_lock:
                 if self._overdue:
                     self._port.count_unrecorded(-self._overdue)
@@ -244,8 +252,8 @@ class BackgroundWriter:
         try:
             self._write_to_some_file()
         except Exception as error:
-            for part in batch.parts():
-                self.lose(part, f"a write failed ({error})")
+            for episode, number in batch.step_numbers():
+                self.lose(episode, number, f"a write failed ({error})")
             batch.clear(written=False)
         else:
             self._pauses.pause_if_due()  # Freeing a batch takes a while too.
@@ -261,14 +269,20 @@ class BackgroundWriter:
         assert self._batch.first_timestamp is not None
         self._files_begun += 1
         self._file = OutputFile(
-            self._folder, self._quota, self._layout, self._id, self._files_begun, self._batch.first_timestamp
+            self._folder,
+            self._quota,
+            self._syncer,
+            self._layout,
+            self._id,
+            self._files_begun,
+            self._batch.first_timestamp,
         )
         return self._write_to(self._file, new=True)
 
     def _write_to(self, file: OutputFile, new: bool) -> None:
         batch = self._batch
         try:
-            file.write(batch.starts(new), batch.steps, batch.ends(), self._pauses.pause_if_due)
+            file.write(batch.starts(new), batch.steps(), batch.ends(), self._pauses.pause_if_due)
         except Exception:
             file.abandon()
             self._file = None

@@ -11,4 +11,4 @@ def quick_writes(monkeypatch):
 def small_files(monkeypatch):
     """A file has one batch, of at most about 40 steps, however well they compress."""
     monkeypatch.setattr("safe_external_env.recording.writer._LARGEST_BATCH", 4000)
-    monkeypatch.setattr("safe_external_env.recording.output.MOST_CHUNKS", 1)
+    monkeypatch.setattr("safe_external_env.recording.output_file.MOST_CHUNKS", 1)

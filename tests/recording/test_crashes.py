@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 
 import pytest
 from mcap.records import Message
@@ -9,7 +10,7 @@ from mcap.stream_reader import StreamReader
 
 from safe_external_env import load_recording
 
-from ..support.envs import eventually, obs
+from ..support.envs import MultiRig, Rig, eventually, obs
 from .kills import kill_and_read
 from .support import assert_driven, drive, recording, steps_in
 
@@ -82,3 +83,77 @@ def test_a_damaged_chunk_is_skipped_with_a_warning(whole, caplog):
     assert f"damaged part of {str(path)!r}" in caplog.text
     assert [len(episode) + episode.missing_steps for episode in episodes] == [6, 6]
     assert 0 < sum(map(len, episodes)) < 12
+
+
+def record_in_stages(folder, env, stages):
+    """Each stage is a function whose calls are written before the next begins, and so have a chunk of their own."""
+    for stage in stages:
+        before = sum(path.stat().st_size for path in folder.iterdir())
+        stage()
+        eventually(lambda: sum(path.stat().st_size for path in folder.iterdir()) > before)  # noqa: B023
+    env.end_episode("e", None)
+    env.close()
+
+
+@pytest.fixture
+def late_rewards(tmp_path, quick_writes):
+    """Three steps, each with a reward of 100 that was written apart from its action."""
+
+    def record():
+        env = Rig(record=tmp_path)
+        step = [lambda: env.log_action("e", obs(0), 0), lambda: env.log_returns("e", 100)]
+        record_in_stages(tmp_path, env, [lambda: env.start_episode("e"), *step * 3])
+
+    return record
+
+
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_whatever_byte_is_damaged_no_step_is_wrong_and_an_error_names_the_file(tmp_path, late_rewards, stride):
+    late_rewards()
+    (path,) = tmp_path.iterdir()
+    data, lengths = path.read_bytes(), set()
+    chunks = [match.start() - 37 for match in re.finditer(b"\x04\0\0\0zstd", data)]
+    types_and_lengths = [start + offset for start in chunks for offset in (0, 1, 2, 8)]
+    for position in [*types_and_lengths, *range(0, len(data), stride)]:
+        flipped = data[position] ^ (1 << position % 8)
+        path.write_bytes(data[:position] + bytes([flipped]) + data[position + 1 :])
+        try:
+            episodes = list(load_recording(tmp_path))
+        except ValueError as error:
+            assert path.name in str(error) and position < chunks[0]
+            continue
+        (episode,) = episodes
+        if episode.outcome is not None:
+            assert episode.rewards.tolist() == [100] * (3 - episode.missing_steps), position
+            lengths.add(len(episode))
+    assert lengths == {1, 2, 3}  # Damage to an observation also leaves the reward before it in doubt.
+
+
+def test_a_reward_in_a_file_that_is_gone_makes_its_step_missing(tmp_path, late_rewards, small_files):
+    late_rewards()
+    (with_reward,) = (path for path in tmp_path.iterdir() if path.name.endswith("_0003.mcap"))
+    before = load_recording(tmp_path)
+    with_reward.unlink()
+    for (episode,) in (before, load_recording(tmp_path)):
+        assert (episode.step_numbers.tolist(), episode.rewards.tolist(), episode.missing_steps) == (
+            [1, 2],
+            [100] * 2,
+            1,
+        )
+
+
+def test_a_step_that_was_lost_takes_with_it_the_step_of_another_agent_whose_reward_it_held(tmp_path):
+    class Unreadable(list):
+        def __iter__(self):
+            raise RuntimeError("the sensor is gone")
+
+        def __deepcopy__(self, memo):
+            return self
+
+    with MultiRig(record=tmp_path) as env:
+        env.start_episode("e")
+        for turn, (agent, other) in enumerate(["ab", "ba", "ab", "ba"]):
+            env.log_action("e", {agent: obs(turn)}, {agent: 0})
+            env.log_returns("e", {other: 100}, {agent: {"reading": Unreadable()}} if turn == 1 else None)
+    (episode,) = load_recording(tmp_path)
+    assert (episode.agents["a"].rewards.tolist(), episode.missing_steps) == ([100], 2)

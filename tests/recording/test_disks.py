@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import shutil
 import threading
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from safe_external_env import load_recording
-from safe_external_env.recording import output, writer
+from safe_external_env.recording import output_file, syncer, writer
 
 from ..support.envs import eventually, obs
 from .support import assert_driven, drive, recording, run_episode, steps_in
@@ -39,8 +40,8 @@ class Disk:
 
 @pytest.fixture
 def disk(monkeypatch):
-    disk = Disk(output.write_at)
-    monkeypatch.setattr(output, "write_at", disk)
+    disk = Disk(output_file.write_at)
+    monkeypatch.setattr(output_file, "write_at", disk)
     yield disk
     disk.ready.set()
 
@@ -199,3 +200,68 @@ def test_with_no_thread_to_write_them_steps_are_counted_and_the_driver_does_not_
         assert tries == [1]
     assert unrecorded(env) == 20
     assert "no thread could be started" in caplog.text
+
+
+class Syncs:
+    """Stands for ``os.fsync``. ``sizes`` has the size that each file or folder had at its last sync, by inode."""
+
+    def __init__(self):
+        self.sizes, self.error = {}, None
+        self.ready, self.hanging = threading.Event(), threading.Event()
+        self.ready.set()
+
+    def __call__(self, descriptor):
+        status = os.fstat(descriptor)
+        if not self.ready.is_set():
+            self.hanging.set()
+            self.ready.wait()
+        if self.error:
+            raise self.error
+        self.sizes[status.st_ino] = status.st_size
+
+    def cover(self, path):
+        return self.sizes.get(path.stat().st_ino) == path.stat().st_size
+
+
+@pytest.fixture
+def syncs(monkeypatch):
+    syncs = Syncs()
+    monkeypatch.setattr(os, "fsync", syncs)
+    monkeypatch.setattr(syncer, "SYNC_EVERY", 0.001)
+    yield syncs
+    syncs.ready.set()
+
+
+def test_what_is_written_is_synced_with_its_name_though_nothing_follows_it(tmp_path, syncs):
+    with recording(tmp_path) as env:
+        env.start_episode("e")
+        for first in (0, 3):
+            drive(env, "e", 3, first)
+            wait_until_written(tmp_path, first + 3)
+            (path,) = tmp_path.iterdir()
+            eventually(lambda: syncs.cover(path) and syncs.cover(tmp_path))  # noqa: B023
+
+
+def test_a_close_syncs_the_rest(tmp_path, syncs, monkeypatch):
+    monkeypatch.setattr(syncer, "SYNC_EVERY", 1e6)
+    with recording(tmp_path) as env:
+        run_episode(env, 3)
+    assert [syncs.cover(path) for path in tmp_path.iterdir()] == [True]
+
+
+def test_a_sync_that_hangs_holds_up_neither_the_driver_nor_the_writes(tmp_path, syncs, monkeypatch, caplog):
+    monkeypatch.setattr(writer, "CLOSE_WAIT", 0.05)
+    syncs.ready.clear()
+    with recording(tmp_path) as env:
+        env.start_episode("e")
+        assert syncs.hanging.wait(30)
+        drive(env, "e", 5)
+        wait_until_written(tmp_path, 5)
+    assert unrecorded(env) == 0 and "missing" not in caplog.text
+
+
+def test_a_sync_that_fails_is_told(tmp_path, syncs, caplog):
+    syncs.error = OSError(errno.EIO, "Input/output error")
+    with recording(tmp_path) as env:
+        run_episode(env, 3)
+    assert "did not confirm" in caplog.text and "Input/output error" in caplog.text

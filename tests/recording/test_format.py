@@ -83,6 +83,7 @@ def test_mcap_s_own_reader_and_a_json_schema_validator_accept_the_files(tmp_path
                 assert (schema.encoding, channel.message_encoding) == ("jsonschema", "json")
                 fields, schema = json.loads(message.data, parse_constant=pytest.fail), json.loads(schema.data)
                 jsonschema.validate(fields, schema, jsonschema.Draft202012Validator)
+                assert fields.keys() <= schema["properties"].keys()
                 messages.setdefault(channel.topic, []).append((fields, schema))
     assert messages.keys() == {"/episodes", "/steps", "/steps/a"}
     first, schema = next(pair for pair in messages["/steps"] if "observation" in pair[0])

@@ -1,14 +1,16 @@
 """Folders as they really are: several writers, many files, and strays."""
 
 import shutil
+import time
 from datetime import timedelta, timezone
+from types import SimpleNamespace
 
 import pytest
 from gymnasium import spaces
 from mcap.writer import Writer
 
 from safe_external_env import load_recording
-from safe_external_env.recording import files
+from safe_external_env.recording import blocks, events
 
 from ..support.envs import obs
 from .support import assert_driven, drive, recording, run_episode
@@ -29,7 +31,7 @@ def folder(tmp_path):
 def test_interleaved_episodes_that_span_files_come_whole_and_oldest_first(
     tmp_path, small_files, monkeypatch, read_ahead
 ):
-    monkeypatch.setattr("safe_external_env.recording.cursor.MAX_READ_AHEAD", read_ahead)
+    monkeypatch.setattr("safe_external_env.recording.step_reader.MAX_READ_AHEAD", read_ahead)
     with recording(tmp_path) as left, recording(tmp_path) as right:
         left.start_episode("long")
         for number in range(6):
@@ -58,8 +60,8 @@ def test_at_finds_the_whole_episode_and_reads_only_its_files(tmp_path, small_fil
     with recording(tmp_path) as env:
         for number in range(12):
             run_episode(env, 100, f"e{number}")
-    recorded, unpacked, breakup = load_recording(tmp_path), [], files.breakup_chunk
-    monkeypatch.setattr(files, "breakup_chunk", lambda chunk, **k: unpacked.append(chunk) or breakup(chunk, **k))
+    recorded, unpacked, breakup = load_recording(tmp_path), [], blocks.breakup_chunk
+    monkeypatch.setattr(blocks, "breakup_chunk", lambda chunk, **k: unpacked.append(chunk) or breakup(chunk, **k))
     episodes = list(recorded)
     everything = len(unpacked)
     for episode in episodes:
@@ -137,3 +139,17 @@ def test_envs_with_different_spaces_may_share_a_folder(folder):
     assert [episode.action_space.n for episode in recorded] == [10, 11]
     assert recorded.observation_space.shape == (3,)
     pytest.raises(ValueError, getattr, recorded, "action_space").match("differ in their action_space")
+
+
+@pytest.mark.parametrize("most_chunks", [1, 4000], ids=["many files", "one file"])
+def test_at_finds_each_episode_though_the_clock_was_set(tmp_path, monkeypatch, most_chunks):
+    monkeypatch.setattr("safe_external_env.recording.writer._LARGEST_BATCH", 2000)
+    monkeypatch.setattr("safe_external_env.recording.output_file.MOST_CHUNKS", most_chunks)
+    hours = iter([0, 0, -1, -1, 5, -30, 0])
+    monkeypatch.setattr(events, "time", SimpleNamespace(time_ns=lambda: time.time_ns() + next(hours) * 3600 * 10**9))
+    with recording(tmp_path) as env:
+        for number in range(7):
+            run_episode(env, 30, f"e{number}")
+    recorded = load_recording(tmp_path)
+    found = [recorded.at(episode.began + timedelta(seconds=episode.duration / 2)) for episode in recorded]
+    assert [(episode.id, len(episode)) for episode in found] == [(f"e{number}", 30) for number in range(7)]

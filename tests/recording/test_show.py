@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -13,7 +14,8 @@ from gymnasium import spaces
 
 from safe_external_env import cli, load_recording
 from safe_external_env.core.clock import Clock
-from safe_external_env.recording import events, files
+from safe_external_env.core.turns import SOLO
+from safe_external_env.recording import blocks, events
 
 from ..support.envs import MultiRig, Rig, eventually, obs, port
 from .support import drive
@@ -121,8 +123,8 @@ def test_many_open_episodes_are_listed_in_one_pass(show, tmp_path, monkeypatch):
             if number % 2:
                 env.end_episode(f"e{number}", None)
         eventually(lambda: sum(episode.outcome == "ended" for episode in load_recording(tmp_path)) == 30)
-        unpacked, breakup = [], files.breakup_chunk
-        monkeypatch.setattr(files, "breakup_chunk", lambda chunk, **k: unpacked.append(chunk) or breakup(chunk, **k))
+        unpacked, breakup = [], blocks.breakup_chunk
+        monkeypatch.setattr(blocks, "breakup_chunk", lambda chunk, **k: unpacked.append(chunk) or breakup(chunk, **k))
         rows = [line.split() for line in show().splitlines()[1:]]
     assert [row[-3:] for row in rows] == [["1", str(number), "0"] for number in range(60)]
     assert len(unpacked) <= 2 * len({chunk.data for chunk in unpacked})
@@ -148,7 +150,7 @@ def test_times_as_people_type_them(berlin, add, show):
         ("13:00 pm", "hour must be"),
         ("2026-02-30T03:12", "day"),
         ("03:12+99:00", "is not a time"),
-        ("04:00", "No episode was open at 04:00. The recording goes from 2026-03-01 03:12:25"),
+        ("2026-04-01T03:12", "No episode was open at 2026-04-01T03:12. The recording goes from 2026-03-01 03:12:25"),
         ("0001-01-01T03:12", "No episode was open"),
     ],
 )
@@ -165,6 +167,42 @@ def test_within_the_minute_the_episode_that_went_wrong_comes_first(add, show):
     assert chosen(text) == "crash" and "2 more at 03:12" in text and "other" in text
     assert chosen(show("--at", "03:12:01")) == "fine"
     assert chosen(show("--at", "03:12", "--rig", "right")) == "other"
+
+
+def test_a_time_at_which_none_was_open_gives_the_nearest_and_how_far_off_it_is(add, show):
+    add("first", "2026-03-01T03:12:20", rig="left")
+    add("second", "2026-03-01T23:59:49", rig="right")
+    for arguments, episode_id, note in [
+        (["2026-03-01 03:12:30,001"], "first", "was over 1 ms earlier"),
+        (["03:12:15"], "first", "began 5 s later"),
+        (["2026-03-01 20:00"], "second", "began 3:59:49 later"),
+        (["20:00", "--rig", "left"], "first", "began 7:12:20 later"),
+        (["00:00:01"], "second", "was over 2 s earlier"),
+        (["2026-03-02 00:00:01", "--episode", "first"], "first", "was over 20:47:31 earlier"),
+    ]:
+        text = show("--at", *arguments)
+        assert chosen(text) == episode_id and f"It was not open at {arguments[0]}, but {note}." in text, text
+    assert "not open" not in show("--at", "03:12:25")
+    assert "No episode of the rig 'none'" in show("--at", "3:12", "--rig", "none", fails=True)
+
+
+def test_the_time_at_which_an_abort_was_logged_gives_that_episode_though_the_next_had_begun(add, show):
+    add("crash", "2026-03-01T03:12:20", error="jammed")
+    add("next", "2026-03-01T03:12:30")
+    text = show("--at", "2026-03-01 03:12:30,004")
+    assert chosen(text) == "crash" and "was over 4 ms earlier" in text and "1 more" in text
+    assert chosen(show("--at", "03:12:32")) == "next"
+
+
+def test_each_step_has_the_version_of_the_weights_that_chose_its_action(show, tmp_path):
+    with Rig(record=tmp_path) as env, ThreadPoolExecutor(1) as driver:
+        env.start_episode("e")
+        for version in (0, 41):
+            call = driver.submit(env.get_action, "e", obs(0))
+            port(env).answer(port(env).take(), [{SOLO: 1}], version)
+            call.result()
+    header, *rows = show("--episode", "e").splitlines()[-3:]
+    assert [row[header.index("weights") :] for row in rows] == ["0", "41"]
 
 
 def test_a_time_that_several_nights_share_names_them(berlin, add, show):

@@ -1,5 +1,6 @@
 """Values of every space, and infos of every type, come back as they went in."""
 
+import base64
 import enum
 from collections import OrderedDict
 
@@ -8,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import load_recording
+from safe_external_env.recording import json_values
 from safe_external_env.rllib import versions
 
 from ..support.envs import MultiRig, Rig, obs
@@ -134,3 +136,51 @@ def test_what_is_logged_for_an_agent_that_has_finished_is_no_step_of_it(tmp_path
     a, b = episode.agents["a"], episode.agents["b"]
     assert (a.observations[:, 0].tolist(), a.actions.tolist(), a.rewards.tolist()) == ([0, 1], [1], [1])
     assert (a.terminated, b.terminated, b.rewards.tolist(), episode.missing_steps) == (True, False, [0, 5], 0)
+
+
+class FrozenDict(dict):
+    def __hash__(self):
+        return 0
+
+
+def test_keys_and_members_that_are_no_plain_data_read_back(tmp_path):
+    day, second = np.datetime64("2026-01-01"), np.timedelta64(1, "s")
+    info = {"by day": {day: 1, (day, 2): 2, np.complex64(1j): 3}, "waits": {second}, "odd": {FrozenDict(a=[1]): 4}}
+    episode, _ = recorded(tmp_path, [obs(0)], [info])
+    assert episode.infos == [{**info, "odd": {(("a", (1,)),): 4}}]
+
+
+def test_ids_that_are_dates_read_back(tmp_path):
+    day = np.datetime64("2026-01-01")
+    with MultiRig(record=tmp_path) as env:
+        env.log_action(env.start_episode(day), {day: obs(0)}, {day: 1})
+    (episode,) = load_recording(tmp_path)
+    assert {episode.id} == set(episode.agents) == {day}
+
+
+@pytest.mark.skipif(not hasattr(getattr(np, "dtypes", None), "StringDType"), reason="needs NumPy 2")
+def test_an_array_of_string_dtype_reads_back_as_a_list(tmp_path):
+    texts = [["", "左"], ["a text of over fifteen bytes", "b"]]
+    episode, _ = recorded(tmp_path, [obs(0)], [{"notes": np.array(texts, np.dtypes.StringDType())}])
+    assert episode.infos == [{"notes": texts}]
+
+
+def test_arrays_that_cannot_be_rebuilt_give_what_the_file_has():
+    # What release 0.3.0 wrote for the texts "", "abc", and one of 16 bytes.
+    memory = bytes(16) + b"abc".ljust(15, b"\0") + b"c" + b"\x01".ljust(8, b"\0") + b"\x10".ljust(7, b"\0") + b"@"
+    stored = {"$array": "StringDType()", "shape": [3], "base64": base64.b64encode(memory).decode()}
+    assert json_values.restore(stored) == ["", "abc", "..."]
+    of_another_machine = {"$array": "<f24", "shape": [0], "base64": ""}
+    assert json_values.restore(of_another_machine) == of_another_machine
+
+
+def test_a_flag_for_all_is_not_for_an_agent_that_joins_later(tmp_path):
+    with MultiRig(record=tmp_path) as env:
+        env.log_action(env.start_episode("e"), {"a": obs(0)}, {"a": 1})
+        env.log_returns("e", {"a": 1}, multiagent_done_dict={"__all__": True})
+        env.log_action("e", {"a": obs(1), "b": obs(1)}, {"a": 1, "b": 1})
+        env.log_returns("e", {"a": 7, "b": 3})
+        env.end_episode("e", {"a": obs(2), "b": obs(2)}, truncated=True)
+    (episode,) = load_recording(tmp_path)
+    told = {agent: (steps.rewards.tolist(), steps.terminated) for agent, steps in episode.agents.items()}
+    assert told == {"a": ([1], True), "b": ([3], False)}

@@ -7,7 +7,7 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any, Callable, cast
 
@@ -17,6 +17,7 @@ from . import json_values
 from .batch import EncodedMessage
 from .layout import HEADER_NAME, VERSION, Layout, episode_schema
 from .quota import Quota
+from .syncer import Syncer
 
 # The writer keeps a file's index in memory, and a reader looks through all of it to find one episode.
 MOST_CHUNKS = 4000
@@ -49,10 +50,13 @@ class OutputFile:
         began: The timestamp of its first event.
     """
 
-    def __init__(self, folder: Path, quota: Quota, layout: Layout, writer_id: str, part: int, began: int) -> None:
+    def __init__(
+        self, folder: Path, quota: Quota, syncer: Syncer, layout: Layout, writer_id: str, part: int, began: int
+    ) -> None:
         when = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(began // 10**9))
         self._path = folder / f"{when}_{writer_id}_{part:04}.mcap"
         self._quota = quota
+        self._syncer = syncer
         self._size = self._chunks = self._episodes = 0
         self._buffer = _Buffer()
         self._mcap = Writer(cast(IO[bytes], self._buffer), chunk_size=sys.maxsize)
@@ -77,7 +81,7 @@ class OutputFile:
     def write(
         self,
         starts: Sequence[EncodedMessage],
-        steps: Sequence[EncodedMessage],
+        steps: Iterable[EncodedMessage],
         ends: Sequence[EncodedMessage],
         pause: Callable[[], None],
     ) -> None:
@@ -90,10 +94,9 @@ class OutputFile:
             for channel_id, timestamp, data in messages:
                 self._mcap.add_message(channel_id, timestamp, data, timestamp)
                 pause()
-            if messages:
-                self._mcap.flush()  # type: ignore[no-untyped-call]
-                self._chunks += 1
-                pause()
+            self._mcap.flush()  # type: ignore[no-untyped-call]
+            pause()
+        self._chunks += 1 + bool(starts) + bool(ends)
         self._episodes += len(ends)
         self._append()
 
@@ -126,6 +129,7 @@ class OutputFile:
         except OSError:
             self._undo_append()
             raise
+        self._syncer.add(self._path, new=not self._size)
         self._size += len(data)
 
     def _undo_append(self) -> None:

@@ -74,7 +74,7 @@ def _server(host: str, port: int, *, multi_agent: bool, possible_agents: list[An
     server_class = MultiAgentPolicyServer if multi_agent else PolicyServer
     server = server_class(**spaces, host=host, port=port, token=token, operator_token=operator_token, realtime=True)
     if possible_agents:
-        vars(server)["possible_agents"] = possible_agents
+        server.__dict__["possible_agents"] = possible_agents
     return server
 
 

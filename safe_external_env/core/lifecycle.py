@@ -177,7 +177,8 @@ class Lifecycle:
         self.workers.submit([partial(self._leave_block, record, error)])
 
     def _leave_block(self, record: Record, error: BaseException | None) -> bool:
-        repeat, later = None, []
+        repeat: Record | None = None
+        later: Sequence[Record] = ()
         if record.block is not None and self.stopped is not messages.forked:
             with self.lock:
                 if record.ending is not None:  # The driver may have switched the device on since the first call.

@@ -25,6 +25,8 @@ class StepReader:
     it, and without the notes, each such episode would have all of them unpacked again.
     """
 
+    _key: int
+
     def __init__(self, writer_files: WriterFiles) -> None:
         self._files = writer_files.files
         self._begin_at(Position(0, 0))

@@ -11,6 +11,7 @@ import copy
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -27,7 +28,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 
 def _is_integer_image(space: Any) -> bool:
-    return isinstance(space, Box) and len(space.shape) == 3 and space.dtype.kind != "f"
+    return isinstance(space, Box) and len(space.shape) == 3 and np.dtype(space.dtype).kind != "f"
 
 
 def scale_frames(pipeline: ConnectorPipelineV2, config: AlgorithmConfig) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def _by_agent(space: Any, config: Any) -> dict[Any, Any]:
 def _copies_of_specs(config: Any) -> tuple[dict[str, Any], list[Any]]:
     """Copies of the config's attributes that hold specs, and the specs in them."""
     policies, module_spec = config.policies, copy.deepcopy(config._rl_module_spec)
-    specs = []
+    specs: list[Any] = []
     if isinstance(policies, dict):
         policies = {
             name: copy.copy(spec) if isinstance(spec, PolicySpec) else PolicySpec(*spec)

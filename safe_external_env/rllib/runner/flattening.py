@@ -6,6 +6,7 @@ import logging
 import math
 from typing import Any
 
+import numpy as np
 import tree
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -92,6 +93,6 @@ def _is_image(space: Any) -> bool:
 def _needs_flattening(space: Any) -> bool:
     if isinstance(space, Box):
         # RLlib takes a vector of floats, or an image. Flattening makes floats of a vector of integers.
-        return not (len(space.shape) == 3 or (len(space.shape) == 1 and space.dtype.kind == "f"))
+        return not (len(space.shape) == 3 or (len(space.shape) == 1 and np.dtype(space.dtype).kind == "f"))
     parts = tree.flatten(get_base_struct_from_space(space))
     return all(isinstance(part, (Box, Discrete, MultiBinary, MultiDiscrete)) for part in parts)

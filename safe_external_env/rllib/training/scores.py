@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EVALUATION_RESULTS
@@ -37,7 +38,7 @@ class Scorer:
         mean = (total - total_before) / count if count else math.nan
         return Score(mean, count, evaluated) if math.isfinite(mean) else Score(None, 0, evaluated)
 
-    def _totals(self, keys: list[tuple[str, ...]]) -> list[float]:
+    def _totals(self, keys: Sequence[tuple[str, ...]]) -> list[float]:
         peek = self._algorithm.metrics.peek
         return [sum(float(peek((*key, name), default=0)) for key in keys) for name in ("episodes", "return")]
 

@@ -113,7 +113,8 @@ def _fill(buffer: Any, kind: tuple[str, int], state: dict[str, Any]) -> None:
     buffer._set_episodes(state)
     episodes = list(buffer.episodes)
     buffer.episodes.clear()
-    room, fitting = buffer.capacity, []
+    room = buffer.capacity
+    fitting: list[Any] = []
     while episodes and (len(episodes[-1]) <= room or not fitting):
         fitting.append(episodes.pop())
         room -= len(fitting[-1])

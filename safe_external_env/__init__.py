@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .after_import import after_import as _after_import
 from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .episode import AsyncEpisode, Episode
 from .errors import (
@@ -19,6 +18,7 @@ from .errors import (
     TooManyEpisodesError,
     UnsupportedError,
 )
+from .process.after_import import after_import as _after_import
 from .samplers.play import play
 
 if TYPE_CHECKING:

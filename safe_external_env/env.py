@@ -7,23 +7,23 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, Callable, Literal, NoReturn
 
-from . import arguments, overrides
 from .compat.private_parts import PrivateParts
-from .compat.subclassing import CloseMethod, EnvType, MissingParts, not_picklable
+from .compat.subclassing import CloseMethod, EnvType, not_picklable
+from .core import overrides
 from .core.clock import Clock
+from .core.episode_state import Record
 from .core.get_action import ActionRequest, ChosenActions
 from .core.hooks import Hook
 from .core.lifecycle import Lifecycle
-from .core.records import Record
 from .core.reports import EpisodeReport, EpisodeStats, OpenEpisode
 from .core.start import open_episode
 from .core.waiting import awaiting_task
 from .episode import Episode, users_line
 from .errors import InvalidStepError
-from .parts import PRIVATE_NAME, Parts, record_to
+from .gymnasium_env import GymnasiumEnv
 from .rllib import versions
-from .samplers.face import GymnasiumFace
-from .values import spaces
+from .samplers.interface import PRIVATE_NAME, EnvHandle, record_to
+from .values import arguments, spaces
 from .values.converters import refusal
 from .values.infos import InfoCopier
 from .values.schema import MultiAgentSchema, Schema, flag
@@ -32,7 +32,7 @@ if versions.RAY:
     from .rllib.exit import job_exit
 
 
-class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metaclass=EnvType):
+class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclass=EnvType):
     """An env that runs its own loop, in ``run()``, and asks the policy for actions.
 
     Every method may be called from any thread. A call that raises ``InvalidStepError`` has no effect.
@@ -50,7 +50,7 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         record: A folder, or a ``Recorder``, in which to keep every step. Needs the extra ``record``.
     """
 
-    _safe_external_env = MissingParts()
+    _safe_external_env = MissingHandle()
 
     def __init__(
         self,
@@ -89,9 +89,9 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         threading.Thread.__init__(self, name=f"{type(self).__name__}.run", daemon=True)
         self.action_space = spaces.translate(action_space, versions.SPACES)
         self.observation_space = spaces.translate(observation_space, versions.SPACES)
-        if self.metadata is GymnasiumFace.metadata:  # Vector envs write to it, and all envs would share the change.
+        if self.metadata is GymnasiumEnv.metadata:  # Vector envs write to it, and all envs would share the change.
             self.metadata = dict(self.metadata)
-        self.__dict__[PRIVATE_NAME] = Parts(
+        self.__dict__[PRIVATE_NAME] = EnvHandle(
             self,
             lifecycle,
             MultiAgentSchema if multi_agent else Schema,
@@ -151,10 +151,10 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         Raises:
             TooManyEpisodesError: No slot is free, or none became free in time, or a pause outlasted ``timeout``.
         """
-        parts = self._safe_external_env
+        handle = self._safe_external_env
         if not overrides.hashable(episode_id):
             raise refusal("episode_id", "a string", episode_id, "Pass one, or None for a fresh id.")
-        request = parts.start_requests.find(episode_id)  # From an Episode, or a server's DriverPort.
+        request = handle.start_requests.find(episode_id)  # From an Episode, or a server's RemoteDriver.
         timeout = arguments.seconds(request.options.get("timeout", timeout), "timeout", may_be_zero=True)
         if episode_id is None:
             episode_id = uuid.uuid4().hex
@@ -163,13 +163,13 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
         started_at = request.started_at or users_line()
 
         def new_record() -> Record:
-            fields = {"rig": parts.port.rig, "device": request.device, "loop": awaiting_task.loop}
+            fields = {"rig": handle.rig, "device": request.device, "loop": awaiting_task.loop}
             record = Record(episode_id, trains, started_at, explores, **fields | request.for_record)
             request.records.append(record)
             return record
 
-        parts.supervisor.watch()
-        open_episode(parts.lifecycle, new_record, timeout)
+        handle.supervisor.watch()
+        open_episode(handle.lifecycle, new_record, timeout)
         return episode_id
 
     def get_action(
@@ -185,8 +185,8 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             EpisodeClosedError: The episode is closed, or closed during the wait.
             ActionTimeoutError: No action came in time, and the episode is aborted.
         """
-        parts = self._safe_external_env
-        schema, carried = parts.port.schema, overrides.options_for(parts.lifecycle, episode_id, "get_action")
+        handle = self._safe_external_env
+        schema, carried = handle.schema, overrides.options_for(handle.lifecycle, episode_id, "get_action")
         if carried:
             timeout, fallback = carried.get("timeout", timeout), carried.get("fallback", fallback)
         try:
@@ -197,9 +197,9 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
                 timeout = arguments.seconds(timeout, "timeout", may_be_zero=True)
         except (ValueError, TypeError):
             # A refused call still shows that the driver is alive. And if the episode is closed, this says so instead.
-            parts.lifecycle.keep_alive(episode_id)
+            handle.lifecycle.keep_alive(episode_id)
             raise
-        request = ActionRequest(parts.lifecycle, observations, timeout=timeout, fallback=fallback)
+        request = ActionRequest(handle.lifecycle, observations, timeout=timeout, fallback=fallback)
         return schema.for_driver(request.wait()[episode_id])
 
     def get_actions(self, observations: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,8 +207,8 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
 
         An episode that closes during the wait is left out, and looking it up raises ``EpisodeClosedError``.
         """
-        parts = self._safe_external_env
-        schema = parts.port.schema
+        handle = self._safe_external_env
+        schema = handle.schema
         if not isinstance(observations, Mapping):
             raise refusal("observations", "a dict by episode id", observations, "Pass {episode_id: observation}.")
         converted = {}
@@ -217,40 +217,40 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
                 converted[episode_id] = schema.observations(observation)
             except InvalidStepError as error:
                 for each in observations:
-                    parts.lifecycle.keep_alive(each)
+                    handle.lifecycle.keep_alive(each)
                 raise InvalidStepError(f"Episode {episode_id!r}: {error}") from None
-        actions = ActionRequest(parts.lifecycle, converted).wait()
+        actions = ActionRequest(handle.lifecycle, converted).wait()
         for episode_id, by_agent in actions.items():
             actions[episode_id] = schema.for_driver(by_agent)
         return actions
 
     def log_action(self, episode_id: str, observation: Any, action: Any) -> None:
         """Record an observation and the action that the driver chose itself, on the env's scale."""
-        parts = self._safe_external_env
-        schema = parts.port.schema
-        parts.lifecycle.keep_alive(episode_id)
+        handle = self._safe_external_env
+        schema = handle.schema
+        handle.lifecycle.keep_alive(episode_id)
         observations = schema.observations(observation)
         # On a server, by a client's snapshot.
-        decided = overrides.options_for(parts.lifecycle, episode_id, "log_action").get("_decided")
+        decided = overrides.options_for(handle.lifecycle, episode_id, "log_action").get("_decided")
         chosen = decided.chosen(observation, action) if decided else ChosenActions(schema.actions(action))
-        ActionRequest(parts.lifecycle, {episode_id: observations}, chosen=chosen).wait()
+        ActionRequest(handle.lifecycle, {episode_id: observations}, chosen=chosen).wait()
 
     def log_applied(self, episode_id: str, action: Any) -> None:
         """Replace the last action with the one that the device really got, as after a clamp or a takeover."""
-        parts = self._safe_external_env
-        parts.lifecycle.keep_alive(episode_id)
-        parts.lifecycle.replace_actions(episode_id, parts.port.schema.actions(action))
+        handle = self._safe_external_env
+        handle.lifecycle.keep_alive(episode_id)
+        handle.lifecycle.replace_actions(episode_id, handle.schema.actions(action))
 
     def log_returns(self, episode_id: str, reward: float, info: Any = None) -> None:
         """Credit the last action. Until the next observation, rewards add up and infos are merged."""
-        parts = self._safe_external_env
-        schema = parts.port.schema
+        handle = self._safe_external_env
+        schema = handle.schema
         try:
             rewards, infos = schema.rewards(reward), schema.infos(info)
         except InvalidStepError:
-            parts.lifecycle.keep_alive(episode_id)
+            handle.lifecycle.keep_alive(episode_id)
             raise
-        parts.lifecycle.credit(episode_id, rewards, infos)
+        handle.lifecycle.credit(episode_id, rewards, infos)
 
     def end_episode(self, episode_id: str, observation: Any, *, truncated: bool = False) -> None:
         """Close the episode and run ``on_episode_closed``.
@@ -259,11 +259,11 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
             observation: The last one; None repeats the one before.
             truncated: True if the task could have gone on, as at a time limit.
         """
-        parts = self._safe_external_env
-        parts.lifecycle.keep_alive(episode_id)
-        carried = overrides.options_for(parts.lifecycle, episode_id, "end_episode")
+        handle = self._safe_external_env
+        handle.lifecycle.keep_alive(episode_id)
+        carried = overrides.options_for(handle.lifecycle, episode_id, "end_episode")
         truncated = flag(carried.get("truncated", truncated), "truncated")
-        parts.lifecycle.end(episode_id, parts.port.schema.last_observations(observation), truncated)
+        handle.lifecycle.end(episode_id, handle.schema.last_observations(observation), truncated)
 
     def pause(self, *, abort: bool = False) -> None:
         """Have each start wait for ``resume``, up to its ``timeout``. Open episodes may finish.
@@ -303,23 +303,23 @@ class SafeExternalEnv(GymnasiumFace, PrivateParts, versions.UpstreamEnv, metacla
 
     def to_base_env(self, make_env: Any = None, num_envs: int = 1, *args: Any, **kwargs: Any) -> Any:
         """The env as RLlib's old API stack samples it."""
-        from .rllib.base_env import ExternalBaseEnv
+        from .rllib.old_stack.base_env import ExternalBaseEnv
 
         if num_envs != 1:
             raise ValueError(
                 f"An external env runs concurrent episodes itself, so RLlib cannot make {num_envs} copies of it "
                 "in one worker. Set num_envs_per_worker (num_envs_per_env_runner on later Ray) to 1."
             )
-        return ExternalBaseEnv(self._safe_external_env.port)
+        return ExternalBaseEnv(self._safe_external_env)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise not_picklable(self)
 
     def __repr__(self) -> str:
-        parts = vars(self).get(PRIVATE_NAME)
-        if parts is None:
+        handle = vars(self).get(PRIVATE_NAME)
+        if handle is None:
             return f"<{type(self).__name__} not initialised>"
-        lifecycle = parts.lifecycle
+        lifecycle = handle.lifecycle
         limit = "" if lifecycle.slots.limit is None else f"/{lifecycle.slots.limit}"
         state = "closed" if lifecycle.closed else f"{len(lifecycle.open)}{limit} episodes open"
         return f"<{type(self).__name__} {state}>"

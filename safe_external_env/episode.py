@@ -7,10 +7,10 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any, Callable
 
-from . import overrides
-from .core.records import Record
+from .core import overrides
+from .core.episode_state import Record
 from .core.stops import device_of
-from .parts import Parts
+from .samplers.interface import EnvHandle
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -24,18 +24,18 @@ class Episode:
 
     def __init__(
         self,
-        parts: Parts,
+        handle: EnvHandle,
         episode_id: str | None,
         training_enabled: bool,
         timeout: float | None,
         explore: bool,
         stop: Callable[[], object] | None,
     ):
-        self._start_requests = parts.start_requests
+        self._start_requests = handle.start_requests
         self._stop = stop
         self._started_at: str | None = None
-        self._lifecycle = parts.lifecycle
-        self._env = parts.env
+        self._lifecycle = handle.lifecycle
+        self._env = handle.env
         self._arguments = (episode_id, training_enabled)
         self._options = _given(timeout=timeout)  # Only what differs from the default, so that an override's own holds.
         if explore is not True:

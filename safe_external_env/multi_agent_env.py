@@ -52,11 +52,11 @@ class SafeExternalMultiAgentEnv(SafeExternalEnv, versions.UpstreamMultiAgentEnv)
         A flagged agent finishes with the next step, which may hold its last observation. Done means
         terminated, and the key ``"__all__"`` flags every agent. Only ``end_episode`` closes the episode.
         """
-        parts = self._safe_external_env
-        schema = parts.port.schema
-        parts.lifecycle.keep_alive(episode_id)
+        handle = self._safe_external_env
+        schema = handle.schema
+        handle.lifecycle.keep_alive(episode_id)
         flags = endings(multiagent_done_dict, multiagent_terminated_dict, multiagent_truncated_dict)
-        parts.lifecycle.credit(episode_id, schema.rewards(reward_dict), schema.infos(info_dict), flags)
+        handle.lifecycle.credit(episode_id, schema.rewards(reward_dict), schema.infos(info_dict), flags)
 
     def end_episode(self, episode_id: str, observation_dict: ByAgent | None, *, truncated: bool = False) -> None:
         """Close the episode. An agent that is given no observation repeats its last, and keeps its reward."""

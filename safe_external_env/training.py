@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from . import arguments, tokens
 from .errors import UnsupportedError
+from .remote import tokens
 from .remote.server import MultiAgentPolicyServer, PolicyServer
 from .rllib import versions
 from .rllib.training.folder import Folder
+from .values import arguments
 
 
 def train(

@@ -8,13 +8,13 @@ import pytest
 from safe_external_env import EpisodeClosedError, LinkError, TooManyEpisodesError
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.core.turns import SOLO
-from safe_external_env.parts import driver_port_of
+from safe_external_env.remote.server.remote_driver import RemoteDriver
 
-from .support.envs import Rig, obs, port, waiting_steps
+from .support.envs import Rig, handle, obs, waiting_steps
 
 
 def held(env, episode_id):
-    return driver_port_of(env).start(episode_id, started_at="a client", hold_slot=True)
+    return RemoteDriver(env).start(episode_id, started_at="a client", hold_slot=True)
 
 
 @pytest.mark.parametrize("on_limit", ["wait", "evict"])
@@ -28,13 +28,13 @@ def test_a_slot_is_held_until_the_client_is_safe(clock, caplog, on_limit):
         assert (len(env.reports), second.blocked) == (1, True)
         assert "still running for episode 'a', 10 s after it closed, at its client" in caplog.text
         for _ in range(2):
-            driver_port_of(env).release_slot(first)
+            RemoteDriver(env).release_slot(first)
         assert second.result() == "b"
 
 
 def test_a_release_before_the_close_frees_nothing_early_and_holds_nothing_later():
     with Rig(max_concurrent=1) as env:
-        driver_port_of(env).release_slot(held(env, "a"))
+        RemoteDriver(env).release_slot(held(env, "a"))
         pytest.raises(TooManyEpisodesError, env.start_episode)
         env.end_episode("a", None)
         assert env.start_episode("b", timeout=0) == "b"
@@ -61,11 +61,11 @@ def test_a_clients_decision_goes_through_an_override_and_is_dropped_if_that_chan
 
     with Overriding() as env:
         record = held(env, "a")
-        port(env).drain_latencies()
-        driver_port_of(env).log_decided("a", obs(0), 3, SimpleNamespace(version=8), latency=0.5)
+        handle(env).step_queue.drain_latencies()
+        RemoteDriver(env).log_decided("a", obs(0), 3, SimpleNamespace(version=8), latency=0.5)
         [step] = waiting_steps(env)
         assert (step.actions[SOLO], step.chooser, record.weights_version) == stored
-        assert (step.decisions is None, list(port(env).drain_latencies()[0])) == (
+        assert (step.decisions is None, list(handle(env).step_queue.drain_latencies()[0])) == (
             (True, []) if change else (False, [0.5])
         )
 
@@ -82,10 +82,10 @@ def test_a_start_that_is_aborted_while_it_waits_asks_to_be_admitted_again(clock)
 
     admitted = []
     with Rig(max_concurrent=1, on_limit="wait", clock=clock) as env:
-        port(env).attach(Capabilities(admit=Admitted))
+        handle(env).attach(Capabilities(admit=Admitted))
         env.start_episode("a")
         start = clock.call(env.start_episode, "b")
-        port(env).abort(admitted[1:], LinkError("The link is lost."))
+        handle(env).abort(admitted[1:], LinkError("The link is lost."))
         env.end_episode("a", None)
         clock.settle()
         assert (start.result(), env.outcomes) == ("b", {"a": "ended"})
@@ -96,7 +96,7 @@ def test_an_episode_that_lost_its_link_raises_a_connection_error_that_carries_it
     with Rig(clock=clock) as env:
         record = held(env, "a")
         waiting = clock.call(env.get_action, "a", obs(0))
-        port(env).abort([record], LinkError("The link is lost."))
+        handle(env).abort([record], LinkError("The link is lost."))
         for call in (waiting.result, lambda: env.log_returns("a", 1)):
             error = pickle.loads(pickle.dumps(pytest.raises(EpisodeClosedError, call).value))
             assert isinstance(error, ConnectionError) and ".." not in str(error)

@@ -11,7 +11,7 @@ import pytest
 from safe_external_env import play
 
 from .support.clock import Call
-from .support.envs import eventually, lifecycle, port
+from .support.envs import eventually, handle, lifecycle
 from .support.samplers import needs_runner
 from .test_docs import ROOT
 
@@ -51,9 +51,9 @@ def test_a_command_that_hangs_neither_delays_the_stop_nor_has_the_last_word(exam
     monkeypatch.setattr(device_class, command, hang)
     with playing(env):
         eventually(lambda: devices)
-        port(env).hold_starts(True)
+        handle(env).lifecycle.hold_starts(True)
         if command == "home":
-            port(env).abort(None, None)
+            handle(env).abort(None, None)
         eventually(lambda: not devices[0].on)
         assert not landed.is_set()
         released.set()
@@ -65,7 +65,7 @@ def test_a_fault_that_stays_switches_the_motor_on_ten_times(example, monkeypatch
     def home_and_fail(device):
         home(device)
         devices.append(device)
-        port(env).abort(None, OSError("the encoder does not answer"))
+        handle(env).abort(None, OSError("the encoder does not answer"))
 
     (env, device_class), devices = example, []
     home = device_class.home

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from safe_external_env import TooManyEpisodesError
-from safe_external_env.parts import driver_port_of
+from safe_external_env.remote.server.remote_driver import RemoteDriver
 
 from .support.envs import Rig, obs, waiting_steps
 
@@ -38,7 +38,7 @@ def test_timeout_fallback_truncated_and_stop_hold():
 
 def test_the_options_of_a_start_follow_its_id():
     with Forwarding() as env:
-        record = driver_port_of(env).start("a", explore=False, started_at="a client", rig="left")
+        record = RemoteDriver(env).start("a", explore=False, started_at="a client", rig="left")
         assert (record.explore, record.rig) == (False, "left")
         env.pause()
         with pytest.raises(TooManyEpisodesError), env.episode("b", timeout=0):

@@ -9,8 +9,8 @@ import time
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from .. import tokens
 from ..errors import LinkError
+from ..remote import tokens
 from .text import plain, table
 
 if TYPE_CHECKING:

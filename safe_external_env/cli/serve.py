@@ -7,11 +7,10 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
-from .. import tokens
 from ..core.notices import logger
 from ..errors import InvalidPolicyError, InvalidStepError
-from ..parts import port_of
-from ..port import Port
+from ..remote import tokens
+from ..samplers.interface import EnvHandle, handle_of
 from ..samplers.play import FilePlayer, answer, capabilities
 from .text import plain
 
@@ -43,24 +42,24 @@ def _serve(options: argparse.Namespace) -> int:
     file = _PolicyFile(options.policy)
     policy = file.load()
     server = _make_server(options, policy)
-    port = port_of(server)
+    handle = handle_of(server)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
 
     def serve() -> None:
-        player = FilePlayer(port, policy)
-        port.attach(capabilities())
-        port.begin()
-        port.spawn(lambda: _follow(file, player, port), "policy-file")
+        player = FilePlayer(handle, policy)
+        handle.attach(capabilities())
+        handle.begin()
+        handle.supervisor.spawn(lambda: _follow(file, player, handle), "policy-file")
         print(plain(f"Serving {options.policy} at {server.address}"), flush=True)
         while True:  # Until the server is closed, which makes take() raise.
-            for step in port.take():
+            for step in handle.take():
                 try:
-                    answer(port, player, step)
+                    answer(handle, player, step)
                 except ValueError as error:  # One client's huge observation can give NaN. The others must go on.
-                    port.abort([step.episode], InvalidStepError(f"The policy gave no action: {error}"), raised=True)
+                    handle.abort([step.episode], InvalidStepError(f"The policy gave no action: {error}"), raised=True)
 
-    port.run_to_end(serve)
+    handle.run_to_end(serve)
     return 0
 
 
@@ -110,10 +109,10 @@ class _PolicyFile:
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _follow(file: _PolicyFile, player: FilePlayer, port: Port) -> None:
+def _follow(file: _PolicyFile, player: FilePlayer, handle: EnvHandle) -> None:
     """Take up each replacement of the file."""
     replacements = 0
-    while not port.stopped.wait(LOOK_INTERVAL):
+    while not handle.supervisor.stopped.wait(LOOK_INTERVAL):
         if not file.has_changed():
             continue
         try:

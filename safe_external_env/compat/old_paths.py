@@ -1,7 +1,7 @@
 """Modules that a checkpoint of release 0.1.0 may name, and that have moved since.
 
 It names whatever a script's own subclass refers to, and holds the code of our guards around that subclass's
-``close`` and ``reset``. Those use ``Parts.close``, ``caller_module``, ``own_method_refusal`` and ``API_PROBE``.
+``close`` and ``reset``. Those use ``EnvHandle.close``, ``caller_module``, ``own_method_refusal`` and ``API_PROBE``.
 """
 
 import sys

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
-from ..core.records import Record
+from ..core.episode_state import Record
 from ..core.turns import SOLO
 from ..rllib import versions
 from .subclassing import not_initialised
@@ -36,30 +36,30 @@ class PrivateParts:
         return self._safe_external_env.lifecycle.history.closed.keys()  # type: ignore[no-any-return]
 
     def _get(self, episode_id: str) -> object:
-        parts = self._safe_external_env
-        with parts.lifecycle.lock:
-            return _EpisodeView(parts, parts.lifecycle.renew(episode_id))
+        handle = self._safe_external_env
+        with handle.lifecycle.lock:
+            return _EpisodeView(handle, handle.lifecycle.renew(episode_id))
 
 
 class _OpenEpisodes(Mapping[str, object]):
-    def __init__(self, parts: Any) -> None:
-        self._parts = parts
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
 
     def __getitem__(self, episode_id: str) -> object:
-        return _EpisodeView(self._parts, self._parts.lifecycle.open[episode_id])
+        return _EpisodeView(self._handle, self._handle.lifecycle.open[episode_id])
 
     def __iter__(self) -> Iterator[str]:
-        with self._parts.lifecycle.lock:
-            return iter(list(self._parts.lifecycle.open))
+        with self._handle.lifecycle.lock:
+            return iter(list(self._handle.lifecycle.open))
 
     def __len__(self) -> int:
-        return len(self._parts.lifecycle.open)
+        return len(self._handle.lifecycle.open)
 
 
 class _EpisodeView:
-    def __init__(self, parts: Any, record: Record) -> None:
+    def __init__(self, handle: Any, record: Record) -> None:
         # Through vars(), since __setattr__ refuses.
-        vars(self).update(_parts=parts, _record=record, multiagent=parts.port.schema.multi_agent)
+        vars(self).update(_handle=handle, _record=record, multiagent=handle.schema.multi_agent)
         vars(self).update(episode_id=record.episode_id, training_enabled=record.training_enabled)
 
     def __getattr__(self, name: str) -> Any:
@@ -69,7 +69,7 @@ class _EpisodeView:
                 f"An episode has no `{name}`. It answers {', '.join(_TURN_FIELDS)}, each with _dict for several "
                 "agents. For the rest, use open_episodes() and the report of on_episode_closed()."
             )
-        with self._parts.lifecycle.lock:
+        with self._handle.lifecycle.lock:
             held = {agent_id: getattr(turn, field) for agent_id, turn in self._record.turn_buffer.held().items()}
         if self.multiagent:
             return copy.deepcopy(held)

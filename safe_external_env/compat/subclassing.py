@@ -19,8 +19,8 @@ from typing import Any, Callable
 import gymnasium
 
 from ..errors import UnsupportedError
-from ..parts import PRIVATE_NAME, Parts
 from ..rllib import callers, versions
+from ..samplers.interface import PRIVATE_NAME, EnvHandle
 
 _TOP_LEVEL = "safe_external_env"  # The one module that a checkpoint may name, since inner ones may move.
 # Classes from these packages are not the user's.
@@ -101,10 +101,10 @@ class _Guard:
         return _Guard, (self._own, self._name)
 
 
-class MissingParts:
+class MissingHandle:
     """Stands in for the env's private attribute until ``__init__`` has set it, and says which call is missing."""
 
-    def __get__(self, env: object, owner: type) -> Parts:
+    def __get__(self, env: object, owner: type) -> EnvHandle:
         if env is None:
             return self  # type: ignore[return-value]
         raise not_initialised(env)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Callable
 
 from ..errors import UnsupportedError
-from .records import Record
+from .episode_state import Record
 from .waiting import Operation
 
 
@@ -52,6 +52,12 @@ class Capabilities:
             if isinstance(error, UnsupportedError):
                 error.feature = feature
             raise error
+
+    def check_env(self, realtime: bool, multi_agent: bool) -> None:
+        if realtime:
+            self.require(Feature.REALTIME)
+        if multi_agent:
+            self.require(Feature.SEVERAL_AGENTS)
 
     def check_start(self, episode: Record) -> None:
         if not episode.explore:

@@ -15,10 +15,10 @@ import numpy as np
 
 from ..errors import ActionTimeoutError
 from . import messages
+from .episode_state import Abort, ByAgent, Chooser, Record, Step
 from .history import closed_error
 from .lifecycle import Lifecycle
 from .listeners import ChosenBy
-from .records import Abort, ByAgent, Chooser, Record, Step
 from .step_queue import InlineDecider
 from .waiting import Waker, awaiting_task, wait
 

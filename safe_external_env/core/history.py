@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..errors import EpisodeClosedError, LinkError
 from . import messages
-from .records import Ending, weigh
+from .episode_state import Ending, weigh
 from .reports import LEAK_OUTCOMES, Outcome
 
 MAX_REMEMBERED_IDS = 10_000

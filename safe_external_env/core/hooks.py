@@ -16,9 +16,9 @@ from typing import Callable
 from ..errors import EnvClosedError
 from . import messages
 from .clock import Clock
+from .episode_state import Record
 from .loop_hooks import LoopHooks, running_loop
 from .notices import Notices, logger
-from .records import Record
 from .reports import LEAK_OUTCOMES, EpisodeReport, Outcome
 from .threads import Workers
 from .waiting import Waker, awaiting_task, wait

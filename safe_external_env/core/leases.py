@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 
-from .records import Record
+from .episode_state import Record
 
 
 class Leases:

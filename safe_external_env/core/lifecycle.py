@@ -18,14 +18,14 @@ from . import messages
 from .breaker import Breaker
 from .capabilities import Capabilities, Feature
 from .clock import Clock
+from .episode_state import Abort, Block, ByAgent, Ending, Record, Step
 from .history import History, closed_error
 from .hooks import HOOK_GRACE, HOOK_WAIT, Hook, Hooks
 from .leases import Leases
 from .listeners import Listener
 from .notices import Notices, logger
-from .pauses import OWN, Pauses
+from .pauses import OWN_PAUSE, Pauses
 from .reaper import Reaper
-from .records import Abort, Block, ByAgent, Ending, Record, Step
 from .reports import EpisodeReport, EpisodeStats, OpenEpisode, Outcome
 from .slots import Slots
 from .step_queue import ErrorMaker, StepQueue
@@ -228,7 +228,7 @@ class Lifecycle:
     def set_pause(self, source: str, reason: str | None) -> None:
         """Pause the env, or with no reason lift the pause of that source. It may be called under the lock."""
         with self.lock:
-            if source == OWN and reason is None:
+            if source == OWN_PAUSE and reason is None:
                 self._breaker.in_a_row = 0
             if self.pauses.reasons.get(source) == reason:
                 return
@@ -240,8 +240,20 @@ class Lifecycle:
             for listener in self.listeners:
                 listener.pauses_changed()
 
-    def hold_starts(self, source: str, held: bool) -> None:
-        """It may be called under the lock."""
+    def pause_reasons(self) -> dict[str, str]:
+        """The reason for each pause, by its source."""
+        with self.lock:
+            return dict(self.pauses.reasons)
+
+    @property
+    def starts_held(self) -> bool:
+        return bool(self.pauses.holds)
+
+    def hold_starts(self, held: bool, source: str = "sampler") -> None:
+        """While any source holds them, starts wait. That counts against no timeout, and ``resume`` does not end it.
+
+        It may be called under the lock.
+        """
         with self.lock:
             if held == (source in self.pauses.holds):
                 return
@@ -262,7 +274,7 @@ class Lifecycle:
             self.workers.submit([partial(self.pause, abort, wait=False)])
             return
         with self.lock:
-            self.set_pause(OWN, self.pauses.reasons.get(OWN, "pause() was called"))
+            self.set_pause(OWN_PAUSE, self.pauses.reasons.get(OWN_PAUSE, "pause() was called"))
         if abort:
             self.abort_for_pause(lambda record: True, wait)
         logger.info("The env is paused.")
@@ -285,7 +297,7 @@ class Lifecycle:
             self.hooks.wait(record, give_up_at - self.clock.now())
 
     def resume(self) -> None:
-        self.set_pause(OWN, None)
+        self.set_pause(OWN_PAUSE, None)
         logger.info("The env is resumed.")
 
     # Stopping
@@ -338,6 +350,7 @@ class Lifecycle:
                 logger.exception("%s failed to close.", type(listener).__name__)
 
     def on_stop(self, waker: Waker) -> None:
+        """Call ``waker`` once, when the env is closed or its ``run()`` ends."""
         with self.lock:
             if self.stopped:
                 waker()
@@ -383,6 +396,10 @@ class Lifecycle:
             self.capabilities = capabilities
             self._stop_if_enough_episodes()
 
+    def listen(self, listener: Listener) -> None:
+        with self.lock:
+            self.listeners.append(listener)
+
     def release_slot(self, record: Record) -> None:
         with self.lock:
             self.slots.release(record)
@@ -408,6 +425,12 @@ class Lifecycle:
             records = list(self.open.values())
         now = self.clock.now()
         return [record.describe(now) for record in records]
+
+    def leaks(self) -> tuple[dict[str, int], OpenEpisode | None]:
+        """Episodes that were reaped or evicted, by the line that started them; and the idlest open one."""
+        with self.lock:
+            idlest = self.leases.idlest
+            return dict(self.history.leaks), idlest.describe(self.clock.now()) if idlest else None
 
     def warn_of_stuck_hooks(self) -> None:
         with self.lock:
@@ -503,7 +526,7 @@ class Lifecycle:
             listener.closed(record, observations, terminated, now)
         if fault and not self.stopped and self._breaker.trips_at(report):
             record.caused_pause = messages.too_many_aborts(self._breaker.in_a_row, record, report)
-            self.set_pause(OWN, record.caused_pause)
+            self.set_pause(OWN_PAUSE, record.caused_pause)
         self._stop_if_enough_episodes()
 
     def _queue_last_step(self, record: Record, outcome: Outcome, observations: ByAgent, terminated: bool) -> None:

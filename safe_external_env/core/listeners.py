@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from .records import ByAgent, Record
+from .episode_state import ByAgent, Record
 from .turns import AgentId
 
 ChosenBy = Literal["policy", "driver", "fallback"]
 
 
 class Listener:
-    """Override what you need, and pass an instance to ``Port.listen``.
+    """Override what you need, and pass an instance to ``EnvHandle.listen``.
 
     All but ``env_closed`` run under the lifecycle's lock, mostly in the driver's thread. One that blocked would
     freeze every episode, and one that raised would leave a change half made, so hand any real work to a thread.
@@ -54,7 +54,7 @@ class Listener:
         pass
 
     def pauses_changed(self) -> None:
-        """``Port.pauses()`` or ``Port.starts_held`` has changed. No start has acted on that yet."""
+        """``EnvHandle.pauses()`` or ``EnvHandle.starts_held`` has changed. No start has acted on that yet."""
 
     def env_closed(self) -> None:
         """The env's hooks are done, and the process may be about to end. It may block briefly, and come twice."""

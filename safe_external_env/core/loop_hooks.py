@@ -12,8 +12,8 @@ from typing import Any, Callable
 
 from . import messages
 from .clock import Clock, Signal
+from .episode_state import Record
 from .notices import Notices
-from .records import Record
 from .threads import Workers
 from .waiting import awaiting_task
 

@@ -16,8 +16,8 @@ from ..errors import (
     TooManyEpisodesError,
     UnsupportedError,
 )
+from .episode_state import ByAgent, Record
 from .notices import printable
-from .records import ByAgent, Record
 from .reports import EpisodeReport, Outcome
 
 _LONGEST_REASON = 300

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .records import Record
+from .episode_state import Record
 from .waiting import Waker
 
-OWN = "env"  # The source of a pause by the env's ``pause()`` or ``max_aborts``.
+OWN_PAUSE = "env"  # The source of a pause by the env's ``pause()`` or ``max_aborts``.
 
 
 class Pauses:

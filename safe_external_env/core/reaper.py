@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Callable
 
 from .clock import Clock, Signal
+from .episode_state import Abort, Record
 from .leases import Leases
-from .records import Abort, Record
 from .threads import Workers
 
 # A task normally enforces its own timeout, and waits for the hook before it raises. It gets this long to do so.

@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from ..errors import TooManyEpisodesError
 from . import messages
-from .records import Record
+from .episode_state import Record
 from .waiting import Waker
 
 _HOLDERS_SHOWN = 10

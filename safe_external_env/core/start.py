@@ -6,9 +6,9 @@ import math
 from typing import Callable
 
 from . import messages
+from .episode_state import Record
 from .hooks import HOOK_GRACE, HOOK_WAIT
 from .lifecycle import Lifecycle
-from .records import Record
 from .reports import Outcome
 from .waiting import Waker, wait
 

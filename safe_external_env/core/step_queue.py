@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Callable, Protocol
 
 from .clock import Clock, Signal
-from .records import ByAgent, Step, WaitingCall
+from .episode_state import ByAgent, Step, WaitingCall
 from .waiting import Waker
 
 MAX_UNREAD_STEPS = 1_000
@@ -67,7 +67,7 @@ class StepQueue:
     # The sampler's side
 
     def take(self, deadline: float | None = None, limit: int | None = None, bulk: bool = False) -> list[Step]:
-        """See ``Port.take``."""
+        """See ``EnvHandle.take``."""
         waited_for_callers = False
         while True:
             with self._lock:
@@ -90,12 +90,14 @@ class StepQueue:
             self._clock.wait(self._signal, until)
 
     def notify(self, waker: Waker) -> None:
+        """For a sampler that never waits in ``take``: call ``waker`` once, when there is something to take."""
         with self._lock:
             self._wake_sampler = waker
             if self.unread or self._end or self._failure:
                 self.wake_sampler()
 
-    def take_decided(self, limit: int | None) -> list[Step]:
+    def take_decided(self, limit: int | None = None) -> list[Step]:
+        """The oldest steps, up to the first that needs an answer. It never waits or raises, so any thread may call."""
         with self._lock:
             steps = []
             for step in islice(self.unread, limit):
@@ -135,6 +137,11 @@ class StepQueue:
             self.decider = decider
             self.wake_sampler()
 
+    def wake(self) -> None:
+        """Have a waiting ``take`` return the decided steps that are queued, however few."""
+        with self._lock:
+            self.wake_sampler()
+
     def fail(self, error: BaseException) -> None:
         """Have the next ``take`` raise ``error``."""
         with self._lock:
@@ -142,6 +149,7 @@ class StepQueue:
             self.wake_sampler()
 
     def drain_latencies(self) -> tuple[Sequence[float], float]:
+        """The latest waits for an action since the previous call, and the worst. None are kept before the first."""
         with self._lock:
             drained = (self._latencies or (), self._worst_latency)
             self._latencies, self._worst_latency = deque(maxlen=MAX_LATENCIES), 0.0

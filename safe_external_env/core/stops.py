@@ -17,8 +17,8 @@ from functools import partial
 from typing import Callable
 
 from .clock import Clock
+from .episode_state import Abort, Record
 from .hooks import Hooks
-from .records import Abort, Record
 
 LEAVE_GRACE = 0.5  # How long a driver gets to leave its block, once the episode has closed and its hook has returned.
 

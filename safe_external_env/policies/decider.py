@@ -15,13 +15,13 @@ from .preprocessing import Preprocessor
 from .snapshot import Snapshot, SnapshotDecision
 
 if TYPE_CHECKING:
-    from ..core.records import ByAgent, Step
+    from ..core.episode_state import ByAgent, Step
 
 _TIMEOUT_MARGIN = 10  # A call cannot be interrupted, so its timeout must be this many times its usual duration.
 
 
 class SnapshotDecider:
-    """For ``port.set_decider``, and one agent. Threads may call it together, each with episodes of its own.
+    """For ``handle.set_decider``, and one agent. Threads may call it together, each with episodes of its own.
 
     A call that it declines, by returning None, is queued for the sampler instead.
     """

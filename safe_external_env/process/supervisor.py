@@ -20,10 +20,10 @@ from typing import Any, Callable
 
 from ..core import messages
 from ..core.clock import wait_for_event, wait_for_future
+from ..core.episode_state import Abort
 from ..core.hooks import HOOK_WAIT
 from ..core.lifecycle import Lifecycle
 from ..core.notices import logger
-from ..core.records import Abort
 from ..core.threads import start_thread
 from ..errors import EnvClosedError
 from . import shutdown
@@ -92,10 +92,17 @@ class Supervisor:
             self._warn_of_a_second_driver()
         return True
 
-    def begin_sampling(self) -> None:
-        self.owner_thread = threading.current_thread()
-        if self.env.ident is None:
-            self.env.start()  # A subclass may override it, and RLlib would call the override.
+    def refuse_if_closed(self) -> None:
+        if self.lifecycle.stopped is messages.forked:
+            raise messages.forked()
+        if self.lifecycle.closed:
+            name = type(self.env).__name__
+            raise EnvClosedError(f"This {name} is closed, and an env runs only once. Build a new env for each run.")
+
+    def spawn(self, target: Callable[[], None], role: str) -> None:
+        """Start a thread that closing the env waits for."""
+        if not self.lifecycle.workers.spawn(target, role):
+            raise RuntimeError(f"Cannot start the {role} thread: the system has none left.")
 
     def _warn_of_a_second_driver(self) -> None:
         name = type(self.env).__name__  # Not the class: a notebook's cell defines it anew each time.
@@ -158,7 +165,7 @@ class Supervisor:
     # Ctrl-Z
 
     def abort_for_suspension(self) -> None:
-        self.lifecycle.hold_starts("suspension", True)
+        self.lifecycle.hold_starts(True, "suspension")
         self.lifecycle.abort(None, Abort(None, "because the process was suspended (SIGTSTP)", fault=False))
 
     def wait_until_devices_stop(self) -> None:
@@ -166,7 +173,7 @@ class Supervisor:
         self.lifecycle.hooks.wait(None, HOOK_WAIT)
 
     def end_suspension(self) -> None:
-        self.lifecycle.hold_starts("suspension", False)
+        self.lifecycle.hold_starts(False, "suspension")
 
     # Closing
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from ..core.episode_state import ByAgent, Record
+from ..core.lifecycle import Lifecycle
 from ..core.listeners import ChosenBy, Listener
-from ..core.records import ByAgent, Record
 from ..core.turns import AgentId
-from ..port import Port
+from ..values.schema import Schema
 from . import json_values
 from .events import Boundary, LiveEpisode, StepPart
 from .layout import Codec, Layout
@@ -20,14 +21,24 @@ _PART_SIZE = 500  # About the memory that a StepPart takes, without its observat
 _ANY_VALUE = Codec()
 
 
+class RecordedEnv(Protocol):
+    """What a recording needs of an ``EnvHandle``."""
+
+    lifecycle: Lifecycle
+    last_schema: Schema
+
+    @property
+    def schema(self) -> Schema: ...
+
+
 class StepListener(Listener):
     """The core calls it under its lock, but for ``env_closed``.
 
     An observation belongs to the step that the next action completes, and all else to the step of the last action.
     """
 
-    def __init__(self, port: Port, folder: Path, quota: Quota) -> None:
-        self._port = port
+    def __init__(self, handle: RecordedEnv, folder: Path, quota: Quota) -> None:
+        self._handle = handle
         self._folder = folder
         self._quota = quota
         self._episodes: dict[Record, LiveEpisode] = {}
@@ -35,7 +46,7 @@ class StepListener(Listener):
         self._adopt_spaces()
 
     def opened(self, record: Record, now: float) -> None:
-        if self._port.schema is not self._schema:
+        if self._handle.schema is not self._schema:
             self._adopt_spaces()
         self._begin(record, now)
 
@@ -76,7 +87,7 @@ class StepListener(Listener):
             return
         if fallback:
             episode.late_actions += 1
-        now = self._port.clock.now()
+        now = self._handle.lifecycle.clock.now()
         for agent_id, action in actions.items():
             fields = {"chosen_by": "fallback"} if fallback else {}
             part = StepPart(episode, episode.steps - 1, agent_id, now, fields, _PART_SIZE)
@@ -89,7 +100,7 @@ class StepListener(Listener):
         if episode is None:
             return
         # While another thread awaits an action, what is logged is trained on with that action.
-        number, now = episode.steps - (0 if record.progress.pending else 1), self._port.clock.now()
+        number, now = episode.steps - (0 if record.progress.pending else 1), self._handle.lifecycle.clock.now()
         for agent_id, reward in rewards.items():
             self._writer.put_part(StepPart(episode, number, agent_id, now, {"reward": reward}, _PART_SIZE))
         for agent_id, info in infos.items():
@@ -125,14 +136,14 @@ class StepListener(Listener):
         """A writer's files have one pair of spaces, and a subclass may replace the env's after ``__init__``."""
         for writer in self._writers:
             writer.stop()
-        schema = self._schema = self._port.schema
+        schema = self._schema = self._handle.schema
         self._layout = Layout.of(schema.observation.space, schema.action.space, schema.multi_agent)
-        self._writer = BackgroundWriter(self._port, self._folder, self._quota, self._layout)
+        self._writer = BackgroundWriter(self._handle.lifecycle, self._folder, self._quota, self._layout)
         self._writers = [*(writer for writer in self._writers if writer.busy), self._writer]
         self._episodes.clear()
 
     def _episode_of(self, record: Record, now: float) -> LiveEpisode:
-        if self._port.last_schema is not self._schema:
+        if self._handle.last_schema is not self._schema:
             self._adopt_spaces()
         return self._episodes.get(record) or self._begin(record, now)
 

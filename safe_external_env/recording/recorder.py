@@ -7,11 +7,13 @@ import os
 import uuid
 import weakref
 from pathlib import Path
-from typing import Any, Union
+from typing import TYPE_CHECKING, Any, Union
 
-from ..port import Port
 from .extra import require
 from .quota import Quota
+
+if TYPE_CHECKING:
+    from .listener import RecordedEnv
 
 
 class Recorder:
@@ -47,7 +49,7 @@ class Recorder:
 
 RecordTo = Union[str, "os.PathLike[str]", Recorder]
 
-_folders: weakref.WeakKeyDictionary[Port, set[Path]] = weakref.WeakKeyDictionary()  # That each env records to.
+_folders: weakref.WeakKeyDictionary[RecordedEnv, set[Path]] = weakref.WeakKeyDictionary()  # That each env records to.
 
 
 def prepare(record: RecordTo) -> Recorder:
@@ -67,15 +69,15 @@ def prepare(record: RecordTo) -> Recorder:
     return recorder
 
 
-def attach(port: Port, record: RecordTo) -> None:
+def attach(handle: RecordedEnv, record: RecordTo) -> None:
     """Record the env's episodes from now on. There is no file and no thread until the first one starts."""
     recorder = prepare(record)
     from .listener import StepListener
 
-    folders = _folders.setdefault(port, set())
+    folders = _folders.setdefault(handle, set())
     if recorder.folder not in folders:
         folders.add(recorder.folder)
-        port.listen(StepListener(port, recorder.folder, recorder._quota))
+        handle.lifecycle.listen(StepListener(handle, recorder.folder, recorder._quota))
 
 
 def _bound(max_bytes: Any) -> int | None:

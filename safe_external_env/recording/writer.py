@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Callable
 
 from ..core.clock import Clock, Signal, wait_for_event
+from ..core.lifecycle import Lifecycle
 from ..core.threads import start_thread
-from ..port import Port
 from .batch import Batch
 from .events import Boundary, LiveEpisode, StepPart
 from .layout import Layout
@@ -67,8 +67,8 @@ class _Pauses:
 class BackgroundWriter:
     """The listener calls ``put_part`` and ``put_boundary``, one call at a time, and neither ever waits."""
 
-    def __init__(self, port: Port, folder: Path, quota: Quota, layout: Layout) -> None:
-        self._port = port
+    def __init__(self, lifecycle: Lifecycle, folder: Path, quota: Quota, layout: Layout) -> None:
+        self._lifecycle = lifecycle
         self._folder = folder
         self._quota = quota
         self._layout = layout
@@ -119,7 +119,7 @@ class BackgroundWriter:
     def count_losses(self, episode: LiveEpisode) -> None:
         steps = episode.losses.take_uncounted(episode.steps)
         if steps:
-            self._port.count_unrecorded(steps)
+            self._lifecycle.count("unrecorded_steps", steps)
 
     def stop(self) -> None:
         """Have the thread write what is left, and end."""
@@ -142,9 +142,9 @@ class BackgroundWriter:
             steps = {(event.episode, event.number) for event in self._queue.copy() if isinstance(event, StepPart)}
             steps.update(self._batch.step_numbers())
             self._overdue = sum(0 <= number < own.steps and number not in own.losses for own, number in steps)
-            self._port.count_unrecorded(self._overdue)
+            self._lifecycle.count("unrecorded_steps", self._overdue)
         if self._overdue:  # Otherwise all is written, and only the last sync is slow.
-            self._port.notices.rationed("recording", self._warning(cause))
+            self._lifecycle.notices.rationed("recording", self._warning(cause))
 
     def _backlog_is_full(self) -> bool:
         """Once full, it stays so until half is written. Or else a slow disk would leave countless small gaps."""
@@ -177,12 +177,12 @@ class BackgroundWriter:
         self._warned_at = now
         # On a thread of its own: the caller may hold the core's lock, and the writer may be stuck on the disk.
         with contextlib.suppress(RuntimeError):
-            warn = partial(self._port.notices.rationed, "recording", self._warning(cause))
+            warn = partial(self._lifecycle.notices.rationed, "recording", self._warning(cause))
             start_thread(warn, "recorder-warning", tries=1)
 
     def _warn_of_sync(self, error: OSError) -> None:
         text = f"The disk did not confirm that it has stored the recording in {str(self._folder)!r}: {error}."
-        self._port.notices.rationed("recording's sync", f"{text} A power cut may lose it. Check the disk.")
+        self._lifecycle.notices.rationed("recording's sync", f"{text} A power cut may lose it. Check the disk.")
 
     def _warning(self, cause: str) -> str:
         return (
@@ -207,7 +207,7 @@ class BackgroundWriter:
             self._syncer.finish()
             with self._closing_lock:
                 if self._overdue:
-                    self._port.count_unrecorded(-self._overdue)
+                    self._lifecycle.count("unrecorded_steps", -self._overdue)
                 self._finished.set()
 
     def _sleep_until_needed(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any, Callable
 
 import gymnasium
 
-from ..parts import port_of
+from ..samplers.interface import handle_of
 from ..values.spaces import zero_based
 from . import callers
 
@@ -74,7 +74,7 @@ def build(stock: type, *, config: Any, **kwargs: Any) -> Any:
     try:
         return our_class(config)(config=config, built_env=env, **kwargs)
     except BaseException:
-        port_of(env).close()  # It may have opened its device.
+        handle_of(env).supervisor.close_env()  # It may have opened its device.
         raise
 
 

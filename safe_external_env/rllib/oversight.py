@@ -87,16 +87,16 @@ def stopping_at_ctrl_c(algorithm: Any) -> Iterator[None]:
     from .runner import interruption
 
     local_runners = filter(choice.is_ours, (algorithm.env_runner, algorithm.eval_env_runner))
-    ports = [runner.env.port for runner in local_runners if runner.env is not None]
+    handles = [runner.env.handle for runner in local_runners if runner.env is not None]
     try:
-        for port in ports:
-            interruption.go_on(port)
+        for handle in handles:
+            interruption.go_on(handle)
         if _has_remote_realtime[algorithm]:
             interruption.tell_remote_runners(algorithm.logdir, False)
         yield
     except KeyboardInterrupt as error:
-        for port in ports:
-            interruption.interrupt(port, error)
+        for handle in handles:
+            interruption.interrupt(handle, error)
         if _has_remote_realtime[algorithm]:
             with contextlib.suppress(Exception):  # Ray is gone, so those envs are closing anyway.
                 interruption.tell_remote_runners(algorithm.logdir, True)
@@ -142,7 +142,7 @@ def _holding(runner: Any) -> _Holding | None:
     """The runner may be of any class, on any Ray."""
     is_remote, is_ours = bool(getattr(runner, "worker_index", 0)), choice.is_ours(runner)
     if is_ours:
-        return None if runner.env is None else _Holding(1, is_remote, runner.env.port.realtime, True, None)
+        return None if runner.env is None else _Holding(1, is_remote, runner.env.handle.realtime, True, None)
     reason = choice.reasons.get(runner)
     # Wrappers and vector envs can hide an env. But a remote runner is alone in its process.
     if reason or (is_remote and callers.an_env_was_built.is_set()):

@@ -85,7 +85,7 @@ def applied_is_not_trained_on(sampler: str) -> str:
 
 
 def needs_another_sampler(problem: str) -> UnsupportedError:
-    """An error for what the Gymnasium face cannot do, and both other samplers can."""
+    """An error for what the Gymnasium env cannot do, and both other samplers can."""
     if HAS_RUNNER or not RAY:
         return needs_runner(problem)
     if HAS_CHOICE_OF_STACK:

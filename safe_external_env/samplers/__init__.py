@@ -1,1 +1,1 @@
-"""What answers steps with no help from Ray: the Gymnasium face, and ``play``."""
+"""What answers an env's steps. Read ``interface`` first. Nothing here knows of Ray."""

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from .. import arguments
 from ..core.capabilities import Capabilities
-from ..core.records import ByAgent, Step
+from ..core.episode_state import ByAgent, Step
 from ..core.reports import EpisodeStats
-from ..parts import port_of, record_to
-from ..port import Port
+from ..values import arguments
 from ..values.converters import clip, refusal
 from ..values.schema import Field
+from .interface import EnvHandle, handle_of, record_to
 
 if TYPE_CHECKING:
     from ..policies import LoadedPolicy
@@ -39,22 +38,22 @@ def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None,
     """
     from ..policies import LoadedPolicy  # Not with the package: most users never play.
 
-    port = port_of(env)
+    handle = handle_of(env)
     episodes = arguments.limit(episodes, "episodes")
     if not callable(policy):
         raise TypeError(f"policy must be a function of an observation, but it is {policy!r}. Use load_policy(path).")
-    port.refuse_if_closed()
+    handle.supervisor.refuse_if_closed()
     record_to(env, record)
 
     def serve() -> None:
-        player = FilePlayer(port, policy) if isinstance(policy, LoadedPolicy) else _FunctionPlayer(port, policy)
-        port.attach(capabilities(episodes))
-        port.begin()
+        player = FilePlayer(handle, policy) if isinstance(policy, LoadedPolicy) else _FunctionPlayer(handle, policy)
+        handle.attach(capabilities(episodes))
+        handle.begin()
         while True:  # Until the env stops, which makes take() raise.
-            for step in port.take():
-                answer(port, player, step)
+            for step in handle.take():
+                answer(handle, player, step)
 
-    return port.run_to_end(serve)
+    return handle.run_to_end(serve)
 
 
 def capabilities(episodes: int | None = None) -> Capabilities:
@@ -62,25 +61,25 @@ def capabilities(episodes: int | None = None) -> Capabilities:
     return Capabilities("play()", trains=False, episodes=episodes)
 
 
-def answer(port: Port, player: Player, step: Step) -> None:
+def answer(handle: EnvHandle, player: Player, step: Step) -> None:
     if step.needs_answer:
         actions, weights_version = player(step)
-        port.answer([step], [actions], weights_version)
+        handle.answer([step], [actions], weights_version)
 
 
 class FilePlayer:
     """Plays a loaded policy. If the env is a server, its local clients get that policy too."""
 
-    def __init__(self, port: Port, policy: LoadedPolicy) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle, policy: LoadedPolicy) -> None:
+        self._handle = handle
         self.replace(policy)
 
     def replace(self, policy: LoadedPolicy) -> None:
         """Play new episodes with ``policy``. Any thread may call it. If the policy does not fit, nothing changes."""
-        policy.check(self._port.schema)
+        policy.check(self._handle.schema)
         self._policy = policy
-        if not self._port.schema.multi_agent and None in policy.snapshot.preprocessors:  # All that a client can run.
-            self._port.publish(policy.snapshot, sampling=True)
+        if not self._handle.schema.multi_agent and None in policy.snapshot.preprocessors:  # All that a client can run.
+            self._handle.snapshots.publish(policy.snapshot, sampling=True)
 
     def __call__(self, step: Step) -> tuple[ByAgent, int | None]:
         if step.episode.memory is None:  # It keeps this policy, since another could not read its recurrent state.
@@ -96,8 +95,8 @@ class FilePlayer:
 class _FunctionPlayer:
     """A hand-written policy knows nothing of the env's bounds, so its Box actions are clipped to them."""
 
-    def __init__(self, port: Port, policy: Callable[[Any], Any]) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle, policy: Callable[[Any], Any]) -> None:
+        self._handle = handle
         self._policy = policy
 
     def __call__(self, step: Step) -> tuple[ByAgent, int | None]:
@@ -105,7 +104,7 @@ class _FunctionPlayer:
         return {} if nobody_waits else self._actions(_observations(step)), None
 
     def _actions(self, observations: dict[Any, Any]) -> ByAgent:
-        schema = self._port.schema
+        schema = self._handle.schema
         actions = self._policy(schema.for_driver(observations))
         if not schema.multi_agent:
             actions = dict.fromkeys(observations, actions)
@@ -118,7 +117,7 @@ class _FunctionPlayer:
         action, space = field.converter(agent_id)(action), field.space_of(agent_id)
         if space is None or space.contains(action):
             return action
-        self._port.notices.once("clipped", f"The policy's action {action!r} is outside {space}, and is clipped.")
+        self._handle.notices.once("clipped", f"The policy's action {action!r} is outside {space}, and is clipped.")
         return clip(action, space)
 
 

@@ -14,7 +14,7 @@ from safe_external_env import MultiAgentPolicyServer, PolicyClient, PolicyServer
 from safe_external_env.core.capabilities import Capabilities
 
 from ..conformance.linear_policy import linear_snapshot
-from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, port
+from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, handle
 from .programs import MOST_OPEN
 
 PATIENCE = 30
@@ -56,7 +56,7 @@ class Run:
 
     def over_a_connection(self, program, several_agents, mode, rigs_folder, servers_folder):
         server_class = MultiAgentPolicyServer if several_agents else PolicyServer
-        server = server_class(ACTIONS, OBSERVATIONS, port=0, record=servers_folder)
+        server = server_class(ACTIONS, OBSERVATIONS, handle=0, record=servers_folder)
         server.on_episode_closed = lambda report: self.trainers_reports.update({drivers_id(report.episode_id): report})
         with contextlib.closing(server):
             snapshot = linear_snapshot(OBSERVATIONS, ACTIONS, WEIGHTS_VERSION, scale=1) if mode == "local" else None
@@ -156,9 +156,9 @@ class Run:
     # The sampler
 
     def _begin_sampling(self, env, snapshot):
-        self._port = port(env)
-        self._port.attach(Capabilities("The test", overlapping=True))
-        self._port.publish(snapshot, True)
+        self._handle = handle(env)
+        self._handle.attach(Capabilities("The test", overlapping=True))
+        self._handle.snapshots.publish(snapshot, True)
 
     def _catch_up(self):
         """Take all that was sent. A server makes an episode's next step only when the one before is answered."""
@@ -175,7 +175,7 @@ class Run:
         self._sample(0)
 
     def _sample(self, patience):
-        steps = self._port.take(self._port.clock.now() + patience, bulk=True)
+        steps = self._handle.take(self._handle.clock.now() + patience, bulk=True)
         for step in steps:
             episode_id = drivers_id(step.episode.episode_id)
             self.steps[episode_id].append(step)
@@ -189,7 +189,7 @@ class Run:
         numbers = {agent: int(turn.observation[0]) for agent, turn in step.turns.items() if not turn.done}
         actions = {agent: self.policy.get(number, number % 10) for agent, number in numbers.items()}
         self.answers[drivers_id(step.episode.episode_id), step.number] = actions
-        self._port.answer([step], [actions], WEIGHTS_VERSION)
+        self._handle.answer([step], [actions], WEIGHTS_VERSION)
 
 
 def _numbers(observations):

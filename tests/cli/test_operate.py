@@ -8,8 +8,9 @@ import threading
 
 import pytest
 
-from safe_external_env import EpisodeClosedError, PolicyClient, TooManyEpisodesError, tokens
-from safe_external_env.parts import port_of
+from safe_external_env import EpisodeClosedError, PolicyClient, TooManyEpisodesError
+from safe_external_env.remote import tokens
+from safe_external_env.samplers.interface import handle_of
 
 from ..conformance.linear_policy import linear_snapshot
 from ..remote.ends import Server, answering
@@ -56,11 +57,11 @@ def test_status_warns_of_a_rig_that_moves_during_a_pause_and_of_a_shared_name():
 @needs("onnxruntime")
 def test_status_shows_how_old_the_weights_are(monkeypatch):
     with answering(Server()) as server:
-        port = port_of(server)
-        port.publish(linear_snapshot(server.observation_space, server.action_space, 21), True)
+        handle = handle_of(server)
+        handle.snapshots.publish(linear_snapshot(server.observation_space, server.action_space, 21), True)
         eventually(lambda: status_of(server.address)["weights_version"] == 21)
-        later = port.clock.now() + 180
-        monkeypatch.setattr(port.clock, "now", lambda: later)
+        later = handle.clock.now() + 180
+        monkeypatch.setattr(handle.clock, "now", lambda: later)
         assert "weights' version 21, from 3 min ago" in run("status", server.address).out
 
 
@@ -176,7 +177,7 @@ def test_three_rigs_that_train_are_shown_during_an_update_after_a_kill_and_after
     updating, go_on, done = threading.Event(), threading.Event(), threading.Event()
     with contextlib.ExitStack() as stack:
         algorithm = stack.enter_context(samplers.built(samplers.configure("runner", lambda context: Server())))
-        server = algorithm.env_runner.env.port.env
+        server = algorithm.env_runner.env.handle.env
         update = algorithm.learner_group.update
 
         def held_update(*args, **kwargs):

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from safe_external_env import InvalidStepError, LinkError, PolicyClient, load_recording, tokens
+from safe_external_env import InvalidStepError, LinkError, PolicyClient, load_recording
+from safe_external_env.remote import tokens
 
 from ..support.envs import eventually
 from ..support.policies import SAMPLE, needs

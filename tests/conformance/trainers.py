@@ -10,8 +10,7 @@ import numpy as np
 
 from safe_external_env import SafeExternalMultiAgentEnv, play
 from safe_external_env.core.capabilities import Capabilities
-from safe_external_env.parts import port_of
-from safe_external_env.port import STOPS
+from safe_external_env.samplers.interface import STOPS, handle_of
 
 from ..support import samplers
 from ..support.samplers import Row, plain
@@ -108,7 +107,7 @@ class Port(Trainer):
     def __init__(self, env, snapshot=False):
         super().__init__(env)
         self.steps = []
-        self._port, self._unfinished = port_of(env), {}
+        self._handle, self._unfinished = handle_of(env), {}
         wanted = snapshot and not self.multi
         self.snapshot = (
             linear_snapshot(env.observation_space, env.action_space, self.weights_version) if wanted else None
@@ -119,24 +118,24 @@ class Port(Trainer):
         if self.snapshot:
             version = self.weights_version + 1
             self.snapshot = linear_snapshot(self.env.observation_space, self.env.action_space, version, scale=np.nan)
-            self._port.publish(self.snapshot, True)
+            self._handle.snapshots.publish(self.snapshot, True)
 
     def _sample(self):
-        port = self._port
-        port.attach(Capabilities("The test's trainer"))
-        port.publish(self.snapshot, True)
-        port.begin()
+        handle = self._handle
+        handle.attach(Capabilities("The test's trainer"))
+        handle.snapshots.publish(self.snapshot, True)
+        handle.begin()
         while True:
-            steps = port.take(port.clock.now() + 0.01, bulk=True)
+            steps = handle.take(handle.clock.now() + 0.01, bulk=True)
             if not self.awake.is_set():
-                port.publish(self.snapshot, False)
+                handle.snapshots.publish(self.snapshot, False)
                 self._wait_until_awake()
-                port.publish(self.snapshot, True)
+                handle.snapshots.publish(self.snapshot, True)
             for step in steps:
                 actions = step.actions or {a: self._actions.sample() for a, turn in step.turns.items() if not turn.done}
                 self._keep(step, actions)
                 if step.needs_answer:
-                    port.answer([step], [actions], self.weights_version)
+                    handle.answer([step], [actions], self.weights_version)
 
     def _keep(self, step, actions):
         self.steps.append(step)

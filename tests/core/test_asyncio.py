@@ -14,7 +14,7 @@ from safe_external_env.core.loop_waker import LoopWaker
 from safe_external_env.core.threads import RESERVE_SIZE
 
 from ..support.clock import Call
-from ..support.envs import MultiRig, Rig, answer, eventually, obs, port, turns, waiting_steps
+from ..support.envs import MultiRig, Rig, answer, eventually, handle, obs, turns, waiting_steps
 from .test_port import Decider
 from .test_races import reaper
 
@@ -165,16 +165,16 @@ def test_thousands_of_tasks_take_no_threads_and_share_their_passes():
         threads.append(threading.active_count())
 
     def serve():
-        port(env).begin()
+        handle(env).begin()
         while True:
-            steps = [step for step in port(env).take() if step.needs_answer]
+            steps = [step for step in handle(env).take() if step.needs_answer]
             passes.append(len(steps))
-            port(env).answer(steps, [{"agent0": 1}] * len(steps))
+            handle(env).answer(steps, [{"agent0": 1}] * len(steps))
 
     before, env = threading.active_count(), AsyncRig(script, hook=hook)
     env.start()
     eventually(lambda: env.episode_stats().unread_steps == 5000)
-    assert port(env).run_to_end(serve).ended == 5000
+    assert handle(env).run_to_end(serve).ended == 5000
     assert max(passes) == 5000
     # run(), the reaper, and one that watches the loop if a hook is slow to begin.
     assert max(threads) <= before + 3 + RESERVE_SIZE
@@ -330,7 +330,7 @@ def test_a_task_group_that_is_closed_is_no_failure(caplog):
 
 def test_a_task_is_never_held_up_by_a_decider():
     with Rig() as env:
-        port(env).set_decider(decider := Decider())
+        handle(env).set_decider(decider := Decider())
         assert asyncio.run(one_step(env, timeout=0, fallback=1)) == 1
         assert decider.threads == []
 
@@ -376,8 +376,8 @@ def test_a_cancelled_task_does_not_leave_the_sampler_asleep(clock):
         tasks = [asyncio.create_task(one_step(env, name)) for name in "ab"]
         await turns()
         steps = waiting_steps(env)
-        sampler = clock.call(port(env).take)
-        port(env).answer(steps, [{"agent0": 1}] * 2)
+        sampler = clock.call(handle(env).take)
+        handle(env).answer(steps, [{"agent0": 1}] * 2)
         tasks[1].cancel()
         await asyncio.wait(tasks)
         assert sampler.result()

@@ -9,7 +9,7 @@ from safe_external_env.core import get_action, step_queue
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.core.turns import SOLO
 
-from ..support.envs import MultiRig, Rig, act, answer, catch_up, obs, port, waiting_steps
+from ..support.envs import MultiRig, Rig, act, answer, catch_up, handle, obs, waiting_steps
 
 
 def late(env, clock, episode_id, observation, fallback=9, timeout=1):
@@ -194,10 +194,10 @@ def test_a_dead_policy_ends_in_the_safe_stop_on_time_though_episodes_are_short(c
 def test_a_sampler_that_takes_every_step_and_answers_none_is_dead_too(clock):
     """As the link is, when the server's policy hangs."""
     with Rig(action_timeout=2.5, clock=clock) as env:
-        port(env).attach(Capabilities(overlapping=True))
+        handle(env).attach(Capabilities(overlapping=True))
         for name in "abc":
             call = clock.call(env.get_action, env.start_episode(name), obs(0), timeout=1, fallback=9)
-            taken = port(env).take(bulk=True)
+            taken = handle(env).take(bulk=True)
             clock.advance(1)
             if name != "c":
                 assert call.result() == 9
@@ -208,9 +208,9 @@ def test_a_sampler_that_takes_every_step_and_answers_none_is_dead_too(clock):
 
 def test_steps_that_a_lost_link_will_never_answer_do_not_count_against_the_next_policy(clock):
     with Rig(action_timeout=2.5, clock=clock) as env:
-        port(env).attach(Capabilities(overlapping=True))
+        handle(env).attach(Capabilities(overlapping=True))
         assert late(env, clock, env.start_episode("a"), obs(0)) == 9
-        [step] = port(env).take()
-        port(env).abort([step.episode], None, "because the link is lost")  # Its last step stays unread.
+        [step] = handle(env).take()
+        handle(env).abort([step.episode], None, "because the link is lost")  # Its last step stays unread.
         clock.advance(60)
         assert late(env, clock, env.start_episode(), obs(0)) == 9

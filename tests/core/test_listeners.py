@@ -8,7 +8,7 @@ from safe_external_env import TooManyEpisodesError
 from safe_external_env.core.listeners import Listener
 from safe_external_env.core.turns import SOLO
 
-from ..support.envs import Rig, eventually, obs, port, waiting_steps
+from ..support.envs import Rig, eventually, handle, obs, waiting_steps
 
 
 class Diary(Listener):
@@ -43,11 +43,11 @@ class Diary(Listener):
 def test_it_hears_each_call_in_order_with_who_chose_and_how_long_that_took(clock):
     diary = Diary()
     with Rig(max_concurrent=1, clock=clock, hook=lambda report: diary.events.append("hook")) as env:
-        port(env).name_rig("left")
-        port(env).listen(diary)
+        handle(env).rig = "left"
+        handle(env).lifecycle.listen(diary)
         call = clock.call(env.get_action, env.start_episode("a"), obs(1))
         clock.advance(0.25)
-        port(env).answer(waiting_steps(env), [{SOLO: 4}], weights_version=7)
+        handle(env).answer(waiting_steps(env), [{SOLO: 4}], weights_version=7)
         call.result()
         env.log_applied("a", 5)
         env.log_returns("a", 2)

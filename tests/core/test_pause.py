@@ -6,11 +6,11 @@ import pytest
 
 from safe_external_env import EnvClosedError, EpisodeClosedError, TooManyEpisodesError
 from safe_external_env.core.listeners import Listener
-from safe_external_env.parts import driver_port_of
-from safe_external_env.port import OWN_PAUSE
+from safe_external_env.core.pauses import OWN_PAUSE
+from safe_external_env.remote.server.remote_driver import RemoteDriver
 
 from ..support.clock import Latch
-from ..support.envs import Rig, act, obs, port, turns
+from ..support.envs import Rig, act, handle, obs, turns
 
 
 @pytest.mark.parametrize("on_limit", ["raise", "wait", "evict"])
@@ -71,7 +71,7 @@ def test_with_abort_it_returns_when_the_hooks_have(clock):
 
 def test_a_start_may_have_a_pause_of_its_own_and_then_keeps_no_other_from_a_slot(clock):
     def start(name):
-        return driver_port_of(env).start(name, started_at="a test", pause_reason=lambda: paused.get(name)).episode_id
+        return RemoteDriver(env).start(name, started_at="a test", pause_reason=lambda: paused.get(name)).episode_id
 
     paused = {}
     with Rig(max_concurrent=1, on_limit="wait", clock=clock) as env:
@@ -79,14 +79,14 @@ def test_a_start_may_have_a_pause_of_its_own_and_then_keeps_no_other_from_a_slot
         env.pause()
         left, right = clock.call(start, "left"), clock.call(start, "right")
         paused["left"] = "a loose belt"
-        driver_port_of(env).recheck_starts()
+        RemoteDriver(env).recheck_starts()
         env.end_episode("holder", None)
         assert right.result() == "right"
         env.end_episode("right", None)
         clock.settle()
         assert left.blocked
         paused.clear()
-        driver_port_of(env).recheck_starts()
+        RemoteDriver(env).recheck_starts()
         assert left.result() == "left"
 
 
@@ -139,9 +139,9 @@ def test_a_subclass_may_own_the_new_names():
         resume = pause
 
     with Own() as env:
-        port(env).set_pause(OWN_PAUSE, "a test")
-        port(env).abort_for_pause()
-        port(env).set_pause(OWN_PAUSE, None)
+        handle(env).lifecycle.set_pause(OWN_PAUSE, "a test")
+        handle(env).lifecycle.abort_for_pause()
+        handle(env).lifecycle.set_pause(OWN_PAUSE, None)
         env.end_episode(env.start_episode(), None)
         assert (env.paused, env.record, env.episode_stats().ended) == ("mine", "mine", 1)
 
@@ -180,18 +180,18 @@ def test_on_the_episodes_own_loop_it_waits_for_a_plain_hook(clock):
 def test_each_source_lifts_only_its_own_pause_and_a_listener_hears_every_change(clock):
     class Hears(Listener):
         def pauses_changed(self):
-            heard.append(port(env).pauses())
+            heard.append(handle(env).lifecycle.pause_reasons())
 
     heard = []
     with Rig(clock=clock) as env:
-        port(env).listen(Hears())
+        handle(env).lifecycle.listen(Hears())
         env.pause()
-        port(env).set_pause("server", "a loose belt")
-        port(env).set_pause("server", "a loose belt")
+        handle(env).lifecycle.set_pause("server", "a loose belt")
+        handle(env).lifecycle.set_pause("server", "a loose belt")
         env.resume()
         pytest.raises(TooManyEpisodesError, env.start_episode, timeout=0).match("a loose belt")
         start = clock.call(env.start_episode, "a")
-        port(env).set_pause("server", None)
+        handle(env).lifecycle.set_pause("server", None)
         assert start.result() == "a"
     own, servers = {"env": "pause() was called"}, {"server": "a loose belt"}
     assert heard == [own, {**own, **servers}, servers, {}]
@@ -201,15 +201,15 @@ def test_each_source_lifts_only_its_own_pause_and_a_listener_hears_every_change(
 @pytest.mark.parametrize("on_limit", ["raise", "wait", "evict"])
 def test_a_hold_is_no_pause_and_outlasts_any_timeout(clock, on_limit, timeout):
     with Rig(max_concurrent=1, on_limit=on_limit, clock=clock) as env:
-        port(env).hold_starts(True)
-        port(env).hold_starts(True, "another")
+        handle(env).lifecycle.hold_starts(True)
+        handle(env).lifecycle.hold_starts(True, "another")
         start = clock.call(env.start_episode, "a", timeout=timeout)
         clock.advance(100)
         env.resume()
-        port(env).hold_starts(False)
+        handle(env).lifecycle.hold_starts(False)
         clock.settle()
         assert start.blocked and not env.episode_stats().paused
-        port(env).hold_starts(False, "another")
+        handle(env).lifecycle.hold_starts(False, "another")
         assert (start.result(), env.episode_stats().rejected) == ("a", 0)
 
 
@@ -218,11 +218,11 @@ def test_starts_in_line_keep_their_places_and_the_rest_of_their_timeouts_through
         env.start_episode("holder")
         first, second = (clock.call(env.start_episode, name, timeout=5) for name in ("first", "second"))
         clock.advance(2)
-        port(env).hold_starts(True)
+        handle(env).lifecycle.hold_starts(True)
         env.end_episode("holder", None)
         clock.advance(100)
         assert first.blocked
-        port(env).hold_starts(False)
+        handle(env).lifecycle.hold_starts(False)
         clock.advance(2)
         assert (first.result(), second.blocked) == ("first", True)
         clock.advance(1)
@@ -232,11 +232,11 @@ def test_starts_in_line_keep_their_places_and_the_rest_of_their_timeouts_through
 def test_a_hold_that_a_listener_sets_at_a_close_catches_the_very_next_start(clock):
     class Holds(Listener):
         def closed(self, *event):
-            port(env).hold_starts(True)
+            handle(env).lifecycle.hold_starts(True)
 
     with Rig(clock=clock) as env:
-        port(env).listen(Holds())
+        handle(env).lifecycle.listen(Holds())
         driver = clock.call(lambda: (env.end_episode(env.start_episode(), None), env.start_episode()))
         assert (driver.blocked, env.episode_stats().started) == (True, 1)
-        port(env).hold_starts(False)
+        handle(env).lifecycle.hold_starts(False)
         driver.result()

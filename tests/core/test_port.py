@@ -13,14 +13,14 @@ from safe_external_env.core.get_action import ActionRequest
 from safe_external_env.core.turns import SOLO
 
 from ..support.clock import Latch
-from ..support.envs import Rig, answer, lifecycle, obs, port, waiting_steps
+from ..support.envs import Rig, answer, handle, lifecycle, obs, waiting_steps
 
 
 def test_a_step_that_was_taken_and_lost_is_aborted_by_the_next_take(clock):
     with Rig(clock=clock) as env:
         call = clock.call(env.get_action, env.start_episode(), obs(0))
-        port(env).take()
-        [last] = port(env).take()
+        handle(env).take()
+        [last] = handle(env).take()
         with pytest.raises(EpisodeClosedError, match="sampler was interrupted"):
             call.result()
         assert last.last
@@ -29,8 +29,8 @@ def test_a_step_that_was_taken_and_lost_is_aborted_by_the_next_take(clock):
 def test_any_error_while_serving_aborts_at_once(clock):
     with Rig(clock=clock) as env:
         call = clock.call(env.get_action, env.start_episode(), obs(0))
-        with pytest.raises(KeyboardInterrupt), port(env).serving():
-            port(env).take()
+        with pytest.raises(KeyboardInterrupt), handle(env).serving():
+            handle(env).take()
             raise KeyboardInterrupt
         pytest.raises(EpisodeClosedError, call.result)
 
@@ -38,20 +38,20 @@ def test_any_error_while_serving_aborts_at_once(clock):
 def test_steps_are_read_only():
     with Rig() as env:
         env.log_action(env.start_episode(), obs(0), 1)
-        [step] = port(env).take()
+        [step] = handle(env).take()
         pytest.raises(AttributeError, setattr, step, "actions", None)
         pytest.raises(AttributeError, setattr, step.turns[SOLO], "reward", 1)
 
 
 def test_indices_are_small_and_none_serves_two_episodes_in_one_take():
     with Rig() as env:
-        port(env).attach(Capabilities(overlapping=True))
+        handle(env).attach(Capabilities(overlapping=True))
         seen = []
         for _ in range(3):
             for name in (env.start_episode(), env.start_episode()):
                 env.log_action(name, obs(0), 1)
                 env.end_episode(name, None)
-            seen.append([step.episode.index for step in port(env).take(bulk=True)])
+            seen.append([step.episode.index for step in handle(env).take(bulk=True)])
     assert seen == [[0, 0, 1, 1]] * 3
 
 
@@ -65,7 +65,7 @@ def test_indices_are_small_and_none_serves_two_episodes_in_one_take():
 )
 def test_what_a_sampler_lacks_is_refused_whether_it_comes_before_or_after_the_call(feature, use, early):
     with Rig() as env:
-        events = [lambda: port(env).attach(Capabilities("Mine", {feature: UnsupportedError})), lambda: use(env)]
+        events = [lambda: handle(env).attach(Capabilities("Mine", {feature: UnsupportedError})), lambda: use(env)]
         events[early]()
         with pytest.raises(UnsupportedError, match=r"^Mine .* Drop "):
             events[not early]()
@@ -96,8 +96,8 @@ class Decider:
 
 def test_a_decider_answers_in_the_callers_thread_and_wakes_the_sampler_for_a_batch(clock):
     with Rig(clock=clock) as env:
-        port(env).set_decider(decider := Decider())
-        sampler = clock.call(port(env).take, bulk=True)
+        handle(env).set_decider(decider := Decider())
+        sampler = clock.call(handle(env).take, bulk=True)
         assert env.get_action(env.start_episode("a"), obs(0)) == 7
         env.log_action("a", obs(1), 0)
         clock.settle()
@@ -110,7 +110,7 @@ def test_a_decider_answers_in_the_callers_thread_and_wakes_the_sampler_for_a_bat
 
 def test_a_decider_never_overtakes_a_step_that_it_declined(clock):
     with Rig(clock=clock) as env:
-        port(env).set_decider(decider := Decider(action=None))
+        handle(env).set_decider(decider := Decider(action=None))
         assert env.get_action(env.start_episode("a"), obs(0), timeout=0, fallback=1) == 1
         decider.action = 7
         call = clock.call(env.get_action, "a", obs(1))
@@ -123,7 +123,7 @@ def test_a_decider_never_overtakes_a_step_that_it_declined(clock):
 def test_a_decision_that_is_overtaken_reaches_no_motor(clock, meanwhile):
     latch = Latch(clock)
     with Rig(clock=clock) as env:
-        port(env).set_decider(Decider(latch.wait))
+        handle(env).set_decider(Decider(latch.wait))
         call = clock.call(env.get_action, env.start_episode("a"), obs(0), timeout=1, fallback=1)
         clock.advance(1) if meanwhile == "timeout" else env.end_episode("a", None)
         latch.open()
@@ -142,23 +142,23 @@ def test_a_late_decision_is_not_used_though_the_sampler_reads_it_at_the_first_ch
 
     monkeypatch.setattr(ActionRequest, "poll", read_and_poll)
     with Rig(clock=clock) as env:
-        port(env).set_decider(Decider(lambda: clock.advance(1)))
+        handle(env).set_decider(Decider(lambda: clock.advance(1)))
         assert env.get_action(env.start_episode(), obs(0), timeout=1, fallback=1) == 1
         assert env.episode_stats().late_actions == 1
 
 
 def test_a_deciders_bad_action_aborts_the_episode_and_reaches_the_sampler():
     with Rig() as env:
-        port(env).set_decider(Decider(action=np.nan))
+        handle(env).set_decider(Decider(action=np.nan))
         pytest.raises(EpisodeClosedError, env.get_action, env.start_episode(), obs(0))
-        pytest.raises(InvalidStepError, port(env).take)
+        pytest.raises(InvalidStepError, handle(env).take)
 
 
 @pytest.mark.parametrize(("own", "servers", "holds"), [(None, 2, 2), (1, 2, 1), (3, 2, 2), (3, None, 3)])
 def test_the_shorter_of_the_envs_and_the_latest_servers_action_timeout_holds(clock, own, servers, holds):
     with Rig(action_timeout=own, clock=clock) as env:
-        port(env).bound_action_timeout(0.5)
-        port(env).bound_action_timeout(servers)
+        handle(env).bound_action_timeout(0.5)
+        handle(env).bound_action_timeout(servers)
         call = clock.call(env.get_action, env.start_episode(), obs(0))
         clock.advance(holds)
         pytest.raises(ActionTimeoutError, call.result).match(f"action_timeout={holds} s")

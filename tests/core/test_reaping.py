@@ -6,7 +6,7 @@ from safe_external_env import EpisodeClosedError
 from safe_external_env.core import history, notices, turns
 from safe_external_env.core.capabilities import Capabilities
 
-from ..support.envs import MultiRig, Rig, act, answer, obs, port, waiting_steps
+from ..support.envs import MultiRig, Rig, act, answer, handle, obs, waiting_steps
 
 
 def test_an_idle_episode_is_reaped_at_its_deadline_with_no_sampler(clock, caplog):
@@ -165,7 +165,7 @@ def test_an_end_that_ctrl_c_cuts_short_leaves_the_lease(clock, monkeypatch):
 
 def test_the_reaper_goes_on_after_the_last_episode_that_was_asked_for(clock):
     with Rig(idle_timeout=1, clock=clock) as env:
-        port(env).attach(Capabilities(episodes=1))
+        handle(env).attach(Capabilities(episodes=1))
         env.start_episode("frozen")
         env.end_episode(env.start_episode("last"), None)
         clock.advance(1)

@@ -12,7 +12,7 @@ from safe_external_env.core.hooks import HOOK_GRACE, HOOK_WAIT
 from safe_external_env.core.stops import LEAVE_GRACE, device_of
 
 from ..support.clock import Latch
-from ..support.envs import Rig, lifecycle, port, turns
+from ..support.envs import Rig, handle, lifecycle, turns
 
 
 class Motor:
@@ -125,7 +125,7 @@ def test_a_late_second_call_first_aborts_the_episode_that_has_the_motor_now(cloc
     motor.off = off
     with Rig(max_concurrent=limit, max_aborts=1, clock=clock) as env:
         clock.call(hang, env, write, motor)
-        port(env).abort(None, None, fault=False)
+        handle(env).abort(None, None, fault=False)
         second = clock.call(later)
         clock.advance(LEAVE_GRACE)
         assert env.episode_stats().open == 1
@@ -140,7 +140,7 @@ def test_another_stop_means_another_motor_unless_there_is_only_one_slot(clock, l
     write, other = Latch(clock), Latch(clock)
     with Rig(max_concurrent=limit, clock=clock) as env:
         clock.call(hang, env, write, Motor())
-        port(env).abort(None, None)
+        handle(env).abort(None, None)
         clock.call(hang, env, other, Motor(), "later")
         clock.advance(LEAVE_GRACE)
         write.open()

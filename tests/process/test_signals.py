@@ -219,7 +219,7 @@ def test_an_exception_that_ends_the_script_is_the_reason_of_its_aborts():
 
 LISTENER = """
 from safe_external_env.core.listeners import Listener
-from tests.support.envs import port
+from tests.support.envs import handle
 
 class Recorder(Listener):
     def env_closed(self):
@@ -227,7 +227,7 @@ class Recorder(Listener):
         say("flushed")
 
 env = rig()
-port(env).listen(Recorder())
+handle(env).lifecycle.listen(Recorder())
 env.start_episode()
 """
 
@@ -239,7 +239,7 @@ def test_a_listener_finishes_before_the_process_ends(ending, status):
 
 IN_A_HANDLER = """
 from safe_external_env.core.listeners import Listener
-from tests.support.envs import port
+from tests.support.envs import handle
 
 class Interrupter(Listener):
     def credited(self, *_):  # In the middle of log_returns, under the env's lock.
@@ -248,7 +248,7 @@ class Interrupter(Listener):
 
 signal.signal(signal.SIGUSR1, lambda *_: close_all())
 env = rig()
-port(env).listen(Interrupter())
+handle(env).lifecycle.listen(Interrupter())
 env.log_returns(env.start_episode(), 1)
 env.closing.wait()
 """

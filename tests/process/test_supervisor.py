@@ -11,7 +11,7 @@ from safe_external_env.core.listeners import Listener
 from safe_external_env.process import supervisor
 
 from ..support.clock import Call, Latch
-from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs, port
+from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, handle, obs
 from ..support.leaks import find_leaks
 
 
@@ -27,8 +27,8 @@ def test_when_run_stops_episodes_close_steps_arrive_and_then_the_sampler_raises(
         env.start()
         env.join(20)
         assert [(report.outcome, report.error) for report in env.reports] == [("aborted", error)]
-        assert [port(env).take()[0].turns["agent0"].reward for _ in range(2)] == [0, 4]
-        for call in (port(env).take, port(env).take, env.start_episode):
+        assert [handle(env).take()[0].turns["agent0"].reward for _ in range(2)] == [0, 4]
+        for call in (handle(env).take, handle(env).take, env.start_episode):
             with pytest.raises(DriverStoppedError, match="Serving thread has stopped") as stopped:
                 call()
             assert stopped.value.__cause__ is error
@@ -39,7 +39,7 @@ def test_close_wakes_every_blocked_caller(clock):
     env = Rig(max_concurrent=2, on_limit="wait", clock=clock)
     calls = [clock.call(env.get_action, env.start_episode(), obs(0))]
     calls += [clock.call(env.get_actions, {env.start_episode(): obs(0)})]
-    assert len(port(env).take()) == 2
+    assert len(handle(env).take()) == 2
     calls += [clock.call(env.start_episode)]
     env.close()
     env.close()
@@ -50,7 +50,7 @@ def test_close_wakes_every_blocked_caller(clock):
 
 def test_close_wakes_the_sampler(clock):
     env = Rig(clock=clock)
-    sampler = clock.call(port(env).take)
+    sampler = clock.call(handle(env).take)
     env.close()
     pytest.raises(EnvClosedError, sampler.result)
 
@@ -66,7 +66,7 @@ def test_close_unwinds_run_quietly_and_leaves_no_thread(caplog):
 
     env = Rig(script)
     env.start()
-    port(env).take()
+    handle(env).take()
     env.close()
     assert unwound == [1]
     assert set(threading.enumerate()) <= before
@@ -210,7 +210,7 @@ def test_listeners_hear_of_the_close_after_the_hooks_and_no_hook_waits_for_them(
         events.append(report.episode_id)
 
     env = Rig(clock=clock, hook=hook)
-    port(env).listen(Recorder())
+    handle(env).lifecycle.listen(Recorder())
     env.start_episode("slow"), env.start_episode("quick")
     closing = clock.call(env.close) if closer == "the owner" else clock.call(env.end_episode, "quick", None)
     assert events == ["quick"]

@@ -13,7 +13,7 @@ from mcap.reader import make_reader
 
 from safe_external_env import load_recording
 
-from ..support.envs import MultiRig, Rig, port
+from ..support.envs import MultiRig, Rig, handle
 from .support import bits
 
 OBSERVATIONS = spaces.Dict(
@@ -31,7 +31,7 @@ def observation(t):
 def write_sample(folder):
     """What wrote the files in version_1/. Those must never be written again."""
     env = Rig(observations=OBSERVATIONS, actions=ACTIONS, record=folder)
-    port(env).name_rig("left")
+    handle(env).rig = "left"
     env.start_episode("one", training_enabled=False)
     env.log_action("one", observation(0), [0.1])
     env.log_returns("one", 1.5, INFO)

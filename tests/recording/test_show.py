@@ -17,7 +17,7 @@ from safe_external_env.core.clock import Clock
 from safe_external_env.core.turns import SOLO
 from safe_external_env.recording import blocks, events
 
-from ..support.envs import MultiRig, Rig, eventually, obs, port
+from ..support.envs import MultiRig, Rig, eventually, handle, obs
 from .support import drive
 
 BERLIN = "CET-1CEST,M3.5.0,M10.5.0/3"  # In 2026, the clocks change on March 29 and October 25.
@@ -52,7 +52,7 @@ def add(tmp_path, monkeypatch):
         monkeypatch.setattr(events, "time", SimpleNamespace(time_ns=lambda: wall))
         env = Rig(clock=clock, record=tmp_path)
         if rig:
-            port(env).name_rig(rig)
+            handle(env).rig = rig
         with contextlib.suppress(OSError), env.episode(episode_id) as episode:
             for step in range(steps):
                 drive(env, episode_id, 1, step)
@@ -199,7 +199,7 @@ def test_each_step_has_the_version_of_the_weights_that_chose_its_action(show, tm
         env.start_episode("e")
         for version in (0, 41):
             call = driver.submit(env.get_action, "e", obs(0))
-            port(env).answer(port(env).take(), [{SOLO: 1}], version)
+            handle(env).answer(handle(env).take(), [{SOLO: 1}], version)
             call.result()
     header, *rows = show("--episode", "e").splitlines()[-3:]
     assert [row[header.index("weights") :] for row in rows] == ["0", "41"]

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from safe_external_env import tokens
+from safe_external_env.remote import tokens
 
 from .ends import reserved_port
 

@@ -15,8 +15,7 @@ import pytest
 
 from safe_external_env import MultiAgentPolicyServer, PolicyServer
 from safe_external_env.core.turns import SOLO
-from safe_external_env.parts import port_of
-from safe_external_env.port import STOPS
+from safe_external_env.samplers.interface import STOPS, handle_of
 
 from ..support.envs import ACTIONS, OBSERVATIONS
 from ..support.policies import COMMANDS, MIXED, SAMPLE, needs
@@ -55,23 +54,23 @@ def echo(step):
 @contextlib.contextmanager
 def answering(server, policy=echo, capabilities=None, snapshot=None, on_step=None):
     """Sample ``server`` in a thread, into ``server.steps``. Clearing ``server.sampling`` is an update."""
-    port = port_of(server)
+    handle = handle_of(server)
     server.steps, server.sampling = [], threading.Event()
     server.sampling.set()
 
     def sample():
         with contextlib.suppress(*STOPS):
             while server.sampling.wait():
-                for step in port.take(port.clock.now() + 0.02, bulk=True):
+                for step in handle.take(handle.clock.now() + 0.02, bulk=True):
                     server.sampling.wait()
                     (on_step or server.steps.append)(step)
                     if step.needs_answer:
-                        port.answer([step], [policy(step)])
+                        handle.answer([step], [policy(step)])
 
     if capabilities:
-        port.attach(capabilities)
-    port.publish(snapshot, True)
-    port.begin()
+        handle.attach(capabilities)
+    handle.snapshots.publish(snapshot, True)
+    handle.begin()
     thread = threading.Thread(target=sample, daemon=True)
     thread.start()
     try:

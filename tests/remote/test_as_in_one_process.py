@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from safe_external_env import EpisodeClosedError, PolicyClient, SafeExternalEnv, SafeExternalMultiAgentEnv
 from safe_external_env.core.turns import SOLO
-from safe_external_env.parts import port_of
+from safe_external_env.samplers.interface import handle_of
 
 from ..support.clock import Call
 from ..support.envs import ACTIONS, OBSERVATIONS, eventually, obs
@@ -30,7 +30,7 @@ def seen_by_sampler(program, remote, several=False, spaces=(ACTIONS, OBSERVATION
         env = (MultiServer if several else Server)(*spaces)
     else:
         env = (SafeExternalMultiAgentEnv if several else SafeExternalEnv)(*spaces)
-        env.reports, env.run = [], lambda: port_of(env).stopped.wait()
+        env.reports, env.run = [], lambda: handle_of(env).supervisor.stopped.wait()
         env.on_episode_closed = env.reports.append
     with answering(env, policy), PolicyClient(env.address, "remote") if remote else contextlib.nullcontext(env) as own:
         program(own, own.start_episode())

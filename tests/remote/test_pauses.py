@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from safe_external_env import LinkError, PolicyClient, TooManyEpisodesError, connect, tokens
-from safe_external_env.parts import port_of
-from safe_external_env.port import Port
+from safe_external_env import LinkError, PolicyClient, TooManyEpisodesError, connect
+from safe_external_env.remote import tokens
 from safe_external_env.remote.server.client_session import ClientSession
+from safe_external_env.samplers.interface import handle_of
 
 from ..cli.commands import run, status_of
 from ..support.clock import Call
@@ -120,7 +120,7 @@ def test_the_rigs_own_pause_is_shown_and_lifted(whom):
         eventually(lambda: [by for by, _ in pauses_of(server)] == ["server", "rig"] and pauses_of(server, "right"))
         out = run("status", server.address).out
         assert "connected, paused" in out and "left: paused by the rig: pause() was called" in out
-        assert port_of(server).paused_rigs() == ["left", "right"]
+        assert handle_of(server).paused_rigs() == ["left", "right"]
         assert run("resume", server.address, *whom).status == 0
         env.start_episode(timeout=PATIENCE)
         eventually(lambda: pauses_of(server) == [] and other.episode_stats().paused == bool(whom))
@@ -141,22 +141,22 @@ def test_the_next_server_hears_of_the_rigs_own_pause_and_resume_admits_that_it_c
 
 @pytest.mark.slow
 def test_a_hold_stops_a_starts_timeout_and_does_not_outlast_its_server(monkeypatch):
-    monkeypatch.setattr(Port, "hook_grace", 0)
+    monkeypatch.setattr("safe_external_env.remote.client.relay.HOOK_GRACE", 0)
     with contextlib.ExitStack() as rig:
         with answering(Server(max_concurrent=1, on_limit="wait")) as server:
             env = rig.enter_context(connected_rig(server.address, link_timeout=1))
             holder = env.start_episode()
             start = Call(env.start_episode, timeout=1)
             eventually(lambda: server.episode_stats().waiting)
-            port_of(server).hold_starts(True)
-            eventually(lambda: port_of(env).starts_held)
+            handle_of(server).lifecycle.hold_starts(True)
+            eventually(lambda: handle_of(env).lifecycle.starts_held)
             env.end_episode(holder, None)
             start.join(2.2)  # Past its timeout, and the round trip that it allows for.
             assert start.blocked and not env.episode_stats().paused
-            port_of(server).hold_starts(False)
+            handle_of(server).lifecycle.hold_starts(False)
             start.result()
-            port_of(server).hold_starts(True)
-            eventually(lambda: port_of(env).starts_held)
+            handle_of(server).lifecycle.hold_starts(True)
+            eventually(lambda: handle_of(env).lifecycle.starts_held)
         pytest.raises(LinkError, env.start_episode, timeout=0.05).match("in time")
 
 
@@ -181,7 +181,7 @@ def test_neither_end_counts_the_others_pause_against_max_aborts():
         env.start_episode()
         server.pause(abort=True)
         eventually(lambda: len(env.reports) == 2)
-        assert list(port_of(env).pauses()) == ["server"]
+        assert list(handle_of(env).lifecycle.pause_reasons()) == ["server"]
         server.resume()
         env.start_episode()
         env.pause(abort=True)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from safe_external_env import LinkError, PolicyClient, PolicyServer, connect, tokens
-from safe_external_env.remote import tls
+from safe_external_env import LinkError, PolicyClient, PolicyServer, connect
+from safe_external_env.remote import tls, tokens
 
 from ..cli.commands import NO_RAY, ROOT, run
 from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs

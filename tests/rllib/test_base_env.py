@@ -12,7 +12,7 @@ import pytest
 
 from safe_external_env import DriverStoppedError, EpisodeClosedError, UnsupportedError
 from safe_external_env.core import history
-from safe_external_env.rllib import base_env
+from safe_external_env.rllib.old_stack import base_env
 from safe_external_env.rllib.versions import HAS_TRUNCATION
 
 from ..support import samplers

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from safe_external_env import EpisodeClosedError
-from safe_external_env.rllib import stalls
+from safe_external_env.rllib.old_stack import stalls
 
 from ..support import samplers
 from ..support.envs import Rig, endless, eventually

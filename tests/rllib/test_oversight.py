@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnasium.wrappers import TimeLimit
 
 from safe_external_env import DriverStoppedError, EpisodeClosedError, UnsupportedError
-from safe_external_env.parts import port_of
+from safe_external_env.samplers.interface import handle_of
 
 from ..support import samplers
 from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
@@ -222,8 +222,8 @@ def persistent(env):
 
 
 def state_of(runner):
-    port = port_of(runner.env.envs[0])
-    return port.starts_held, port.stats().open, port.stats().started
+    handle = handle_of(runner.env.envs[0])
+    return handle.lifecycle.starts_held, handle.lifecycle.stats().open, handle.lifecycle.stats().started
 
 
 @needs_runner

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from safe_external_env.parts import port_of
-from safe_external_env.rllib import pauses
+from safe_external_env.samplers import pause_log as pauses
+from safe_external_env.samplers.interface import handle_of
 
 from ..support import samplers
 from ..support.clock import Call
@@ -37,11 +37,11 @@ def test_each_sampler_says_that_it_waits_for_a_paused_env_and_then_samples(sampl
 
 def test_paused_rigs_are_named_as_plain_text_once_a_minute_and_silence_alone_is_not_explained(clock, caplog):
     with Rig(clock=clock) as env:
-        port = port_of(env)
-        log = pauses.PauseLog(port)
+        handle = handle_of(env)
+        log = pauses.PauseLog(handle)
         log.explain_wait()
         assert explanations(caplog) == []
-        port.paused_rigs = lambda: ["left\x1b[2J\n"]
+        handle.paused_rigs = lambda: ["left\x1b[2J\n"]
         for seconds, lines in ((0, 1), (59, 1), (1, 2)):
             clock.advance(seconds)
             log.explain_wait()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from safe_external_env.parts import port_of
+from safe_external_env.samplers.interface import handle_of
 
 from ..support import samplers
 from ..support.envs import MultiRig, Rig, eventually, obs
@@ -67,4 +67,4 @@ def test_a_realtime_env_is_never_held():
     with running(env, batch_mode="complete_episodes") as runner:
         runner.sample()
         eventually(lambda: env.episode_stats().ended > 20)
-        assert not port_of(env).starts_held
+        assert not handle_of(env).lifecycle.starts_held

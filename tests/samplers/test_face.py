@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from safe_external_env import DriverStoppedError, EnvClosedError, EpisodeClosedError, InvalidStepError, UnsupportedError
-from safe_external_env.port import Port
 from safe_external_env.rllib import versions
 from safe_external_env.rllib.versions import HAS_RUNNER, RAY
+from safe_external_env.samplers.interface import EnvHandle
 
 from ..support.clock import Call
 from ..support.drivers import Gearbox
@@ -212,7 +212,7 @@ def test_ctrl_c_in_a_step_aborts_the_episode_at_once(monkeypatch):
     with Rig(persistent) as env:
         env.reset()
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Port, "take", Mock(side_effect=KeyboardInterrupt))
+            patch.setattr(EnvHandle, "take", Mock(side_effect=KeyboardInterrupt))
             env.step(0)
         eventually(lambda: env.reports)
         assert isinstance(env.reports[0].error, KeyboardInterrupt)

@@ -51,14 +51,14 @@ def lifecycle(env):
     return env._safe_external_env.lifecycle
 
 
-def port(env):
-    return env._safe_external_env.port
+def handle(env):
+    return env._safe_external_env
 
 
 def waiting_steps(env):
     """All that is queued for the sampler, without waiting."""
     steps = []
-    while port(env).stats().unread_steps:
+    while handle(env).lifecycle.stats().unread_steps:
         steps += lifecycle(env).step_queue.take()
     return steps
 

@@ -28,7 +28,7 @@ from safe_external_env import (
 )
 
 from .clock import Call
-from .envs import ACTIONS, OBSERVATIONS, port
+from .envs import ACTIONS, OBSERVATIONS, handle
 from .samplers import configure, sampling
 
 IDLE_TIMEOUT, ACTION_TIMEOUT = 0.02, 0.04
@@ -337,7 +337,7 @@ def read_the_runner(env, learner, config, snapshot=False):
                         ending = (last and chunk.is_terminated, last and chunk.is_truncated)
                         learner.row(observation, chunk.get_rewards(t), *ending, chunk.get_infos(t + 1))
                         learner.actions[int(observation[0]), int(observation[1])] = chunk.get_actions(t)
-            assert (port(env)._step_queue.decider is not None) == snapshot
+            assert (handle(env).step_queue.decider is not None) == snapshot
 
 
 ROUTES = {

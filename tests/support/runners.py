@@ -35,7 +35,7 @@ def running(env, config=None, *, worker_index=None, attributes=None, **settings)
             stock = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
             runner = choice.build(stock, config=config, worker_index=worker_index)
         try:
-            if env.script is None and runner.env.port.realtime:  # Have it serve the test.
+            if env.script is None and runner.env.handle.realtime:  # Have it serve the test.
                 runner.sample(**{"num_episodes" if config.batch_mode == "complete_episodes" else "num_timesteps": 0})
             yield runner
         finally:

@@ -108,7 +108,7 @@ def sampling(sampler, env, config=None, wrap=lambda env: env, **settings):
         finally:
             worker.stop()
     finally:
-        env._safe_external_env.port.close()
+        env._safe_external_env.supervisor.close_env()
 
 
 def chosen_runner(config):

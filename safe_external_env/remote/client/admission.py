@@ -7,7 +7,7 @@ import threading
 from typing import Callable
 
 from ...core.clock import Clock
-from ...core.records import Record
+from ...core.episode_state import Record
 from ...core.waiting import Waker
 
 

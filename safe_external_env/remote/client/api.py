@@ -9,14 +9,15 @@ from functools import cached_property, partial
 from ssl import SSLContext
 from typing import Any, Callable, Literal
 
-from ... import arguments, tokens
 from ...core.clock import wait_for_event
+from ...core.messages import not_found
 from ...core.reports import EpisodeReport, EpisodeStats
 from ...episode import AsyncEpisode, Episode
 from ...errors import UnsupportedError
-from ...parts import port_of, record_to
-from ...port import Port, episode_not_found
 from ...process.shutdown import DRAIN_AT_EXIT
+from ...samplers.interface import EnvHandle, handle_of, record_to
+from ...values import arguments
+from .. import tokens
 from ..wire import Message
 from .dialer import Dialer, DismissedError
 from .link import DRAIN_WAIT, Link, LinkOptions
@@ -55,30 +56,30 @@ def connect(
         EnvClosedError: The env has been run before.
         Exception: Whatever ``run()`` raised.
     """
-    port = port_of(env)
+    handle = handle_of(env)
     dialer = Dialer(address, _given_or_from_variable(token), ssl, link_timeout)
     options = LinkOptions(
         arguments.rig_name(name), _is_local(inference_mode), episodes=arguments.limit(episodes, "episodes")
     )
-    port.refuse_if_closed()
-    if env.ident is not None or port.stats().started:
+    handle.supervisor.refuse_if_closed()
+    if env.ident is not None or handle.lifecycle.stats().started:
         raise UnsupportedError("The env has been started, and the server knows nothing of that. Leave it to connect().")
     record_to(env, record)
-    link = Link(dialer, options, port)
+    link = Link(dialer, options, handle)
 
     def serve() -> None:
-        port.begin()
+        handle.begin()
         wait_for_event(link.finished)
         if link.failure is not None and not isinstance(link.failure, DismissedError):
             raise link.failure
 
     patience = DRAIN_AT_EXIT  # After Ctrl-C or an error, nobody wants to wait long.
     try:
-        port.run_to_end(serve)
+        handle.run_to_end(serve)
         patience = DRAIN_WAIT
     finally:
         link.hang_up(patience)
-    return port.stats()
+    return handle.lifecycle.stats()
 
 
 class PolicyClient:
@@ -240,17 +241,17 @@ class PolicyClient:
 
     def resume(self) -> None:
         """End the pause that ``max_aborts`` caused. Only the server can end one that it gave."""
-        if self.__link.port is not None:
-            self.__link.port.env.resume()
+        if self.__link.handle is not None:
+            self.__link.handle.env.resume()
 
     def episode_stats(self) -> EpisodeStats:
         """The counts of this client's own episodes."""
-        port = self.__link.port
-        if port is None:
+        handle = self.__link.handle
+        if handle is None:
             return EpisodeStats(
                 started=0, open=0, ended=0, aborted=0, reaped=0, evicted=0, rejected=0, waiting=0, unread_steps=0
             )
-        return port.stats()
+        return handle.lifecycle.stats()
 
     def close(self) -> None:
         """Abort the open episodes, wait for their hooks, deliver the last steps, and hang up.
@@ -267,9 +268,9 @@ class PolicyClient:
 
     def __env_of(self, episode_id: object) -> Any:
         self.__link.refuse_if_forked()
-        if self.__link.port is None:
-            raise episode_not_found(episode_id)
-        return self.__link.port.env
+        if self.__link.handle is None:
+            raise not_found(episode_id)
+        return self.__link.handle.env
 
 
 class ClientEpisodeBlock:
@@ -305,14 +306,14 @@ class ClientEpisodeBlock:
 
 def _build_client_env(
     hook: Callable[[EpisodeReport], object] | None, record: object, max_aborts: int | None, welcome: Message
-) -> Port:
+) -> EnvHandle:
     env = build_env(welcome, max_aborts)
     if hook is not None:
         env.on_episode_closed = hook  # type: ignore[assignment, method-assign]
     record_to(env, record)
-    port = port_of(env)
-    port.outlive_main_thread()
-    return port
+    handle = handle_of(env)
+    handle.supervisor.owner_thread = None  # It stays open while any non-daemon thread lives: any may be its driver.
+    return handle
 
 
 def _given_or_from_variable(token: str | None) -> str | None:

@@ -13,10 +13,10 @@ from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidURI
 from websockets.uri import parse_uri
 
-from ... import arguments, tokens
 from ...core.notices import printable
 from ...errors import LinkError
-from .. import tls, wire
+from ...values import arguments
+from .. import tls, tokens, wire
 from ..connection import HELLO_WAIT, LINK_TIMEOUTS, PROTOCOL_LOGGER, BaseConnection, checked_token
 from ..wire import Message
 

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Callable, NamedTuple, Union
 
+from ...core.episode_state import ByAgent, Record
 from ...core.listeners import Listener
-from ...core.records import ByAgent, Record
 from .admission import Admission
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ...core.records import Record, Step
+from ...core.episode_state import Record, Step
 from .admission import Admission
 
 

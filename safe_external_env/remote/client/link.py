@@ -12,11 +12,12 @@ from functools import partial
 from typing import Callable
 
 from ...core.clock import wait_for_event
+from ...core.messages import env_closed, forked
 from ...core.notices import logger
 from ...core.threads import start_thread
 from ...errors import LinkError
-from ...port import Port, env_closed, forked
 from ...process import shutdown
+from ...samplers.interface import EnvHandle
 from ..wire import Message
 from .dialer import ClientConnection, Dialer, DismissedError
 from .link_thread import LinkThread
@@ -43,16 +44,16 @@ class Link:
     """Any thread may call the public methods. The rest runs on the link's own loop.
 
     Args:
-        env: The port of the env that ``connect`` runs; or a function that builds an env from the first welcome.
+        env: The handle of the env that ``connect`` runs; or a function that builds an env from the first welcome.
 
     Attributes:
-        port: The env's, once there is one.
+        handle: The env's, once there is one.
         finished: Set when the env has stopped, or the link has failed.
         failure: What ended the link for good. Open episodes are aborted with it, and starts raise it.
     """
 
-    def __init__(self, dialer: Dialer, options: LinkOptions, env: Port | Callable[[Message], Port]) -> None:
-        self.port: Port | None = None
+    def __init__(self, dialer: Dialer, options: LinkOptions, env: EnvHandle | Callable[[Message], EnvHandle]) -> None:
+        self.handle: EnvHandle | None = None
         self.finished = threading.Event()
         self.failure: BaseException | None = None
         self._dialer = dialer
@@ -69,27 +70,27 @@ class Link:
         self._loop = self._thread.loop
         self._drain_begun: asyncio.Future[None] = self._loop.create_future()
         self._drain_overdue: asyncio.Future[None] = self._loop.create_future()
-        if isinstance(env, Port):
+        if isinstance(env, EnvHandle):
             self._attach(env)
         shutdown.watch_client(self)
         self._thread.start(self._run())
 
     # Waiting for the first connection
 
-    def wait_until_ready(self, timeout: float | None) -> Port:
-        """The env's port. Raises ``LinkError`` if the server refused the connection, or was not reached in time."""
+    def wait_until_ready(self, timeout: float | None) -> EnvHandle:
+        """The env's handle. Raises ``LinkError`` if the server refused the connection, or was not reached in time."""
         self.refuse_if_forked()
         if not self._ready.wait(timeout):
             raise LinkError(
                 f"The server at {self._dialer.name} could not be reached in time: {self._dialer.trouble}. See that "
                 "the trainer runs, or pass a longer timeout."
             )
-        if self.port is None:
+        if self.handle is None:
             assert self.failure is not None
             raise copy.copy(self.failure)  # Each thread needs an error of its own, for its traceback.
-        return self.port
+        return self.handle
 
-    async def await_ready(self, timeout: float | None) -> Port:
+    async def await_ready(self, timeout: float | None) -> EnvHandle:
         """As ``wait_until_ready``, for a task on any loop."""
         self.refuse_if_forked()
         await self._ready.wait_in_task(timeout)
@@ -130,7 +131,7 @@ class Link:
         relay = self._relay
         try:
             if relay is not None and not relay.events.hooks_finished.is_set():
-                relay.port.close()
+                relay.handle.supervisor.close_env()
         finally:
             self._thread.call_soon(self._begin_drain, patience)
         if relay is None or relay.events.hooks_finished.is_set():
@@ -222,7 +223,7 @@ class Link:
         tasks: list[asyncio.Future[None]] = []
         try:
             relay = self._relay or self._build_env(connection.welcome)
-            check_env(relay.port, connection.welcome)
+            check_env(relay.handle, connection.welcome)
             logger.info("Connected to the server at %s.", self._dialer.name)
             connection.deliver_to(relay.receive)
             connection.on_lost = partial(self._lose, relay, connection, lost)
@@ -250,7 +251,7 @@ class Link:
             raise connection.refusal
         if not self._hanging_up:
             text = f"{self._loss(connection)} Open episodes are aborted, and a start waits for it to come back."
-            relay.port.notices.rationed("link", text)
+            relay.handle.notices.rationed("link", text)
 
     def _lose(self, relay: Relay, connection: ClientConnection, lost: asyncio.Future[None]) -> None:
         """The connection calls this as it ends, so that the hooks wait for nothing else."""
@@ -264,20 +265,20 @@ class Link:
         return LinkError(f"The link to the server at {self._dialer.name} is lost: {connection.reason.rstrip('.')}.")
 
     def _build_env(self, welcome: Message) -> Relay:
-        assert not isinstance(self._env, Port)
+        assert not isinstance(self._env, EnvHandle)
         relay = self._attach(self._env(welcome))
         if self._hanging_up:  # That call may have found no env to close.
-            relay.port.close()
+            relay.handle.supervisor.close_env()
         return relay
 
-    def _attach(self, port: Port) -> Relay:
+    def _attach(self, handle: EnvHandle) -> Relay:
         options = self._options
         if options.name is not None:
-            port.name_rig(options.name)
-        local = LocalPolicy(port, options.follows) if options.local else None
-        relay = Relay(port, self._dialer, self._loop, local, options.episodes)
+            handle.rig = options.name
+        local = LocalPolicy(handle, options.follows) if options.local else None
+        relay = Relay(handle, self._dialer, self._loop, local, options.episodes)
         relay.stopped.add_done_callback(lambda _: self.finished.set())
-        self.port, self._relay = port, relay
+        self.handle, self._relay = handle, relay
         return relay
 
     def _fail_at_a_bug(self, loop: object, context: dict[str, object]) -> None:
@@ -293,12 +294,12 @@ class Link:
         self.failure = error
         relay = self._relay
         if relay is not None:
-            if isinstance(error, DismissedError) and relay.port is self._env:
+            if isinstance(error, DismissedError) and relay.handle is self._env:
                 # ``connect`` is to return. The env's own stop unwinds ``run()``, and is not taken for its failure.
-                relay.port.stop(error)
+                relay.handle.supervisor.stop_episodes(error)
                 relay.fail_starts(env_closed())
             else:
-                relay.port.abort(None, error)
+                relay.handle.abort(None, error)
                 relay.fail_starts(error)
             if relay.connection is not None:
                 relay.connection.close("the link failed")

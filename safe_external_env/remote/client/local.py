@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
-from ...core.records import ByAgent, Record, Step
+from ...core.episode_state import ByAgent, Record, Step
 from ...core.turns import SOLO
 from ...errors import InvalidPolicyError
-from ...port import Port
+from ...samplers.interface import EnvHandle
 from ..wire import Message
 from .dialer import ClientConnection
 
@@ -24,7 +24,7 @@ _LONGEST_REST = 1.0
 
 
 class LocalPolicy:
-    """The port's decider. Drivers' threads call it; all its other methods are for the link's loop.
+    """The handle's decider. Drivers' threads call it; all its other methods are for the link's loop.
 
     Args:
         follows: Take each new snapshot, and not only the first and those that ``update`` asks for.
@@ -35,9 +35,9 @@ class LocalPolicy:
 
     batch = 32
 
-    def __init__(self, port: Port, follows: bool) -> None:
+    def __init__(self, handle: EnvHandle, follows: bool) -> None:
         self.active = False
-        self._port = port
+        self._handle = handle
         self._follows = follows
         self._snapshot: Snapshot | None = None
         self._decider: SnapshotDecider | None = None  # For the episodes that start now.
@@ -90,7 +90,7 @@ class LocalPolicy:
         try:
             # For the driver's own action too, so that recurrent state sees every observation.
             [(actions, decisions)] = decider.decide([step])
-            self._port.schema.policy_actions(actions)
+            self._handle.schema.policy_actions(actions)
         except Exception as error:
             self.distrust(error)
             return step
@@ -112,7 +112,7 @@ class LocalPolicy:
             return
         self._deactivate()
         text = f"The server's policy failed here: {error} Until it has another, each action is asked of the server."
-        self._port.notices.rationed("snapshot", text)
+        self._handle.notices.rationed("snapshot", text)
         if self._connection is not None and not self._follows:
             self._connection.send({"type": "get_policy", "wait": True})
 
@@ -177,17 +177,17 @@ class LocalPolicy:
         self._snapshot = snapshot
         if not self.active:
             self.active = True
-            self._port.set_decider(self)
+            self._handle.set_decider(self)
         return self._follows
 
     def _do_without(self, why: str) -> None:
         self._deactivate()
-        self._port.notices.once("no snapshot", f"{why} So each action is asked of the server.")
+        self._handle.notices.once("no snapshot", f"{why} So each action is asked of the server.")
 
     def _deactivate(self) -> None:
         self.active = False
         self._episodes.clear()
-        self._port.set_decider(None)
+        self._handle.set_decider(None)
 
     def _disconnect(self) -> None:
         self._connection = self._offers = None

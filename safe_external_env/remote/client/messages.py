@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ... import errors
-from ...core.records import ByAgent, Step
+from ...core.episode_state import ByAgent, Step
+from ...core.messages import brief
 from ...core.reports import Outcome
 from ...core.turns import REPEATED, SOLO
-from ...port import brief
 from .. import wire
 from ..wire import Message
 from .in_flight import RelayedEpisode

@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 
 from ...core.listeners import Listener
-from ...port import OWN_PAUSE, Port
+from ...core.pauses import OWN_PAUSE
+from ...samplers.interface import EnvHandle
 from ..wire import Message
 from .dialer import ClientConnection
 
@@ -20,17 +21,17 @@ class ClientPauses(Listener):
     the rig's own slots, and it forgets its pauses when the trainer restarts.
     """
 
-    def __init__(self, port: Port, loop: asyncio.AbstractEventLoop) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle, loop: asyncio.AbstractEventLoop) -> None:
+        self._handle = handle
         self._loop = loop
         self._connection: ClientConnection | None = None
         self._told: str | None = None
-        port.listen(self)
+        handle.lifecycle.listen(self)
 
     @property
     def from_server(self) -> str | None:
         """The reason for the pause that a server gave, if there is one."""
-        return self._port.pauses().get(_SERVER)
+        return self._handle.lifecycle.pause_reasons().get(_SERVER)
 
     def connected(self, connection: ClientConnection) -> None:
         # A server of release 0.3.0 would hang up at a message that it does not know.
@@ -41,25 +42,25 @@ class ClientPauses(Listener):
     def lost(self) -> None:
         """The pause stays. A hold does not: it stops the starts' timeouts, which must run while the server is away."""
         self._connection = None
-        self._port.hold_starts(False, _SERVER)
+        self._handle.lifecycle.hold_starts(False, _SERVER)
 
     def receive(self, message: Message) -> None:
         if message["type"] == "resume":
-            self._port.set_pause(OWN_PAUSE, None)
+            self._handle.lifecycle.set_pause(OWN_PAUSE, None)
             return
         # Whichever begins is set before the other is lifted, or a start could slip through between them.
         held = message.get("held") is True
         if held:
-            self._port.hold_starts(True, _SERVER)
-        self._port.set_pause(_SERVER, message.get("reason"))
-        self._port.hold_starts(held, _SERVER)
+            self._handle.lifecycle.hold_starts(True, _SERVER)
+        self._handle.lifecycle.set_pause(_SERVER, message.get("reason"))
+        self._handle.lifecycle.hold_starts(held, _SERVER)
 
     def pauses_changed(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._tell_own_pause)
 
     def _tell_own_pause(self) -> None:
-        reason = self._port.pauses().get(OWN_PAUSE)
+        reason = self._handle.lifecycle.pause_reasons().get(OWN_PAUSE)
         if self._connection is not None and reason != self._told:
             self._told = reason
             self._connection.send({"type": "own_pause", "reason": reason})

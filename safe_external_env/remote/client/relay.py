@@ -1,4 +1,4 @@
-"""The sampler behind a client's port: it passes the env's starts and steps to the server, and the answers back."""
+"""The sampler behind a client's handle: it passes the env's starts and steps to the server, and the answers back."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from collections import deque
 from functools import partial
 
 from ...core.capabilities import Capabilities, Feature
+from ...core.episode_state import Record, Step
+from ...core.hooks import HOOK_GRACE
 from ...core.loop_waker import LoopWaker
-from ...core.records import Record, Step
 from ...core.reports import LEAK_OUTCOMES, Outcome
 from ...core.turns import SOLO
 from ...errors import EpisodeClosedError, InvalidStepError, LinkError, SafeExternalEnvError, UnsupportedError
-from ...port import STOPS, Port
+from ...samplers.interface import STOPS, EnvHandle
 from .. import wire
 from ..wire import Message
 from . import messages
@@ -54,13 +55,13 @@ class Relay:
 
     def __init__(
         self,
-        port: Port,
+        handle: EnvHandle,
         dialer: Dialer,
         loop: asyncio.AbstractEventLoop,
         local: LocalPolicy | None,
         episodes: int | None,
     ) -> None:
-        self.port = port
+        self.handle = handle
         self.local = local
         self.connection: ClientConnection | None = None
         self.stopped: asyncio.Future[None] = loop.create_future()
@@ -69,7 +70,8 @@ class Relay:
         self.unreported = 0
         self._dialer = dialer
         self._loop = loop
-        self._multi_agent = port.schema.multi_agent
+        self._multi_agent = handle.schema.multi_agent
+        self._own_action_timeout = handle.lifecycle.action_timeout
         self._numbers = itertools.count(1)
         self._failure: BaseException | None = None
         self._backlog: deque[EnvEvent | Step] = deque()  # Taken from the env, in the order of the driver's calls.
@@ -83,9 +85,9 @@ class Relay:
         self._wake = LoopWaker(loop, self.forward).wake
         self.events = EnvEvents(self._wake)
         self._capabilities = Capabilities("The link", overlapping=True, episodes=episodes, admit=self._admit)
-        self.pauses = ClientPauses(port, loop)
-        port.listen(self.events)
-        port.attach(self._capabilities)
+        self.pauses = ClientPauses(handle, loop)
+        handle.lifecycle.listen(self.events)
+        handle.attach(self._capabilities)
         self._wake()
 
     def connected(self, connection: ClientConnection) -> None:
@@ -98,7 +100,9 @@ class Relay:
             for feature in Feature
             if feature.name.lower() in lacks
         }
-        self.port.bound_action_timeout(connection.welcome.get("action_timeout"))
+        # The driver is held to the server's action_timeout too. The server alone cannot stop a run of fallbacks.
+        bounds = (self._own_action_timeout, connection.welcome.get("action_timeout"))
+        self.handle.lifecycle.action_timeout = min((bound for bound in bounds if bound is not None), default=None)
         self._local_window = WINDOW if connection.welcome["realtime"] else LOCAL_WINDOW
         self._backlog.extend(self._unsent_starts.values())
         self._unsent_starts.clear()
@@ -109,9 +113,9 @@ class Relay:
         episodes = list(self._in_flight.by_record.values())
         self.connection = None
         self._in_flight = InFlight()
-        self.port.abort([episode.record for episode in episodes if episode.open_on_server], error)
+        self.handle.abort([episode.record for episode in episodes if episode.open_on_server], error)
         unanswered = [request for episode in episodes for request in episode.unanswered]
-        self.port.forget([request.awaited for request in unanswered if request.awaited is not None])
+        self.handle.step_queue.forget([request.awaited for request in unanswered if request.awaited is not None])
         self._count_lost(sum(1 for request in unanswered if request.has_reward))
         for episode in episodes:
             self._stop_deciding(episode)
@@ -133,7 +137,7 @@ class Relay:
         self._send_backlog()
         # While the server is behind, steps stay in the env, which makes its driver wait. But with no episode open no
         # more can come, and only a take tells whether the env has stopped.
-        takes = not self._backlog or not self.port.stats().open
+        takes = not self._backlog or not self.handle.lifecycle.stats().open
         if takes:
             self._take_from_env()
             self._send_backlog()
@@ -146,7 +150,7 @@ class Relay:
         if self.stopped.done():
             self._see_if_drained()
         elif takes:
-            self.port.notify(self._wake)
+            self.handle.step_queue.notify(self._wake)
 
     def receive(self, message: Message) -> None:
         kind = message["type"]
@@ -168,12 +172,12 @@ class Relay:
 
     def keep_alive(self, within: float) -> None:
         """Renew the server's lease of each episode whose driver is waiting, or has called in the last seconds."""
-        now = self.port.clock.now()
+        now = self.handle.clock.now()
         for episode in list(self._in_flight.by_record.values()):
             if episode.closed or episode.unanswered:
                 continue
-            called_at = self.port.activity(episode.record)
-            if called_at is None or now - called_at <= within:
+            waits = episode.record.opened_at is None or episode.record.progress.pending  # For a slot, or an action.
+            if waits or now - episode.record.last_call <= within:
                 self._send(episode, {"type": "keep_alive", "episode": episode.name})
 
     def _waiting_starts(self) -> list[Admission]:
@@ -182,7 +186,7 @@ class Relay:
 
     def _hold_waiting_starts(self) -> None:
         for admission in self._waiting_starts():
-            admission.hold(self.port.starts_held)
+            admission.hold(self.handle.lifecycle.starts_held)
 
     # In the thread that starts an episode
 
@@ -190,11 +194,11 @@ class Relay:
         return Admission(
             record,
             timeout,
-            self.port.clock,
+            self.handle.clock,
             send=self.events.post,
             answer_is_due=self._answer_is_due,
             too_late=self._start_too_late,
-            grace=self.port.hook_grace + min(self._dialer.link_timeout, _LONGEST_ROUND_TRIP),
+            grace=HOOK_GRACE + min(self._dialer.link_timeout, _LONGEST_ROUND_TRIP),
         )
 
     def _answer_is_due(self, record: Record) -> bool:
@@ -213,7 +217,7 @@ class Relay:
         # The events are read before the steps, and queued after them. So a close never overtakes its episode's steps.
         events = self.events.take()
         try:
-            self._backlog.extend(self.port.take(deadline=0, bulk=True))
+            self._backlog.extend(self.handle.take(deadline=0, bulk=True))
         except STOPS as stop:
             finish(self.stopped)
             self.fail_starts(stop)
@@ -266,7 +270,7 @@ class Relay:
         if self.connection is None or self._failure is not None:
             self._keep_for_next_connection(admission)
             return
-        admission.hold(self.port.starts_held)
+        admission.hold(self.handle.lifecycle.starts_held)
         record = admission.record
         # The server remembers the id of a start that was given up here. With a number, that id can be tried again.
         suffix = f"#{next(self._numbers)}"
@@ -295,7 +299,7 @@ class Relay:
                 return
             except Exception as error:
                 self._abort_for_unsent_step(episode, error)
-        self.port.forget([step])
+        self.handle.step_queue.forget([step])
         if has_reward:
             self._count_lost(1)
 
@@ -316,7 +320,7 @@ class Relay:
         if taken.needs_answer and step.actions is None:
             awaited = taken
         elif taken.needs_answer and step.actions is not None:
-            self.port.answer([taken], [step.actions], version)
+            self.handle.answer([taken], [step.actions], version)
         self._send(episode, message, awaited, has_reward)
         episode.closed = step.last
         episode.steps_sent += 1
@@ -328,7 +332,7 @@ class Relay:
         self._send(episode, messages.failure_request(error, episode.name))
         episode.closed = True
         self._abort_here(episode, error, raised=True)
-        self.port.notices.rationed("unsent", f"Episode {episode.record.episode_id!r} is aborted. {error}")
+        self.handle.notices.rationed("unsent", f"Episode {episode.record.episode_id!r} is aborted. {error}")
 
     def _send_close(self, record: Record) -> None:
         """Usually its last step has told the server already. It has none if it had no action, or never opened."""
@@ -376,7 +380,7 @@ class Relay:
     def _take_reply(self, episode: RelayedEpisode, reply: Message) -> None:
         request = self._in_flight.answered(episode)
         if reply.get("lost"):
-            self.port.count_lost(1)  # The server has counted it too, so it is not unreported.
+            self.handle.lifecycle.count("lost_steps", 1)  # The server has counted it too, so it is not unreported.
         error = messages.error_of(reply) if reply["type"] == "error" else None
         if episode.admission is not None:
             if error is None:
@@ -391,15 +395,15 @@ class Relay:
             chosen = reply["action"] if self._multi_agent else {SOLO: reply["action"]}
             # The driver gets its own ids back, and not the plain ones that equal them.
             actions = {agent_id: chosen[agent_id] for agent_id in request.awaited.turns if agent_id in chosen}
-            with contextlib.suppress(InvalidStepError):  # For a bad action, the port has aborted the episode.
-                self.port.answer([request.awaited], [actions], reply.get("weights_version"))
+            with contextlib.suppress(InvalidStepError):  # For a bad action, the handle has aborted the episode.
+                self.handle.answer([request.awaited], [actions], reply.get("weights_version"))
 
     def _take_refusal(self, episode: RelayedEpisode, request: SentRequest, error: SafeExternalEnvError) -> None:
         if episode.record.report is not None and not isinstance(error, EpisodeClosedError):
-            self.port.notices.rationed("refused", f"The server refused a step of a closed episode: {error}")
+            self.handle.notices.rationed("refused", f"The server refused a step of a closed episode: {error}")
         self._abort_here(episode, error, raised=True)
         if request.awaited is not None:
-            self.port.forget([request.awaited])
+            self.handle.step_queue.forget([request.awaited])
         if self.local is not None and request.decided_here and isinstance(error, InvalidStepError):
             self.local.distrust(error)
 
@@ -407,15 +411,15 @@ class Relay:
         self._stop_deciding(episode)
         if notice["outcome"] in LEAK_OUTCOMES:
             reason = f"by the server {notice.get('reason', '')}".rstrip()
-            self.port.abort([episode.record], None, reason, outcome=Outcome(notice["outcome"]))
+            self.handle.abort([episode.record], None, reason, outcome=Outcome(notice["outcome"]))
         else:
             error, fault = messages.error_of(notice), notice.get("fault") is not False
-            self.port.abort([episode.record], error, raised="error" in notice, fault=fault)
+            self.handle.abort([episode.record], error, raised="error" in notice, fault=fault)
 
     def _abort_here(self, episode: RelayedEpisode, error: BaseException, raised: bool) -> None:
         """Its remaining steps are sent all the same, so that the server counts them as lost."""
         self._stop_deciding(episode)
-        self.port.abort([episode.record], error, raised=raised)
+        self.handle.abort([episode.record], error, raised=raised)
 
     def _stop_deciding(self, episode: RelayedEpisode) -> None:
         if self.local is not None:
@@ -424,7 +428,7 @@ class Relay:
     def _count_lost(self, steps: int) -> None:
         if steps:
             self.unreported += steps
-            self.port.count_lost(steps)
+            self.handle.lifecycle.count("lost_steps", steps)
 
 
 def _unsupported_by_server(servers_text: str, problem: str) -> UnsupportedError:

@@ -7,7 +7,7 @@ from typing import Any
 from ...env import SafeExternalEnv
 from ...errors import LinkError, UnsupportedError
 from ...multi_agent_env import SafeExternalMultiAgentEnv
-from ...port import Port
+from ...samplers.interface import EnvHandle
 from ...values import space_codec
 from ..wire import Message
 
@@ -19,9 +19,9 @@ def build_env(welcome: Message, max_aborts: int | None) -> SafeExternalEnv:
     return kind(actions, observations, idle_timeout=welcome["idle_timeout"], max_aborts=max_aborts)
 
 
-def check_env(port: Port, welcome: Message) -> None:
+def check_env(handle: EnvHandle, welcome: Message) -> None:
     """Raise if the server cannot serve this env."""
-    schema = port.schema
+    schema = handle.schema
     if schema.multi_agent and not welcome["multi_agent"]:
         raise LinkError(
             "The env has several agents, but the server does not. Give the trainer a MultiAgentPolicyServer."
@@ -33,7 +33,7 @@ def check_env(port: Port, welcome: Message) -> None:
             raise LinkError(
                 f"The env's {name} is {space}, but the server's is {_space(welcome, name)}. Give both the same."
             )
-    if port.realtime and not welcome["realtime"]:
+    if handle.realtime and not welcome["realtime"]:
         raise UnsupportedError(
             "The env has realtime=True, but the server makes its clients wait for the learner. Give the "
             "PolicyServer realtime=True too."

@@ -9,8 +9,7 @@ from collections.abc import Collection
 from ssl import SSLContext
 from typing import Literal
 
-from ... import tokens
-from .. import tls
+from .. import tls, tokens
 from ..connection import checked_token
 from ..wire import WireError
 

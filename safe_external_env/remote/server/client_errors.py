@@ -5,7 +5,6 @@ from __future__ import annotations
 from ... import errors
 from ...core.capabilities import Feature
 from ...core.reports import Outcome
-from ...driver_port import DriverPort
 from ...errors import (
     EpisodeClosedError,
     InvalidStepError,
@@ -13,7 +12,8 @@ from ...errors import (
     TooManyEpisodesError,
     UnsupportedError,
 )
-from ...port import STOPS
+from ...samplers.interface import STOPS
+from .remote_driver import RemoteDriver
 
 _ID_START = "client-"
 _LONGEST_MESSAGE = 2000
@@ -33,9 +33,9 @@ def is_clients_doing(error: Exception) -> bool:
 class ClientErrors:
     """For one connection. In the env, its episodes' ids begin with its number, so it can name no other's."""
 
-    def __init__(self, connection_number: int, driver_port: DriverPort) -> None:
+    def __init__(self, connection_number: int, driver: RemoteDriver) -> None:
         self._prefix = f"{_ID_START}{connection_number}/"
-        self._driver_port = driver_port
+        self._driver = driver
 
     def id_in_env(self, name: str) -> str:
         return self._prefix + name
@@ -44,7 +44,7 @@ class ClientErrors:
         """A new error for a request about the episode ``name``. The old one's traceback keeps the request alive."""
         if not is_clients_doing(error):
             return SafeExternalEnvError(f"The server raised {type(error).__name__}. Its log has the traceback.")
-        limit = self._driver_port.max_concurrent
+        limit = self._driver.max_concurrent
         if isinstance(error, TooManyEpisodesError) and not error.paused and limit is not None:
             return TooManyEpisodesError(
                 f"Too many concurrent episodes: the server has max_concurrent={limit} for all its clients, and this "
@@ -63,7 +63,7 @@ class ClientErrors:
                 "belongs to the connection that started it, and no other client can step it."
             )
         if isinstance(error, UnsupportedError) and error.feature is Feature.CONCURRENT_EPISODES:
-            return UnsupportedError(self._driver_port.refusal(error.feature))
+            return UnsupportedError(self._driver.refusal(error.feature))
         worded = _public_class(error)(self._without_other_ids(str(error), name))
         if isinstance(error, TooManyEpisodesError) and isinstance(worded, TooManyEpisodesError):
             worded.paused = error.paused

@@ -9,8 +9,7 @@ from functools import partial
 from typing import Callable
 
 from ...core import aio
-from ...core.records import Record
-from ...driver_port import DriverPort
+from ...core.episode_state import Record
 from ...errors import (
     ActionTimeoutError,
     EpisodeClosedError,
@@ -19,13 +18,14 @@ from ...errors import (
     SafeExternalEnvError,
     TooManyEpisodesError,
 )
-from ...port import Port
+from ...samplers.interface import EnvHandle
 from .. import wire
 from ..wire import Message, WireError
 from .client_errors import ClientErrors, is_clients_doing
 from .connection import ServerConnection
 from .episodes import ClientEpisode, QueuedRequest, TurnLimit, UnansweredEnds
 from .pauses import RigPauses
+from .remote_driver import RemoteDriver
 from .requests import ClientsAbort, Requests, latency_of, text_of
 from .rigs import Rig
 from .snapshots import SnapshotSender
@@ -49,8 +49,8 @@ class SharedState:
         weights_version: Of the latest action that the server's own policy chose.
     """
 
-    port: Port
-    driver_port: DriverPort
+    handle: EnvHandle
+    driver: RemoteDriver
     requests: Requests
     snapshots: SnapshotSender
     pauses: RigPauses
@@ -92,20 +92,20 @@ class ClientSession:
         self.holds_pauses = False
         self._pause_told: Message | None = None
         self._shared = shared
-        self._port = shared.port
+        self._handle = shared.handle
         self._on_lost = on_lost
-        self._errors = ClientErrors(number, shared.driver_port)
-        self._limited = shared.driver_port.max_concurrent is not None
+        self._errors = ClientErrors(number, shared.driver)
+        self._limited = shared.driver.max_concurrent is not None
         self._holds_slots = confirms_safe and self._limited
         self._client_times_out = confirms_safe  # Clients that do the one do the other, as the protocol says.
         self._episodes: dict[str, ClientEpisode] = {}
         self._open_episodes = 0
         self._held_slots: dict[str, Record] = {}
-        self._ends = UnansweredEnds(shared.port)
+        self._ends = UnansweredEnds(shared.handle)
         self._request_numbers = itertools.count()
         self._unanswered = 0
         self._unanswered_weight = 0
-        self._turn_limit = TurnLimit(shared.port)
+        self._turn_limit = TurnLimit(shared.handle)
         self._reports_latency = False
 
     def __str__(self) -> str:
@@ -118,13 +118,17 @@ class ClientSession:
     def count_lost(self, steps: int) -> None:
         if steps:
             self.rig.lost_steps += steps
-            self._port.count_lost(steps)
+            self._handle.lifecycle.count("lost_steps", steps)
 
     def tell_pause(self) -> None:
         """Tell the client whether its starts are paused or held, unless it knows."""
         if not self.holds_pauses:
             return
-        notice = {"type": "pause", "reason": self._shared.pauses.reason(self.rig.name), "held": self._port.starts_held}
+        notice = {
+            "type": "pause",
+            "reason": self._shared.pauses.reason(self.rig.name),
+            "held": self._handle.lifecycle.starts_held,
+        }
         if notice != self._pause_told:
             self._pause_told = notice
             self.connection.send(notice)
@@ -151,9 +155,9 @@ class ClientSession:
         self._episodes.clear()
         records = [episode.record for episode in episodes if episode.record and not episode.record.report]
         text = f"The link to the {self} is lost: {reason}."
-        self._port.abort(records, LinkError(text))
+        self._handle.abort(records, LinkError(text))
         for record in self._held_slots.values():  # The client makes its device safe when it finds the link lost.
-            self._shared.driver_port.release_slot(record)
+            self._shared.driver.release_slot(record)
         self._held_slots.clear()
         for episode in episodes:
             self.count_lost(sum(_has_reward(request.message) for request in episode.queue))
@@ -163,7 +167,7 @@ class ClientSession:
         self._shared.snapshots.forget(self.connection)
         self._on_lost(self, reason)
         if records and not self._shared.stopped:
-            self._port.notices.rationed("link", f"{text} Its open episodes ({len(records)}) are aborted.")
+            self._handle.notices.rationed("link", f"{text} Its open episodes ({len(records)}) are aborted.")
 
     def episode_closed(self, episode: ClientEpisode, record: Record) -> None:
         assert record.ending is not None
@@ -220,19 +224,19 @@ class ClientSession:
         if episode.record and episode.running == "get_action" and not episode.queue and not tells_of_last_action:
             episode.closed_by_client = True
             why = ClientsAbort.of(abort)
-            self._port.abort([episode.record], why.error, why.reason, outcome=why.outcome, fault=why.fault)
+            self._handle.abort([episode.record], why.error, why.reason, outcome=why.outcome, fault=why.fault)
 
     def _confirm_safe(self, name: str) -> None:
         """It does not wait its turn behind the episode's steps: the env frees no slot before the episode closes."""
         if name in self._held_slots:
-            self._shared.driver_port.release_slot(self._held_slots.pop(name))
+            self._shared.driver.release_slot(self._held_slots.pop(name))
         elif name in self._episodes:  # It was sent without waiting for the reply to the start.
             self._episodes[name].safe = True
 
     def _note_own_pause(self, reason: str) -> None:
         if reason:
             self.rig.own_pauses[self.address] = reason
-            self._port.notices.rationed("own pause", f"The {self} has paused itself: {reason}")
+            self._handle.notices.rationed("own pause", f"The {self} has paused itself: {reason}")
         else:
             self.rig.own_pauses.pop(self.address, None)
 
@@ -341,9 +345,9 @@ class ClientSession:
         self.rig.open_episodes += 1
         self._shared.owners[record] = (self, episode)
         if self.connection.ended:  # It ended while an override ran on its thread.
-            self._port.abort([record], LinkError(f"The link to the {self} is lost."))
+            self._handle.abort([record], LinkError(f"The link to the {self} is lost."))
         if self.connection.ended or episode.safe:
-            self._shared.driver_port.release_slot(record)
+            self._shared.driver.release_slot(record)
         elif self._holds_slots:
             if episode.name in self._held_slots:  # The id is used again, so no `safe` could name the earlier episode.
                 self._confirm_safe(episode.name)
@@ -354,10 +358,10 @@ class ClientSession:
         return {"type": "ok", "episode": episode.name}
 
     def _get_action(self, episode: ClientEpisode, message: Message) -> Message:
-        asked_at = self._port.clock.now()
+        asked_at = self._handle.clock.now()
         action = self._shared.requests.get_action(episode.episode_id, message)
         if not self._reports_latency:  # The client's own figure is better, since it has the round trip in it.
-            self.rig.latencies.append(self._port.clock.now() - asked_at)
+            self.rig.latencies.append(self._handle.clock.now() - asked_at)
         reply = {"type": "action", "episode": episode.name, "action": action}
         version = self._note_weights_version(episode)
         if version is not None:
@@ -376,7 +380,7 @@ class ClientSession:
         if self._shared.stopped:  # The connection is about to close. The client then waits for the next server.
             return
         if not is_clients_doing(error):
-            self._port.notices.rationed("request", f"A request of the {self} failed.", error)
+            self._handle.notices.rationed("request", f"A request of the {self} failed.", error)
         worded = self._errors.error(error, episode.name, self._open_episodes)
         already_over = message["type"] == "abort" and isinstance(error, EpisodeClosedError)
         reply = {"type": "ok", "episode": episode.name} if already_over else _error_reply(episode, worded)
@@ -384,7 +388,7 @@ class ClientSession:
         # Later steps may be on their way, and would be paired with the wrong observations.
         if message["type"] in _STEPS and episode.record and not already_over:
             episode.closed_by_client = False
-            self._port.abort([episode.record], worded)
+            self._handle.abort([episode.record], worded)
 
 
 def _episode_name(message: Message) -> str:

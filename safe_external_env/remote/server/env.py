@@ -11,13 +11,14 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any, Literal
 
-from ... import arguments
 from ...core.notices import logger
 from ...env import SafeExternalEnv
 from ...multi_agent_env import SafeExternalMultiAgentEnv
-from ...parts import driver_port_of, port_of
+from ...samplers.interface import handle_of
+from ...values import arguments
 from .access import Access
 from .pauses import RigPauses
+from .remote_driver import RemoteDriver
 from .rigs import Rigs
 from .server_socket import ServerSocket
 from .sessions import Sessions
@@ -66,9 +67,9 @@ class PolicyServer(SafeExternalEnv):
         self.__starting = threading.RLock()
         self.__listening: socket.socket | None = None
         super().__init__(action_space, observation_space, max_concurrent, **env_arguments)
-        self.__rigs = Rigs(port_of(self).clock)
-        self.__pauses = RigPauses(port_of(self), driver_port_of(self), self.__rigs)
-        port_of(self).paused_rigs = self.__pauses.names
+        self.__rigs = Rigs(handle_of(self).clock)
+        self.__pauses = RigPauses(handle_of(self), RemoteDriver(self), self.__rigs)
+        handle_of(self).paused_rigs = self.__pauses.names
 
     @property
     def address(self) -> str:
@@ -118,13 +119,13 @@ class PolicyServer(SafeExternalEnv):
         return [rig.name for rig in self.__rigs.named(None) if rig.addresses]
 
     def __dismisses(self) -> bool:
-        return self.__dismiss_clients and port_of(self).closed_in_order
+        return self.__dismiss_clients and handle_of(self).lifecycle.closed_in_order
 
     async def run(self) -> None:
         listening = self.__listening
         assert listening is not None, "A sampler starts the server. By hand, call start() and not run()."
         with listening, contextlib.closing(Sessions(self, self.__rigs, self.__pauses)) as sessions:
-            warn = partial(port_of(self).notices.rationed, "refused connection")
+            warn = partial(handle_of(self).notices.rationed, "refused connection")
             serving = asyncio.ensure_future(
                 self.__server_socket.serve(listening, sessions.admit, warn, self.__dismisses)
             )

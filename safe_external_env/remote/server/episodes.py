@@ -8,9 +8,9 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...core.records import Record
-from ...core.waiting import Waker
-from ...port import Port
+from ...core.episode_state import Record
+from ...core.waiting import Waker, wait
+from ...samplers.interface import EnvHandle
 from ..connection import MESSAGES_PER_TURN
 from ..wire import Message
 
@@ -49,8 +49,8 @@ class ClientEpisode:
 class UnansweredEnds:
     """A client that sends an end and then a start counts on the slot, though the end may be queued behind steps."""
 
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle) -> None:
+        self._handle = handle
         self._ends: OrderedDict[int, None] = OrderedDict()  # The requests' numbers, ascending.
         self._starts: list[tuple[int, _Permission]] = []  # A heap.
 
@@ -67,7 +67,7 @@ class UnansweredEnds:
         if self._any_before(number):
             permission = _Permission()
             heapq.heappush(self._starts, (number, permission))
-            self._port.wait_for(permission)
+            wait(permission, self._handle.clock)
 
     def _any_before(self, number: int) -> bool:
         return next(iter(self._ends), number) < number
@@ -76,8 +76,8 @@ class UnansweredEnds:
 class TurnLimit:
     """Thousands of requests can pile up behind an update. Only so many of them may run in one turn of the loop."""
 
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle) -> None:
+        self._handle = handle
         self._used = 0
         self._waiting: deque[_Permission] = deque()
 
@@ -86,7 +86,7 @@ class TurnLimit:
             self._use_one()
         else:
             self._waiting.append(_Permission())
-            self._port.wait_for(self._waiting[-1])
+            wait(self._waiting[-1], self._handle.clock)
 
     def _use_one(self) -> None:
         if self._used == 0:

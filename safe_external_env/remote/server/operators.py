@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Callable
 
-from ... import arguments
 from ...core.notices import logger
-from ...port import Port
+from ...samplers.interface import EnvHandle
+from ...values import arguments
 from ..wire import Message, WireError
 from .connection import ServerConnection
 from .pauses import RigPauses
@@ -18,19 +18,19 @@ class OperatorSession:
     """Each request is answered at once, on the server's loop, so none waits for an update of the learner.
 
     Args:
-        describe_server: Gives the fields of a status that neither the port nor the rigs know.
+        describe_server: Gives the fields of a status that neither the handle nor the rigs know.
     """
 
     def __init__(
         self,
         connection: ServerConnection,
-        port: Port,
+        handle: EnvHandle,
         rigs: Rigs,
         pauses: RigPauses,
         describe_server: Callable[[], Message],
     ) -> None:
         self._connection = connection
-        self._port = port
+        self._handle = handle
         self._rigs = rigs
         self._pauses = pauses
         self._describe_server = describe_server
@@ -53,13 +53,13 @@ class OperatorSession:
         """A pause outlasts its operator's connection."""
 
     def _status(self) -> Message:
-        stats = self._port.stats()
+        stats = self._handle.lifecycle.stats()
         return {
             "type": "status",
-            "trains": self._port.trains,
+            "trains": self._handle.lifecycle.capabilities.trains,
             **self._describe_server(),
             "paused": stats.paused,
-            "pause_reason": "; ".join(self._port.pauses().values()) or None,
+            "pause_reason": "; ".join(self._handle.lifecycle.pause_reasons().values()) or None,
             "paused_rigs": self._pauses.names(),
             "counts": dataclasses.asdict(stats),
             "rigs": [rig.status(self._pauses.reason(name)) for name, rig in sorted(self._rigs.by_name.items())],
@@ -79,12 +79,12 @@ class OperatorSession:
         else:
             self._pauses.resume(name)
         if name is None:
-            still_open = self._port.stats().open
+            still_open = self._handle.lifecycle.stats().open
         elif rig is None or (abort and message["type"] == "pause"):  # The rig hears of those closes a moment later.
             still_open = 0
         else:
             still_open = rig.open_episodes
-        paused = self._port.pauses() if name is None else self._pauses.reason(name)
+        paused = self._handle.lifecycle.pause_reasons() if name is None else self._pauses.reason(name)
         reply = {"type": "ok", "paused": bool(paused), "open_episodes": still_open}
         if message["type"] == "resume":
             reply["out_of_reach"] = [rig.name for rig in self._rigs.named(name) if rig.own_pauses and not rig.addresses]

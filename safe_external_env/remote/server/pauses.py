@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Callable
 
 from ...core.notices import logger
-from ...driver_port import DriverPort
-from ...port import OWN_PAUSE, Port
+from ...core.pauses import OWN_PAUSE
+from ...samplers.interface import EnvHandle
+from .remote_driver import RemoteDriver
 from .rigs import Rigs
 
 
@@ -20,18 +21,18 @@ class RigPauses:
         on_resume: Called after each ``resume``, with its name.
     """
 
-    def __init__(self, port: Port, driver_port: DriverPort, rigs: Rigs) -> None:
+    def __init__(self, handle: EnvHandle, driver: RemoteDriver, rigs: Rigs) -> None:
         self.on_pause: Callable[[], object] = lambda: None
         self.on_resume: Callable[[str | None], object] = lambda name: None
-        self._port = port
-        self._driver_port = driver_port
+        self._handle = handle
+        self._driver = driver
         self._rigs = rigs
         self._paused: dict[str, str] = {}  # With the reason. A name need not be that of a known rig.
         self._exempt: set[str] = set()  # Resumed by name, during the pause of all.
 
     def reason(self, name: str) -> str | None:
         """Why the server holds this rig's starts, or None if it does not."""
-        rig, of_all = self._rigs.by_name.get(name), self._port.pauses()
+        rig, of_all = self._rigs.by_name.get(name), self._handle.lifecycle.pause_reasons()
         if name in self._exempt:
             of_all.pop(OWN_PAUSE, None)
         return self._paused.get(name) or (rig and rig.inherited_pause) or "; ".join(of_all.values()) or None
@@ -45,27 +46,27 @@ class RigPauses:
         """With ``abort`` and ``wait``, it returns when the server's hooks have."""
         if name is None:
             self._exempt.clear()
-            self._port.set_pause(OWN_PAUSE, self._port.pauses().get(OWN_PAUSE, reason))
+            self._handle.lifecycle.set_pause(OWN_PAUSE, self._handle.lifecycle.pause_reasons().get(OWN_PAUSE, reason))
         else:
             self._paused[name] = reason
-        self._driver_port.recheck_starts()
+        self._driver.recheck_starts()
         self.on_pause()
         if abort:
-            self._port.abort_for_pause(lambda episode: name is None or episode.rig == name, wait=wait)
+            self._handle.lifecycle.abort_for_pause(lambda episode: name is None or episode.rig == name, wait=wait)
         logger.info("%s is paused: %s.", _whom(name), reason)
 
     def resume(self, name: str | None) -> None:
         if name is None:
             self._paused.clear()
-            self._port.set_pause(OWN_PAUSE, None)
+            self._handle.lifecycle.set_pause(OWN_PAUSE, None)
             self._exempt.clear()
         else:
             self._paused.pop(name, None)
-            if OWN_PAUSE in self._port.pauses():
+            if OWN_PAUSE in self._handle.lifecycle.pause_reasons():
                 self._exempt.add(name)
         for rig in self._rigs.named(name):
             rig.inherited_pause = None
-        self._driver_port.recheck_starts()
+        self._driver.recheck_starts()
         self.on_resume(name)
         logger.info("%s is resumed.", _whom(name))
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
+from ...core.episode_state import Record
 from ...core.notices import printable
-from ...core.records import Record
 from ...core.reports import Outcome
 from ...core.thread_calls import ThreadCalls
 from ...env import SafeExternalEnv
 from ...errors import SafeExternalEnvError
 from ...multi_agent_env import SafeExternalMultiAgentEnv
-from ...parts import driver_port_of, port_of
+from ...samplers.interface import handle_of
 from ...values.converters import refusal
 from .. import wire
 from ..wire import Message
+from .remote_driver import RemoteDriver
 from .snapshots import SnapshotSender
 
 MAX_REASON = 300  # Characters that are kept of why a client aborted an episode, or is paused.
@@ -33,12 +34,12 @@ class Requests:
 
     def __init__(self, env: SafeExternalEnv, snapshots: SnapshotSender) -> None:
         self._env: Any = env
-        self._port = port_of(env)
-        self._driver_port = driver_port_of(env)
+        self._handle = handle_of(env)
+        self._driver = RemoteDriver(env)
         self._snapshots = snapshots
         self._overridden = {name for name in _OVERRIDABLE if _is_overridden(env, name)}
-        self._threads = ThreadCalls(self._port.clock)
-        schema = self._port.schema
+        self._threads = ThreadCalls(self._handle.clock)
+        schema = self._handle.schema
         self._multi_agent = schema.multi_agent
         agents = [*(schema.observation.table or ()), *(schema.action.table or ())]
         self._agents_by_json_key = {str(agent): agent for agent in agents if str(agent) not in agents}
@@ -47,10 +48,10 @@ class Requests:
         self._threads.close()
 
     def start(self, episode_id: str, message: Message, **options: Any) -> Record:
-        """``options`` are those of ``DriverPort.start`` that depend on the client, and not on its message."""
+        """``options`` are those of ``RemoteDriver.start`` that depend on the client, and not on its message."""
         record: Record = self._call(
             "start_episode",
-            self._driver_port.start,
+            self._driver.start,
             episode_id,
             message.get("training_enabled", True),
             timeout=message.get("timeout"),
@@ -62,10 +63,10 @@ class Requests:
     def credit(self, episode_id: str, message: Message) -> None:
         """Take what came of the episode's previous action."""
         if message.get("unreceived") is True and message["type"] in ("end", "abort"):
-            self._driver_port.note_unreceived(episode_id)
+            self._driver.note_unreceived(episode_id)
         applied = self._field(message, "applied")
         if applied is not None and message.get("late") is True:
-            self._driver_port.log_fallback(episode_id, applied)
+            self._driver.log_fallback(episode_id, applied)
         elif applied is not None:
             self._call("log_applied", self._env.log_applied, episode_id, applied)
         reward, info = self._field(message, "reward"), self._field(message, "info")
@@ -76,7 +77,7 @@ class Requests:
         elif reward is not None:
             self._call("log_returns", self._env.log_returns, episode_id, reward, info)
         elif info is not None:
-            self._driver_port.log_info(episode_id, info)
+            self._driver.log_info(episode_id, info)
 
     def get_action(self, episode_id: str, message: Message) -> Any:
         return self._call("get_action", self._env.get_action, episode_id, self._field(message, "observation"))
@@ -89,9 +90,9 @@ class Requests:
         decision = self._snapshots.read_decision(message["decision"])
         # While the learner updates, the reply is held back. The client then soon stops deciding, and so does not
         # pile up steps of weights that are about to be replaced.
-        updating = not (self._port.realtime or self._snapshots.sampling)
+        updating = not (self._handle.realtime or self._snapshots.sampling)
         log = partial(
-            self._driver_port.log_decided,
+            self._driver.log_decided,
             wait_until_read=updating,
             latency=latency_of(message),
             client_times_out=client_times_out,
@@ -100,14 +101,14 @@ class Requests:
 
     def end(self, episode_id: str, message: Message) -> None:
         observation, truncated = self._field(message, "observation"), message.get("truncated", False)
-        self._call("end_episode", self._driver_port.end, episode_id, observation, truncated)
+        self._call("end_episode", self._driver.end, episode_id, observation, truncated)
 
     def abort(self, episode_id: str, message: Message) -> None:
         observation, why = self._field(message, "observation"), ClientsAbort.of(message)
-        self._driver_port.abort(episode_id, observation, why.reason, why.error, why.outcome, fault=why.fault)
+        self._driver.abort(episode_id, observation, why.reason, why.error, why.outcome, fault=why.fault)
 
     def keep_alive(self, episode_id: str) -> None:
-        self._driver_port.keep_alive(episode_id)
+        self._driver.keep_alive(episode_id)
 
     def _call(self, method: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call ``function``, which ends up in the env's ``method``.

@@ -7,8 +7,8 @@ import time
 from collections import deque
 
 from ...core.clock import Clock
+from ...core.episode_state import Record
 from ...core.notices import printable
-from ...core.records import Record
 from ...core.reports import Outcome
 from ..wire import Message
 

@@ -9,13 +9,13 @@ from collections import OrderedDict
 from functools import partial
 from typing import Callable, NamedTuple
 
-from ... import arguments
 from ...core.capabilities import Feature
+from ...core.episode_state import ByAgent, Record
 from ...core.listeners import Listener
 from ...core.notices import logger, printable
-from ...core.records import ByAgent, Record
 from ...env import SafeExternalEnv
-from ...parts import driver_port_of, port_of
+from ...samplers.interface import handle_of
+from ...values import arguments
 from ...values.space_codec import describe
 from .. import wire
 from ..wire import Message, WireError
@@ -23,6 +23,7 @@ from .client_session import ClientSession, SharedState
 from .connection import ServerConnection, Session
 from .operators import OperatorSession
 from .pauses import RigPauses
+from .remote_driver import RemoteDriver
 from .requests import Requests, text_of
 from .rigs import Rigs
 from .snapshots import SnapshotSender
@@ -72,24 +73,26 @@ class Sessions(Listener):
 
     def __init__(self, env: SafeExternalEnv, rigs: Rigs, pauses: RigPauses) -> None:
         self.env_stopped = asyncio.Event()
-        self._port = port_of(env)
+        self._handle = handle_of(env)
         self._rigs = rigs
-        snapshots = SnapshotSender(self._port)
-        self._shared = SharedState(self._port, driver_port_of(env), Requests(env, snapshots), snapshots, pauses)
+        snapshots = SnapshotSender(self._handle)
+        self._shared = SharedState(self._handle, RemoteDriver(env), Requests(env, snapshots), snapshots, pauses)
         self._loop = asyncio.get_running_loop()
-        self._began = self._port.clock.now()
+        self._began = self._handle.clock.now()
         self._connection_numbers = itertools.count(1)
         self._sessions: set[ClientSession] = set()
         self._by_client: dict[str, ClientSession] = {}
         self._away: OrderedDict[str, _ClientHistory] = OrderedDict()
         pauses.on_pause, pauses.on_resume = self.pauses_changed, partial(self._call_soon, self._resume)
-        self._port.listen(self)
-        self._port.on_stop(self._stop)
+        self._handle.lifecycle.listen(self)
+        self._handle.lifecycle.on_stop(self._stop)
 
     def admit(self, connection: ServerConnection, hello: Message) -> Session:
         if connection.is_operator:
             connection.welcome({"operator": True})
-            return OperatorSession(connection, self._port, self._rigs, self._shared.pauses, self._describe_for_operator)
+            return OperatorSession(
+                connection, self._handle, self._rigs, self._shared.pauses, self._describe_for_operator
+            )
         return self._admit_client(connection, _read_client_hello(hello))
 
     async def send_last_replies(self) -> None:
@@ -147,7 +150,7 @@ class Sessions(Listener):
         # A server that remembers the client knows better: the rig may have been resumed while it was away.
         if hello.paused and not remembered and not rig.inherited_pause:
             rig.inherited_pause = hello.paused
-            self._shared.driver_port.recheck_starts()
+            self._shared.driver.recheck_starts()
             self.pauses_changed()  # For other clients of that name.
         rig.mode = hello.mode or rig.mode
         session = ClientSession(self._shared, connection, number, rig, hello.confirms_safe, partial(self._left, hello))
@@ -173,15 +176,15 @@ class Sessions(Listener):
         logger.info("The %s has gone: %s.", session, printable(reason).rstrip("."))
 
     def _describe_for_client(self, hello: _ClientHello) -> Message:
-        schema, driver_port = self._port.schema, self._shared.driver_port
-        refusals = {feature.name.lower(): driver_port.refusal(feature) for feature in _ASKED_BY_CLIENTS}
+        schema, driver = self._handle.schema, self._shared.driver
+        refusals = {feature.name.lower(): driver.refusal(feature) for feature in _ASKED_BY_CLIENTS}
         fields = {
             "observation_space": describe(schema.observation.space),
             "action_space": describe(schema.action.space),
             "multi_agent": schema.multi_agent,
-            "realtime": self._port.realtime,
-            "idle_timeout": driver_port.idle_timeout,
-            "action_timeout": driver_port.action_timeout,
+            "realtime": self._handle.realtime,
+            "idle_timeout": driver.idle_timeout,
+            "action_timeout": driver.action_timeout,
             "lacks": wire.without_nulls(refusals),
         }
         if hello.confirms_safe:
@@ -195,8 +198,8 @@ class Sessions(Listener):
         return {
             "weights_version": self._shared.weights_version if published is None else published,
             "weights_age": self._shared.snapshots.age,
-            "max_concurrent": self._shared.driver_port.max_concurrent,
-            "uptime": self._port.clock.now() - self._began,
+            "max_concurrent": self._shared.driver.max_concurrent,
+            "uptime": self._handle.clock.now() - self._began,
         }
 
 

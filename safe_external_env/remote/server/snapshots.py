@@ -7,7 +7,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...errors import InvalidStepError
-from ...port import Port
+from ...samplers.interface import EnvHandle
 from .. import wire
 from ..connection import MAX_UNREAD_BYTES, BaseConnection
 from ..wire import Message
@@ -31,9 +31,9 @@ class SnapshotSender:
         sampling: False while the learner updates.
     """
 
-    def __init__(self, port: Port) -> None:
+    def __init__(self, handle: EnvHandle) -> None:
         self.sampling = False
-        self._port = port
+        self._handle = handle
         self._loop = asyncio.get_running_loop()
         self._current: Snapshot | None = None
         self._latest: Snapshot | None = None  # Decisions may still come after the sampler has withdrawn it.
@@ -41,7 +41,7 @@ class SnapshotSender:
         self._encoded: bytes | None = None
         self._have_current: set[BaseConnection] = set()
         self._waiting: set[BaseConnection] = set()
-        port.subscribe(self._published)
+        handle.snapshots.subscribe(self._published)
 
     @property
     def version(self) -> int | None:
@@ -50,7 +50,7 @@ class SnapshotSender:
     @property
     def age(self) -> float | None:
         """Seconds since the current snapshot came. It keeps growing if the trainer has hung."""
-        return None if self._current is None else self._port.clock.now() - self._current_since
+        return None if self._current is None else self._handle.clock.now() - self._current_since
 
     def send(self, client: BaseConnection, only_if_new: bool) -> None:
         if only_if_new and client in self._have_current:
@@ -62,7 +62,7 @@ class SnapshotSender:
             self._encoded = self._current.to_bytes()
         client.allowance = MAX_UNREAD_BYTES + len(self._encoded or b"")
         message: Message = {"type": "policy", "policy": self._encoded}
-        if not self._port.trains:
+        if not self._handle.lifecycle.capabilities.trains:
             message["serves"] = True
         client.send(message)
 
@@ -74,7 +74,7 @@ class SnapshotSender:
         """What a client's snapshot computed for a step, checked since the learner will train on it."""
         if self._latest is None:
             raise InvalidStepError("The step has a decision, but this server has given out no policy. Leave it out.")
-        if self._port.trains:
+        if self._handle.lifecycle.capabilities.trains:
             return self._latest.unpack(decision)
         # It may come from a policy file that has been replaced since, by one with other shapes.
         version = wire.whole_number(decision.get("version")) if type(decision) is dict else None
@@ -92,7 +92,7 @@ class SnapshotSender:
         if snapshot is self._current:
             return
         self._current, self._encoded = snapshot, None
-        self._current_since = self._port.clock.now()
+        self._current_since = self._handle.clock.now()
         if snapshot is not None:
             self._latest = snapshot
         self._have_current.clear()

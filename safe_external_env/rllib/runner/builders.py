@@ -14,7 +14,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
-from ...core.records import Record, Step, weigh
+from ...core.episode_state import Record, Step, weigh
 from ...core.turns import SOLO, AgentId, Turn
 from .gaps import Renumbering
 from .metrics import AgentNames, EpisodeTotals, TotalsByAgent

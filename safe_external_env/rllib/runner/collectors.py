@@ -9,10 +9,10 @@ from typing import Any
 
 from ...core.capabilities import Capabilities
 from ...core.clock import Signal
+from ...core.episode_state import ByAgent, Record, Step
 from ...core.listeners import Listener
-from ...core.records import ByAgent, Record, Step
-from ...port import STOPS, Port
-from ..pauses import PauseLog
+from ...samplers.interface import STOPS, EnvHandle
+from ...samplers.pause_log import PauseLog
 from . import freezing
 from .processor import ObservedSteps, SampleRequest, StepProcessor
 
@@ -26,8 +26,8 @@ _STEPS_PER_PROMPT_WRITE = 8
 class _WakeAtEndings(Listener):
     """Wakes the runner when an episode closes. Its last step would otherwise wait for more decided steps to gather."""
 
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle) -> None:
+        self._handle = handle
         self._wanted = False
         self._listening = False
 
@@ -35,25 +35,25 @@ class _WakeAtEndings(Listener):
         self._wanted = wanted
         if wanted and not self._listening:  # Not before, since a listener adds to the cost of every step.
             self._listening = True
-            self._port.listen(self)
+            self._handle.lifecycle.listen(self)
 
     def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
         if self._wanted:
-            self._port.wake()
+            self._handle.step_queue.wake()
 
 
 class Collector:
     """Serves in the thread that calls ``sample()``, so the driver waits while the learner updates."""
 
-    def __init__(self, processor: StepProcessor, port: Port) -> None:
+    def __init__(self, processor: StepProcessor, handle: EnvHandle) -> None:
         self.processor = processor
-        self._port = port
+        self._handle = handle
         self._lock = threading.RLock()
-        self._pause_log = PauseLog(port)
+        self._pause_log = PauseLog(handle)
         self._left_for_next_batch: list[ObservedSteps] = []
-        self._wake_at_endings = _WakeAtEndings(port)
+        self._wake_at_endings = _WakeAtEndings(handle)
         self._ends_early = False
-        port.attach(Capabilities("The runner"))
+        handle.attach(Capabilities("The runner"))
 
     def collect(self, request: SampleRequest) -> list[Any]:
         """The chunks of episodes that make up one batch."""
@@ -111,7 +111,7 @@ class Collector:
 
     def _fill(self, request: SampleRequest) -> None:
         """Serve the driver until the backlog holds what was asked for, or the deadline has passed."""
-        port, processor = self._port, self.processor
+        handle, processor = self._handle, self.processor
         unanswered, self._left_for_next_batch = self._left_for_next_batch, []
         self._wake_at_endings.set_wanted(request.episodes is not None or processor.has_callbacks)
         processor.start_gate.set_wanted(request.episodes is not None)
@@ -119,12 +119,12 @@ class Collector:
         serve = self._serve_with_snapshot if processor.snapshots.reader else self._serve_with_connectors
         try:
             self._limit_snapshot(request, unanswered)
-            port.begin()
+            handle.begin()
             while not self._filled(request):
                 processor.start_gate.wants_more()
                 until = self._pause_log.wait_until(request.deadline)
                 unanswered = serve(request, unanswered, until)
-                if port.clock.now() >= until:
+                if handle.clock.now() >= until:
                     self._pause_log.explain_wait()
                     if until == request.deadline:
                         break
@@ -139,7 +139,7 @@ class Collector:
         """Answer these steps, wait for more, and return those of them that need an answer."""
         with self._lock:
             self.processor.answer(unanswered)
-        steps = self._port.take(until)
+        steps = self._handle.take(until)
         with self._lock:
             return self.processor.write_steps(steps)
 
@@ -147,18 +147,18 @@ class Collector:
         self, request: SampleRequest, unanswered: list[ObservedSteps], until: float | None
     ) -> list[ObservedSteps]:
         """The same, while drivers decide most steps themselves."""
-        port, processor = self._port, self.processor
+        handle, processor = self._handle, self.processor
         with self._lock:
             steps_per_write = _STEPS_PER_PROMPT_WRITE if processor.has_callbacks else _STEPS_PER_WRITE
             missing = self._missing_steps(request)
             processor.snapshots.decider.batch = steps_per_write if missing is None else min(steps_per_write, missing)
             processor.answer(unanswered)
-        port.take(until, limit=0)  # Only waits.
+        handle.take(until, limit=0)  # Only waits.
         with self._lock:
             processor.write_decided(self._missing_steps(request))
             if self._filled(request):
                 return []
-            unanswered = processor.write_steps(port.take(deadline=0))
+            unanswered = processor.write_steps(handle.take(deadline=0))
             if unanswered:
                 self._limit_snapshot(request, unanswered)
         return unanswered
@@ -188,8 +188,8 @@ class Collector:
 class RealtimeCollector(Collector):
     """Serves on a thread of its own from the first ``sample()`` on, into a backlog of at most ``max_steps``."""
 
-    def __init__(self, processor: StepProcessor, port: Port, max_steps: int) -> None:
-        super().__init__(processor, port)
+    def __init__(self, processor: StepProcessor, handle: EnvHandle, max_steps: int) -> None:
+        super().__init__(processor, handle)
         self._max_steps = max_steps
         self._request: SampleRequest | None = None  # The latest.
         self._thread_runs = False
@@ -242,8 +242,8 @@ class RealtimeCollector(Collector):
             # Overflow is dropped by the chunk, so no chunk may be a large part of the backlog.
             self.processor.longest_chunk = None if request.steps is None else max(self._capacity(request) // 4, 1)
             self._set_steps_per_write(request)
-        self._port.wake()
-        clock = self._port.clock
+        self._handle.step_queue.wake()
+        clock = self._handle.clock
         until = self._pause_log.wait_until(request.deadline)
         while True:
             with self.between_steps():
@@ -263,10 +263,10 @@ class RealtimeCollector(Collector):
                 until = self._pause_log.wait_until(request.deadline)
 
     def _start(self, request: SampleRequest) -> None:
-        freezing.freeze_until_stopped(self._port)
-        self._port.begin()
+        freezing.freeze_until_stopped(self._handle)
+        self._handle.begin()
         self._request = request
-        self._port.spawn(self._serve, "runner")
+        self._handle.supervisor.spawn(self._serve, "runner")
 
     # The serving thread
 
@@ -278,7 +278,7 @@ class RealtimeCollector(Collector):
         while True:
             try:
                 # This only waits. Steps are taken under the lock, or ``sample()`` could write later ones first.
-                self._port.take(limit=0)
+                self._handle.take(limit=0)
             except STOPS as stop:
                 self._env_stopped = stop
                 self._wake_sample.put()
@@ -298,7 +298,7 @@ class RealtimeCollector(Collector):
 
     def _take_without_waiting(self) -> list[Step]:
         try:
-            return self._port.take(deadline=0)
+            return self._handle.take(deadline=0)
         except STOPS:  # The next wait raises it again.
             return []
 

@@ -20,7 +20,7 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import unbatch
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from ...core.records import Step
+from ...core.episode_state import Step
 from ...core.turns import SOLO, AgentId
 from ...errors import UnsupportedError
 from ...policies import structure
@@ -54,7 +54,7 @@ class ConnectorPolicy:
         self._metrics = metrics
         self._random = random
         self.module = source.module
-        self._multi_agent = env.port.schema.multi_agent
+        self._multi_agent = env.handle.schema.multi_agent
         self._to_module = list(source.env_to_module.connectors)
         self._to_env = list(source.module_to_env.connectors)
         self._scaler = next((c for c in self._to_env if isinstance(c, NormalizeAndClipActions)), None)

@@ -12,7 +12,7 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ...core.records import Step
+from ...core.episode_state import Step
 from ...core.turns import SOLO
 from ...policies import Snapshot, structure
 from ...policies.preprocessing import Preprocessor

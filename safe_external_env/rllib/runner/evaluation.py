@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from ...core.records import Record
+from ...core.episode_state import Record
 from ...core.reports import Outcome
 from .backlog import Backlog
 from .builders import EpisodeBuilder

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import gc
 
-from ...port import Port
+from ...samplers.interface import EnvHandle
 
 # Python 3.12 starts with a few hundred objects frozen. A program that has imported Ray has far more.
 _FROZEN_BY_PYTHON = 10_000
 
-_running: set[Port] = set()  # The envs for which objects are frozen.
+_running: set[EnvHandle] = set()  # The envs for which objects are frozen.
 
 
-def freeze_until_stopped(port: Port) -> None:
+def freeze_until_stopped(handle: EnvHandle) -> None:
     """Freeze all that exists now, until the last such env has stopped. A program's own freeze is left alone.
 
     Frozen objects are never collected, so the user's cycles among them would otherwise stay for ever.
@@ -24,13 +24,13 @@ def freeze_until_stopped(port: Port) -> None:
         return
     if not _running:  # Otherwise another env is moving, and must not wait for a collection.
         gc.collect()
-    _running.add(port)
+    _running.add(handle)
     gc.freeze()
-    port.on_stop(lambda: _unfreeze(port))
+    handle.lifecycle.on_stop(lambda: _unfreeze(handle))
 
 
-def _unfreeze(port: Port) -> None:
-    if port in _running:
-        _running.remove(port)
+def _unfreeze(handle: EnvHandle) -> None:
+    if handle in _running:
+        _running.remove(handle)
         if not _running:
             gc.unfreeze()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from ...core.threads import start_thread
-from ...port import Port
+from ...samplers.interface import EnvHandle
 from .shared_values import SharedValue
 
 _SOURCE = "interrupted"
@@ -13,14 +13,14 @@ _LOOK_EVERY = 0.1
 _PATIENCE = 2.0  # Ray may be dying of the same signal.
 
 
-def interrupt(port: Port, error: BaseException) -> None:
-    if port.realtime:
-        port.hold_starts(True, _SOURCE)  # First, or the driver would answer the abort with a new episode.
-        port.abort(None, error)
+def interrupt(handle: EnvHandle, error: BaseException) -> None:
+    if handle.realtime:
+        handle.lifecycle.hold_starts(True, _SOURCE)  # First, or the driver would answer the abort with a new episode.
+        handle.abort(None, error)
 
 
-def go_on(port: Port) -> None:
-    port.hold_starts(False, _SOURCE)
+def go_on(handle: EnvHandle) -> None:
+    handle.lifecycle.hold_starts(False, _SOURCE)
 
 
 def tell_remote_runners(algorithm: str, interrupted: bool) -> None:
@@ -28,20 +28,20 @@ def tell_remote_runners(algorithm: str, interrupted: bool) -> None:
     _flag(algorithm).put(b"yes" if interrupted else b"")
 
 
-def follow(port: Port, algorithm: str) -> None:
+def follow(handle: EnvHandle, algorithm: str) -> None:
     """In a remote runner: act on ``tell_remote_runners`` until the env stops."""
     flag = _flag(algorithm)
 
     def watch() -> None:
         known = b""
-        while not port.stopped.wait(_LOOK_EVERY):
+        while not handle.supervisor.stopped.wait(_LOOK_EVERY):
             latest = known
             with contextlib.suppress(Exception):  # The head is slow. If it is gone, the env is being closed.
                 latest = flag.get()
             if latest and not known:
-                interrupt(port, KeyboardInterrupt())
+                interrupt(handle, KeyboardInterrupt())
             elif known and not latest:
-                go_on(port)
+                go_on(handle)
             known = latest
 
     start_thread(watch, "interruption")  # Not among the threads that close() waits for, since Ray may not answer.

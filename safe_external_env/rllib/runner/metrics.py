@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ...core.turns import AgentId
-from ...port import Port
+from ...samplers.interface import EnvHandle
 
 KEY = "external_env"
 _RECENT = 1_000  # Percentiles are taken over at least this many actions, where there have been as many.
@@ -71,16 +71,16 @@ class AgentNames:
 class MetricsReporter:
     """Logs one env's counts and latencies. ``runners`` is how many runners report to the trainer."""
 
-    def __init__(self, port: Port, runners: int) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle, runners: int) -> None:
+        self._handle = handle
         self._runners = runners
         self._reported: Counter[tuple[str, ...]] = Counter()
         self._recent_latencies: deque[float] = deque(maxlen=_RECENT)
-        port.drain_latencies()  # The core keeps none until the first call.
+        handle.step_queue.drain_latencies()  # The core keeps none until the first call.
 
     def log(self, logger: Any, dropped_steps: int, actions_by_path: Mapping[str, int]) -> None:
-        stats = self._port.stats()
-        leaks, idlest = self._port.leaks()
+        stats = self._handle.lifecycle.stats()
+        leaks, idlest = self._handle.lifecycle.leaks()
         counts = {
             "episodes_started": stats.started,
             "episodes_ended": stats.ended,
@@ -109,7 +109,7 @@ class MetricsReporter:
         self._log_latencies(logger)
 
     def _log_latencies(self, logger: Any) -> None:
-        latencies, worst = self._port.drain_latencies()
+        latencies, worst = self._handle.step_queue.drain_latencies()
         if not latencies:
             return
         self._recent_latencies.extend(latencies)

@@ -19,10 +19,10 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ...core.records import ByAgent, Record, Step
+from ...core.episode_state import ByAgent, Record, Step
 from ...core.turns import SOLO, AgentId
+from ...samplers.start_gate import StartGate
 from ..export.sources import PolicySource
-from ..start_gate import StartGate
 from .backlog import Backlog
 from .builders import ROW_BYTES, EpisodeBuilder, SingleAgentBuilder, SnapshotRows
 from .callbacks import EpisodeCallback
@@ -98,7 +98,7 @@ class StepProcessor:
     ) -> None:
         self._host = host
         self._env = env
-        self._port = env.port
+        self._handle = env.handle
         self._runners: int = config.num_env_runners or 1
         self._builders: dict[Record, EpisodeBuilder] = {}
         self._count_agent_steps = config.count_steps_by == "agent_steps"
@@ -121,7 +121,7 @@ class StepProcessor:
         self._explore_has_changed = False  # Only then can the module's columns change within an episode.
 
         self.snapshots = snapshots
-        self.start_gate = StartGate(self._port)
+        self.start_gate = StartGate(self._handle)
         self.backlog = Backlog(config.episode_lookback_horizon, self._max_bytes, remember_chunks=bool(self._on_end))
         self.scores: deque[EpisodeScore] = deque(maxlen=MAX_SCORES)
         self.evaluation = Evaluation(self.backlog, self._builders.values(), self.scores, config.in_evaluation)
@@ -135,7 +135,7 @@ class StepProcessor:
         explore_changes = request.explore != self._explore
         source = self._host.policy_source()
         self._policy = self._host.new_policy(self._random)
-        if self._port.realtime:
+        if self._handle.realtime:
             self.write_decided()  # The next snapshot's filter must have seen these observations.
         self.snapshots.begin(source, request.steps, request.explore, request.random_actions)
         self.refresh_snapshot()
@@ -174,19 +174,19 @@ class StepProcessor:
         for builder in list(self._builders.values()):
             self._truncate(builder)
 
-    # Steps from the port
+    # Steps from the handle
 
     def write_decided(self, limit: int | None = None) -> None:
         """Take and write the oldest steps that need no answer."""
         if self.snapshots.reader:
-            self.write_steps(self._port.take_decided(limit))
+            self.write_steps(self._handle.step_queue.take_decided(limit))
 
     def write_steps(self, steps: Sequence[Step]) -> list[ObservedSteps]:
         """Write steps into their episodes, and return those that need an answer: at most one for each episode."""
         unanswered = []
         self.start_gate.note(steps)
         try:
-            with self._port.serving():
+            with self._handle.serving():
                 for kind, alike in groupby(steps, _kind):
                     if kind == "undecided":
                         unanswered += self._write_undecided(alike)
@@ -204,9 +204,9 @@ class StepProcessor:
         return unanswered
 
     def answer(self, groups: Sequence[ObservedSteps]) -> None:
-        with self._port.serving():
+        with self._handle.serving():
             for group in groups:
-                self._port.answer(group.steps, self._decide(group), self._host.weights_version)
+                self._handle.answer(group.steps, self._decide(group), self._host.weights_version)
             try:  # After the answers, so that no driver waits for a cut.
                 for group in groups:
                     for builder in group.builders:
@@ -355,7 +355,7 @@ class StepProcessor:
                 self.backlog.cut(builder)
         elif too_large:
             record = builder.record
-            self._port.notices.once(
+            self._handle.notices.once(
                 "endless episode",
                 f"Episode {record.episode_id!r}, started at {record.started_at}, holds {builder.nbytes / 1e6:.0f} MB "
                 f"after {len(builder.episode):,} steps, and RLlib waits for whole episodes. "
@@ -428,7 +428,7 @@ class StepProcessor:
         return int(self._synced_steps + self._steps_since_sync * self._runners)
 
     def _random_action(self, agent_id: AgentId) -> Any:
-        space = self._port.schema.action.space_of(agent_id)
+        space = self._handle.schema.action.space_of(agent_id)
         seeded = self._seeded_spaces.get(id(space))
         if seeded is None:  # A copy, since the driver may draw from the env's own space.
             seeded = self._seeded_spaces[id(space)] = copy.deepcopy(space)

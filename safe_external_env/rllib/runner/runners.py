@@ -19,7 +19,7 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as keys
 
-from ...core.records import Record
+from ...core.episode_state import Record
 from ...errors import DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
 from .. import callers, rollback, versions
@@ -140,9 +140,9 @@ class _ExternalRunner:
         self.env = ServedEnv(create(self.config.env, context) if env is None else env, self.config, self._multi_agent)
         self.num_envs = 1
         self._collector = self._snapshots = None
-        self._reporter = MetricsReporter(self.env.port, self.config.num_env_runners or 1)
-        if self.env.port.realtime and self.worker_index and self._algorithm:
-            interruption.follow(self.env.port, self._algorithm)
+        self._reporter = MetricsReporter(self.env.handle, self.config.num_env_runners or 1)
+        if self.env.handle.realtime and self.worker_index and self._algorithm:
+            interruption.follow(self.env.handle, self._algorithm)
         if self._multi_agent and self.env.agents_declared:
             self.agent_names.named.update(self.env.observation_space)
         gymnasium.Env.reset(self.env.envs[0], seed=self._seed)  # Only seeds ``np_random``.
@@ -207,7 +207,7 @@ class _ExternalRunner:
             if self._collector:
                 self._collector.processor.backlog.begin_batch()
             if self.env is not None and (self.config.in_evaluation or not self.worker_index):
-                interruption.go_on(self.env.port)  # A remote training runner's call may be older than the Ctrl-C.
+                interruption.go_on(self.env.handle)  # A remote training runner's call may be older than the Ctrl-C.
             trains_locally = self.worker_index == 0 and not self.config.in_evaluation
             self._evaluates = trains_locally and callers.EVALUATING.get()
             if num_timesteps is None and num_episodes is None and self.worker_index:
@@ -216,8 +216,8 @@ class _ExternalRunner:
         except BaseException as error:
             if self.env is not None:
                 if isinstance(error, KeyboardInterrupt):
-                    interruption.interrupt(self.env.port, error)
-                self.env.port.abort(None, error)
+                    interruption.interrupt(self.env.handle, error)
+                self.env.handle.abort(None, error)
             if self._collector:
                 self._collector.recover(error)
             self._first_step.failed(error)
@@ -255,8 +255,10 @@ class _ExternalRunner:
             super().set_state(state)  # type: ignore[misc]
             if self._collector is None:
                 return
-            processor, port = self._collector.processor, self.env.port
-            if port.realtime or port.subscribed:  # Otherwise no action is chosen before the next sample().
+            processor, handle = self._collector.processor, self.env.handle
+            if (
+                handle.realtime or handle.snapshots.subscribed
+            ):  # Otherwise no action is chosen before the next sample().
                 processor.refresh_snapshot()
             if self.config.in_evaluation and offers_weights:
                 processor.write_decided()
@@ -281,7 +283,7 @@ class _ExternalRunner:
             return
         if not isinstance(config, IMPALAConfig):  # Which, like APPO, waits for a batch however long it takes.
             if self.worker_index and config.sample_timeout_s:
-                self._replies = TimelyReplies(self.env.port.clock, config.sample_timeout_s)
+                self._replies = TimelyReplies(self.env.handle.clock, config.sample_timeout_s)
         elif algorithm and not _IMPALA_TAKES_AN_EMPTY_BATCH:
             self._stopping = SharedValue(algorithm, "stopping")
             if self.worker_index == 0:
@@ -305,7 +307,7 @@ class _ExternalRunner:
         if self.worker_index == 0 or (config.in_evaluation and not self.worker_index):
             return None  # An algorithm calls its local runner with no timeout, and to evaluate only once.
         timeout = config.evaluation_sample_timeout_s if config.in_evaluation else config.sample_timeout_s
-        return self.env.port.clock.now() + SHARE_OF_TIMEOUT * timeout if timeout else None
+        return self.env.handle.clock.now() + SHARE_OF_TIMEOUT * timeout if timeout else None
 
     # Sampling
 
@@ -354,7 +356,7 @@ class _ExternalRunner:
 
     def _make_publisher(self) -> SnapshotPublisher:
         return SnapshotPublisher(
-            self.env.port,
+            self.env.handle,
             self.policy_source(),
             seed=self._seed,
             runners=self.config.num_env_runners or 1,
@@ -370,18 +372,18 @@ class _ExternalRunner:
         for module in modules:
             if hasattr(module, "eval"):  # Or each forward pass would switch to it and back.
                 module.eval()
-        port = self.env.port
+        handle = self.env.handle
         snapshots = self._snapshots or self._make_publisher()
         processor = StepProcessor(
             self, self.env, self.config, snapshots, seed=self._seed, max_bytes=self.max_backlog_bytes
         )
-        if not port.realtime:
-            return Collector(processor, port)
+        if not handle.realtime:
+            return Collector(processor, handle)
         limit = self.max_backlog_steps
         if limit is None:
             share = self.config.total_train_batch_size // (self.config.num_env_runners or 1)
             limit = REPLAY_BACKLOG if getattr(self.config, "replay_buffer_config", None) else share
-        return RealtimeCollector(processor, port, limit)
+        return RealtimeCollector(processor, handle, limit)
 
     # The processor's ``Host``
 
@@ -416,7 +418,7 @@ class _ExternalRunner:
         try:
             log, counter = self._log_env_steps, self._metrics_num_env_steps_sampled  # type: ignore[attr-defined]
         except AttributeError as error:
-            self.env.port.notices.once("prometheus", f"Ray's own counter of sampled steps stays at zero: {error}.")
+            self.env.handle.notices.once("prometheus", f"Ray's own counter of sampled steps stays at zero: {error}.")
         else:
             log(metric=counter, num_steps=steps)
 

@@ -8,11 +8,10 @@ import gymnasium
 from gymnasium.envs.registration import _find_spec, load_env_creator
 from ray.tune import registry
 
-from ...core.records import ByAgent, Step
+from ...core.episode_state import ByAgent, Step
 from ...core.turns import AgentId, Turn
 from ...errors import UnsupportedError
-from ...parts import PRIVATE_NAME, port_of
-from ...port import Port
+from ...samplers.interface import PRIVATE_NAME, EnvHandle, handle_of
 from ...values import spaces
 from ...values.schema import Field
 from .. import callers, versions
@@ -40,7 +39,7 @@ class ServedEnv:
                 "return a subclass of it, with no wrapper around it; or drop env_runner_cls."
             )
         self.envs = _AtEveryIndex([env])
-        self.port: Port = port_of(env)
+        self.handle: EnvHandle = handle_of(env)
         try:
             self._set_spaces(config, multi_agent)
         except BaseException:
@@ -52,7 +51,7 @@ class ServedEnv:
         return self
 
     def close(self) -> None:
-        self.port.close()
+        self.handle.supervisor.close_env()
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any]:
         """As in Gymnasium's vector envs, and so are the next two."""
@@ -92,14 +91,14 @@ class ServedEnv:
         return getattr(self.envs[0], name)
 
     def _set_spaces(self, config: Any, multi_agent: bool) -> None:
-        env = self.port.env
-        if self.port.schema.multi_agent and not multi_agent:
+        env = self.handle.env
+        if self.handle.schema.multi_agent and not multi_agent:
             raise UnsupportedError(
                 f"{type(env).__name__} has several agents, and the config has no policies for them. To train one that "
                 "they share, add:\n"
                 '    config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")'
             )
-        if multi_agent and not self.port.schema.multi_agent:
+        if multi_agent and not self.handle.schema.multi_agent:
             raise UnsupportedError(
                 f"{type(env).__name__} has one agent, and the config is for several. Drop config.multi_agent(...), or "
                 "derive the env from SafeExternalMultiAgentEnv."
@@ -110,7 +109,7 @@ class ServedEnv:
             if space is None:
                 raise ValueError(f"The env's {name} is None. Pass one, or set config.environment({name}=...).")
             setattr(env, name, spaces.translate(space, versions.SPACES))
-        schema = self._schema = self.port.schema
+        schema = self._schema = self.handle.schema
         observation_space, action_space = env.observation_space, env.action_space
         self._has_start = any(spaces.zero_based(space) is not space for space in (observation_space, action_space))
         if multi_agent:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...errors import UnsupportedError
 from ...policies import Snapshot, SnapshotDecider
-from ...port import Port
+from ...samplers.interface import EnvHandle
 from ..export.exporter import Exporter, missing_packages
 from ..export.forward import is_plain_dqn
 from ..export.sources import PolicySource
@@ -41,10 +41,17 @@ class SnapshotPublisher:
     """
 
     def __init__(
-        self, port: Port, source: PolicySource, *, seed: int | None, runners: int, wanted: bool, has_step_callback: bool
+        self,
+        handle: EnvHandle,
+        source: PolicySource,
+        *,
+        seed: int | None,
+        runners: int,
+        wanted: bool,
+        has_step_callback: bool,
     ) -> None:
         """Export the module, which may take seconds. ``runners`` is how many share an exploration schedule."""
-        self._port = port
+        self._handle = handle
         self._runners = runners
         self._wanted = wanted
         self._has_step_callback = has_step_callback
@@ -81,8 +88,8 @@ class SnapshotPublisher:
         if self._current is not previous:
             self.decider.swap(self._current)
             if previous is None or self._current is None:
-                self._port.set_decider(self.decider if self._current else None)
-        self._port.publish(self._current, self._sampling)
+                self._handle.set_decider(self.decider if self._current else None)
+        self._handle.snapshots.publish(self._current, self._sampling)
         if self.reason not in self._logged_reasons:
             self._logged_reasons.add(self.reason)
             self._log_path()
@@ -91,7 +98,7 @@ class SnapshotPublisher:
         """Until the next ``begin``, every caller waits for the runner."""
         self.decider.allow(0)
         self._sampling = False
-        self._port.publish(self._current, False)
+        self._handle.snapshots.publish(self._current, False)
 
     def _export(self, source: PolicySource) -> None:
         self._module = source.module
@@ -109,7 +116,7 @@ class SnapshotPublisher:
     def _obstacle(self) -> str | None:
         if not self._wanted or os.environ.get(SWITCH) == "0":
             return "turned_off"
-        if self._port.schema.multi_agent:
+        if self._handle.schema.multi_agent:
             return "several_agents"
         if self._has_step_callback:
             return "step_callback"
@@ -118,7 +125,7 @@ class SnapshotPublisher:
     def _obstacle_in_batch(self, steps: int | None, random_actions: bool) -> str | None:
         if random_actions:
             return "random_actions"
-        if steps == 1 and not (self._port.realtime or self._port.subscribed):
+        if steps == 1 and not (self._handle.realtime or self._handle.snapshots.subscribed):
             return "one_step_batches"
         return None
 
@@ -156,7 +163,9 @@ class SnapshotPublisher:
         if self.reason is None:
             logger.info("Actions come from a snapshot of the policy, in the caller's thread.")
         else:
-            surprising = self.reason == "not_exportable" and (self._port.realtime or self._port.subscribed)
+            surprising = self.reason == "not_exportable" and (
+                self._handle.realtime or self._handle.snapshots.subscribed
+            )
             why = _REASONS.get(self.reason) or self._why_not_exportable
             level = logging.WARNING if surprising else logging.INFO
             logger.log(level, "Actions come from the connectors, not from a snapshot, because %s.", why)

@@ -15,7 +15,7 @@ from ray.rllib.env.env_context import EnvContext
 from ray.tune import register_env
 
 from ...errors import UnsupportedError
-from ...parts import PRIVATE_NAME, port_of
+from ...samplers.interface import PRIVATE_NAME, handle_of
 
 _SERVER = "safe_external_env-server"
 _NICENESS = "RAY_worker_niceness"
@@ -102,14 +102,14 @@ def _description_of_env(config: Any) -> dict[str, Any]:
         )
     _, create = Algorithm._get_env_id_and_creator(config.env, config)
     env = create(EnvContext(config.env_config, worker_index=0, num_workers=0))
-    port = port_of(env) if PRIVATE_NAME in vars(env) else None
+    handle = handle_of(env) if PRIVATE_NAME in vars(env) else None
     try:
         spaces = {
             name: getattr(config, name) if getattr(env, name) is None else getattr(env, name)
             for name in ("action_space", "observation_space")
         }
         agents = getattr(env, "possible_agents", None)
-        multi_agent = port.schema.multi_agent if port else config.is_multi_agent
+        multi_agent = handle.schema.multi_agent if handle else config.is_multi_agent
         return {**spaces, "multi_agent": multi_agent, "possible_agents": list(agents) if agents else None}
     finally:
-        (port or env).close()
+        (handle.supervisor.close_env if handle else env.close)()

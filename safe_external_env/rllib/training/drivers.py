@@ -16,8 +16,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from ...core.threads import start_thread
 from ...errors import EnvClosedError
-from ...parts import PRIVATE_NAME, port_of
-from ...port import Port
+from ...samplers.interface import PRIVATE_NAME, EnvHandle, handle_of
 from ..choice import is_ours
 from ..runner.shared_values import SharedValue
 from .scores import have_totals_logged
@@ -52,13 +51,13 @@ class Drivers(RLlibCallback):
     def stop(self, reason: str, patience: float) -> None:
         """Close every env for good, and wait for its hooks; for those on remote runners, up to ``patience`` seconds."""
         deadline = time.monotonic() + patience
-        ports = [port for runner in self._local for port in _ports_of(runner)]
-        for port in ports:
-            port.stop(EnvClosedError(reason))
+        handles = [handle for runner in self._local for handle in _handles_of(runner)]
+        for handle in handles:
+            handle.supervisor.stop_episodes(EnvClosedError(reason))
         if self._remote:
             SharedValue(self._name, "request").put(_STOP + reason.encode())
-        for port in ports:
-            port.close()
+        for handle in handles:
+            handle.supervisor.close_env()
         for label in list(self._remote):
             while not SharedValue(self._name, f"stopped-{label}").get() and time.monotonic() < deadline:
                 time.sleep(_LOOK_EVERY)
@@ -81,7 +80,7 @@ def _prepare_runner(name: str, runner: Any) -> tuple[str | None, bool]:
     if runner.worker_index:
         label = f"{'evaluation' if runner.config.in_evaluation else 'training'}-{runner.worker_index}"
         start_thread(_Follower(runner, name, label).follow, "trainer")
-    return label, any(port.realtime for port in _ports_of(runner))
+    return label, any(handle.realtime for handle in _handles_of(runner))
 
 
 class _Follower:
@@ -103,9 +102,9 @@ class _Follower:
                 if request != known and not request.startswith(_STOP):
                     _end_sample(self._runner)
         self._stopping = True
-        for port in _ports_of(self._runner):
-            port.stop(EnvClosedError(request.removeprefix(_STOP).decode()))
-            port.close()
+        for handle in _handles_of(self._runner):
+            handle.supervisor.stop_episodes(EnvClosedError(request.removeprefix(_STOP).decode()))
+            handle.supervisor.close_env()
         self._answer.put(b"yes")
 
     def _sample(self, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +122,6 @@ def _end_sample(runner: Any) -> None:
         runner.end_sample()
 
 
-def _ports_of(runner: Any) -> list[Port]:
+def _handles_of(runner: Any) -> list[EnvHandle]:
     envs = [env.unwrapped for env in getattr(getattr(runner.env, "unwrapped", None), "envs", ())]
-    return [port_of(env) for env in envs if PRIVATE_NAME in vars(env)]
+    return [handle_of(env) for env in envs if PRIVATE_NAME in vars(env)]

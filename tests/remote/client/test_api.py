@@ -26,11 +26,10 @@ from safe_external_env.core.capabilities import Capabilities, Feature
 from safe_external_env.core.listeners import Listener
 from safe_external_env.core.threads import ReserveThread
 from safe_external_env.core.turns import SOLO
-from safe_external_env.parts import port_of
-from safe_external_env.port import Port
 from safe_external_env.remote.client import api as client_module
 from safe_external_env.remote.client import relay
 from safe_external_env.remote.client.dialer import Dialer
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.envs import MultiRig, Rig, endless, eventually, obs
 from ..ends import PATIENCE, MultiServer, Server, answering
@@ -374,7 +373,7 @@ def test_the_rigs_name_its_mode_its_latencies_and_why_it_aborts_are_sent():
             latencies.append(latency)
 
     env, seen, latencies = Rig(script), [], []
-    port_of(env).listen(Versions())
+    handle_of(env).lifecycle.listen(Versions())
     with Scripted() as server, ThreadPoolExecutor(1) as pool:
         done = pool.submit(connect, env, server.address, inference_mode="remote", name="left")
         hello = server.welcome()
@@ -409,7 +408,9 @@ def test_a_client_records_under_its_name_and_a_bad_folder_is_refused_at_once(tmp
 
 def test_a_start_behind_a_full_window_keeps_its_timeout_and_the_rest_is_sent_at_the_close(monkeypatch):
     monkeypatch.setattr(relay, "WINDOW", 1)
-    monkeypatch.setattr(Port, "hook_grace", 10 * PATIENCE)  # It must not wait for an answer that cannot come.
+    monkeypatch.setattr(
+        "safe_external_env.remote.client.relay.HOOK_GRACE", 10 * PATIENCE
+    )  # It must not wait for an answer that cannot come.
 
     def drive():
         with client.episode() as episode:

@@ -14,10 +14,10 @@ import pytest
 
 from safe_external_env import PolicyClient, SafeExternalEnvError
 from safe_external_env.core.turns import SOLO
-from safe_external_env.parts import port_of
 from safe_external_env.policies import SnapshotDecider
 from safe_external_env.remote import wire
 from safe_external_env.remote.client import local, relay
+from safe_external_env.samplers.interface import handle_of
 
 from ...conformance.driving import drivers_id
 from ...support.envs import eventually
@@ -75,7 +75,7 @@ def test_new_weights_are_taken_as_they_come_and_with_none_the_client_asks(caplog
     with pair() as (server, client):
         assert version_in_use(server, client) == 0
         for version in (1, None, 2):
-            port_of(server).publish(version and sample_snapshot(version), True)
+            handle_of(server).snapshots.publish(version and sample_snapshot(version), True)
             eventually(lambda version=version: version_in_use(server, client) == version)
     assert caplog.text.count("asked of the server") == 1
 
@@ -83,7 +83,7 @@ def test_new_weights_are_taken_as_they_come_and_with_none_the_client_asks(caplog
 def test_without_an_update_interval_the_weights_change_only_when_asked():
     with pair(update_interval=None) as (server, client):
         assert version_in_use(server, client) == 0
-        port_of(server).publish(sample_snapshot(1), True)
+        handle_of(server).snapshots.publish(sample_snapshot(1), True)
         assert [version_in_use(server, client) for _ in range(20)] == [0] * 20
         client.update_policy_weights()
         assert version_in_use(server, client) == 1
@@ -92,7 +92,7 @@ def test_without_an_update_interval_the_weights_change_only_when_asked():
 def test_an_episode_that_began_remotely_stays_so_since_its_state_is_on_the_server():
     with pair(mode="remote") as (server, client), client.episode() as episode:
         episode.get_action(READING)
-        port_of(server).publish(sample_snapshot(1), True)
+        handle_of(server).snapshots.publish(sample_snapshot(1), True)
         eventually(lambda: version_in_use(server, client) == 1)
         episode.get_action(READING)
         assert server.steps[-1].actions is None
@@ -122,7 +122,7 @@ def test_a_client_that_runs_ahead_waits_unless_the_server_is_realtime(realtime, 
     taken = []
     with pair(realtime=realtime) as (server, client), ThreadPoolExecutor(1) as pool:
         server.sampling.clear()
-        port_of(server).publish(sample_snapshot(), False)
+        handle_of(server).snapshots.publish(sample_snapshot(), False)
         driver = pool.submit(drive)
         if realtime:
             driver.result(PATIENCE)
@@ -197,7 +197,7 @@ def test_a_snapshot_that_gives_nan_is_left_for_the_server_until_the_next(outputs
         eventually(lambda: server.reports)
         assert [version_in_use(server, client) for _ in range(3)] == [None] * 3
         outputs.spoil = None
-        port_of(server).publish(sample_snapshot(1), True)
+        handle_of(server).snapshots.publish(sample_snapshot(1), True)
         eventually(lambda: version_in_use(server, client) == 1)
         assert client.episode_stats().aborted == 0
     assert caplog.text.count("Training has diverged") == 1
@@ -254,9 +254,9 @@ def test_an_update_of_the_weights_outlasts_the_load_of_older_ones(monkeypatch):
     monkeypatch.setattr(local.LocalPolicy, "offer", lambda own, message: (offer(own, message), offers.append(1)))
     with pair() as (server, client):
         assert version_in_use(server, client) == 0
-        port_of(server).publish(sample_snapshot(1), True)
+        handle_of(server).snapshots.publish(sample_snapshot(1), True)
         assert loading.wait(PATIENCE)
-        port_of(server).publish(sample_snapshot(2), True)
+        handle_of(server).snapshots.publish(sample_snapshot(2), True)
         client.update_policy_weights()
         assert version_in_use(server, client) == 2
 

@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from safe_external_env import ActionTimeoutError, EpisodeClosedError, LinkError, PolicyClient, connect, tokens
+from safe_external_env import ActionTimeoutError, EpisodeClosedError, LinkError, PolicyClient, connect
 from safe_external_env.core.listeners import Listener
-from safe_external_env.parts import port_of
+from safe_external_env.remote import tokens
 from safe_external_env.remote.client import link
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.envs import Rig, eventually, obs
 from ..ends import PATIENCE, Child, Server, answering
@@ -48,7 +49,7 @@ def test_a_step_that_a_lost_link_never_answered_leaves_the_port():
         env.closing.wait()
 
     env, kept = Rig(script), weakref.WeakSet()
-    port_of(env).listen(Keep())
+    handle_of(env).lifecycle.listen(Keep())
     with ThreadPoolExecutor(1) as pool, Scripted() as server, contextlib.closing(env):
         pool.submit(connect, env, server.address, inference_mode="remote", link_timeout=PATIENCE)
         server.welcome()

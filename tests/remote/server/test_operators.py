@@ -9,8 +9,8 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from safe_external_env.core.capabilities import Capabilities
-from safe_external_env.parts import port_of
 from safe_external_env.remote.server import rigs, server_socket
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.envs import eventually, obs
 from ..ends import Server, answering
@@ -140,14 +140,14 @@ def test_status_follows_a_rig_through_an_update_its_death_and_its_return():
 
 def test_status_has_the_version_and_the_wait_of_a_client_that_tells_neither():
     server = Server()
-    port = port_of(server)
-    port.attach(Capabilities(trains=False))
-    port.begin()
+    handle = handle_of(server)
+    handle.attach(Capabilities(trains=False))
+    handle.begin()
     with contextlib.closing(server), greeted(server.address) as raw, greeted(server.address, operator=True) as operator:
         raw.ask("start", "a")
         raw.send("get_action", "a", observation=obs(1))
-        steps = port.take()
-        port.answer(steps, [dict.fromkeys(steps[0].turns, 1)], 17)
+        steps = handle.take()
+        handle.answer(steps, [dict.fromkeys(steps[0].turns, 1)], 17)
         raw.read()
         status = operator.ask("status")
     [rig] = status["rigs"]

@@ -10,9 +10,9 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env.core.turns import SOLO
-from safe_external_env.parts import port_of
 from safe_external_env.remote import wire
 from safe_external_env.rllib import versions
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from ..ends import MultiServer, Server, answering
@@ -172,12 +172,12 @@ def test_an_image_crosses_beside_text(binary):
 
 def test_an_action_names_its_weights():
     server = Server()
-    port = port_of(server)
-    port.begin()
+    handle = handle_of(server)
+    handle.begin()
     with contextlib.closing(server), greeted(server.address) as raw:
         raw.ask("start", "a")
         raw.send("get_action", "a", observation=obs(1))
-        port.answer(port.take(), [{SOLO: 4}], 17)
+        handle.answer(handle.take(), [{SOLO: 4}], 17)
         assert raw.read() == {"type": "action", "episode": "a", "action": 4, "weights_version": 17}
 
 
@@ -231,7 +231,7 @@ def test_no_error_shows_another_clients_episode():
         other.ask("start", "secret")
         assert "secret" not in raw.ask("start", "b")["message"]
         theirs = server.open_episodes()[1].episode_id
-        port_of(server).abort(None, KeyError(theirs))
+        handle_of(server).abort(None, KeyError(theirs))
         for text in (raw.read()["message"], raw.ask("keep_alive", "a")["message"]):
             assert "aborted by KeyError" in text and "secret" not in text
         assert "KeyError: 'secret'" in other.read()["message"]

@@ -6,9 +6,9 @@ import json
 import pytest
 
 from safe_external_env.core.turns import SOLO
-from safe_external_env.driver_port import DriverPort
-from safe_external_env.parts import port_of
 from safe_external_env.remote.server import episodes
+from safe_external_env.remote.server.remote_driver import RemoteDriver
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.envs import eventually, obs
 from ..ends import Server, answering
@@ -102,8 +102,8 @@ def test_many_ends_and_then_starts_take_linear_work(monkeypatch):
 
 
 def test_requests_that_piled_up_behind_an_update_let_another_clients_through(monkeypatch):
-    renewed, keep_alive = [], DriverPort.keep_alive
-    monkeypatch.setattr(DriverPort, "keep_alive", lambda port, id: renewed.append(id) or keep_alive(port, id))
+    renewed, keep_alive = [], RemoteDriver.keep_alive
+    monkeypatch.setattr(RemoteDriver, "keep_alive", lambda handle, id: renewed.append(id) or keep_alive(handle, id))
     server = Server()
     server.start()
     with contextlib.closing(server), greeted(server.address) as first, greeted(server.address) as second:
@@ -113,7 +113,7 @@ def test_requests_that_piled_up_behind_an_update_let_another_clients_through(mon
             requests = [{"type": "keep_alive", "episode": name}] * count
             client.socket.send(json.dumps([*requests, {"type": "abort", "episode": "a round trip"}]))
             assert client.read()["episode"] == "a round trip"
-        port_of(server).answer(port_of(server).take(), [{SOLO: 1}] * 2)
+        handle_of(server).answer(handle_of(server).take(), [{SOLO: 1}] * 2)
         eventually(lambda: len(renewed) == 2001)
     assert renewed.index("client-2/few") < 1000
 

@@ -8,8 +8,8 @@ from websockets.sync.client import connect
 
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.core.turns import SOLO
-from safe_external_env.parts import port_of
 from safe_external_env.remote import wire
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.envs import eventually
 from ...support.policies import COMMANDS, MIXED
@@ -50,7 +50,7 @@ def test_restored_weights_are_sent_though_their_version_is_lower():
     with local_client(server) as ask:
         assert ask("get_policy") == {"type": "policy", "policy": sample_snapshot(5).to_bytes()}
         for version in (2, 2):
-            port_of(server).publish(sample_snapshot(version), True)
+            handle_of(server).snapshots.publish(sample_snapshot(version), True)
             assert ask("get_policy", wait=True)["policy"] == sample_snapshot(version).to_bytes()
 
 
@@ -61,7 +61,7 @@ def test_a_decided_step_goes_through_an_override_and_keeps_its_decision_and_late
             super().log_action(episode_id, observation, action)
 
     seen, server = [], Watching(COMMANDS, MIXED)
-    port_of(server).drain_latencies()
+    handle_of(server).step_queue.drain_latencies()
     with local_client(server) as ask:
         for latency in (0.25, "soon", float("nan"), -1):
             reply = ask("log_action", observation=READING, action=COMMAND, decision=decision(4), latency=latency)
@@ -69,7 +69,7 @@ def test_a_decided_step_goes_through_an_override_and_keeps_its_decision_and_late
         eventually(lambda: len(server.steps) == 4)
     assert seen == [1] * 4
     assert {(step.chooser, step.decisions[SOLO].version) for step in server.steps[:4]} == {("policy", 4)}
-    assert list(port_of(server).drain_latencies()[0]) == [0.25]
+    assert list(handle_of(server).step_queue.drain_latencies()[0]) == [0.25]
 
 
 @pytest.mark.parametrize("trains", [True, False])

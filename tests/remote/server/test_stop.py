@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from safe_external_env import EnvClosedError, PolicyServer, play
-from safe_external_env.parts import port_of
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from ..ends import Server, answering
@@ -34,7 +34,7 @@ def test_a_clean_close_is_never_an_error_of_an_episode_or_a_start(dismiss):
 def test_clients_are_not_dismissed_by_a_server_that_was_cut_short():
     server = Server(dismiss_clients=True)
     with answering(server), greeted(server.address) as raw:
-        port_of(server).stop(EnvClosedError("The process got SIGTERM."))
+        handle_of(server).supervisor.stop_episodes(EnvClosedError("The process got SIGTERM."))
         assert last_messages(raw) == []
 
 

@@ -103,7 +103,7 @@ def test_evaluation_on_the_training_runner_counts_only_what_the_new_weights_play
         play_episode(env, 2, reward=1)
         across = env.start_episode()
         env.get_action(across, for_agents(env, obs(0)))
-        runner.env.port.wake()
+        runner.env.handle.step_queue.wake()
         eventually(lambda: not env.episode_stats().unread_steps)
         evaluation = Call(algorithm.evaluate)
         eventually(lambda: runner._collector.processor.backlog.dropped == 2)

@@ -3,7 +3,7 @@
 import pytest
 
 from safe_external_env.core.listeners import Listener
-from safe_external_env.parts import port_of
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.envs import Rig, endless
 from ...support.runners import report, running
@@ -21,7 +21,7 @@ def test_each_action_carries_the_version_of_the_weights_that_chose_it():
             versions.append(weights_version)
 
     env = Rig(endless)
-    port_of(env).listen(Versions())
+    handle_of(env).lifecycle.listen(Versions())
     with running(env) as runner:
         for version in (3, 8):
             runner.set_state({"rl_module": runner.module.get_state(), "weights_seq_no": version})
@@ -32,5 +32,5 @@ def test_each_action_carries_the_version_of_the_weights_that_chose_it():
 def test_unrecorded_steps_are_reported_beside_the_other_counts():
     env = Rig()
     with running(env) as runner:
-        port_of(env).count_unrecorded(7)
+        handle_of(env).lifecycle.count("unrecorded_steps", 7)
         assert report(runner)["external_env"]["steps_unrecorded"] == 7

@@ -30,9 +30,9 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from scipy import stats
 
 from safe_external_env import EpisodeClosedError, SafeExternalEnv
-from safe_external_env.parts import port_of
 from safe_external_env.policies.network import Network
 from safe_external_env.rllib.runner import snapshots
+from safe_external_env.samplers.interface import handle_of
 
 from ...support.clock import Call
 from ...support.envs import MultiRig, Rig, endless, eventually, obs
@@ -477,7 +477,7 @@ def test_a_diverged_snapshot_moves_no_motor_and_fails_the_batch(realtime):
 def test_a_subscriber_hears_of_each_snapshot_once_and_of_each_pause():
     heard = []
     with serving(endless) as runner:
-        port_of(runner.env.envs[0]).subscribe(lambda *news: heard.append(news))
+        handle_of(runner.env.envs[0]).subscribe(lambda *news: heard.append(news))
         for version in (1, 1, 2):
             fill_weights(runner, version / 100, version)
             runner.sample(num_timesteps=1)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..core.episode_state import ByAgent, Record, Step
 from ..core.listeners import Listener
-from ..core.records import ByAgent, Record, Step
-from ..port import Port
+from .interface import EnvHandle
 
 
 class StartGate(Listener):
@@ -15,8 +15,8 @@ class StartGate(Listener):
     The hold must begin inside ``end_episode``, since the driver's next start comes before the sampler has woken.
     """
 
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle) -> None:
+        self._handle = handle
         self._wanted = False
         self._listening = False
         self._has_read_an_end = False
@@ -25,12 +25,12 @@ class StartGate(Listener):
         self._wanted = wanted
         if wanted and not self._listening:  # Not before, since a listener adds to the cost of every step.
             self._listening = True
-            self._port.listen(self)
+            self._handle.lifecycle.listen(self)
 
     def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
         # An episode with no action leaves no last step, so nothing would wake the sampler to let starts through.
         if self._wanted and record.report is not None and record.report.steps:
-            self._port.hold_starts(True)
+            self._handle.lifecycle.hold_starts(True)
 
     def note(self, steps: Sequence[Step]) -> None:
         """The sampler has taken these."""
@@ -45,4 +45,4 @@ class StartGate(Listener):
     def open(self) -> None:
         self._has_read_an_end = False
         if self._listening:
-            self._port.hold_starts(False)
+            self._handle.lifecycle.hold_starts(False)

@@ -14,9 +14,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
-from .core.lifecycle import Lifecycle
-from .core.loop_hooks import running_loop
-from .core.records import Record
+from .episode_state import Record
+from .lifecycle import Lifecycle
+from .loop_hooks import running_loop
 
 
 def call(env: object, record: Record | None, name: str, *args: Any, **options: Any) -> Any:

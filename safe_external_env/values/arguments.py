@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from .values.spaces import kind
+from .spaces import kind
 
 MAX_RIG_NAME = 200
 

@@ -1,4 +1,4 @@
-"""The one way in for a server, which drives episodes on behalf of drivers elsewhere.
+"""Makes the driver's calls on a server's env, on behalf of the drivers on other machines.
 
 It needs a few calls that an ordinary driver does not. Each goes through the env's public method where there is one,
 so that a subclass's overrides and every check apply.
@@ -12,24 +12,22 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from . import overrides
-from .core.capabilities import Feature
-from .core.get_action import ChosenActions
-from .core.lifecycle import Lifecycle
-from .core.records import Abort, Record
-from .core.reports import Outcome
-from .core.turns import SOLO
-from .errors import SafeExternalEnvError
-from .port import Port
-from .values.schema import Schema
+from ...core import overrides
+from ...core.capabilities import Feature
+from ...core.episode_state import Abort, Record
+from ...core.get_action import ChosenActions
+from ...core.reports import Outcome
+from ...core.turns import SOLO
+from ...errors import SafeExternalEnvError
+from ...samplers.interface import handle_of
+from ...values.schema import Schema
 
 
-class DriverPort:
-    def __init__(self, lifecycle: Lifecycle, port: Port, start_requests: overrides.StartRequests) -> None:
-        self._start_requests = start_requests
-        self._lifecycle = lifecycle
-        self._port = port
-        self._env = port.env
+class RemoteDriver:
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._handle = handle_of(env)
+        self._lifecycle = self._handle.lifecycle
 
     @property
     def max_concurrent(self) -> int | None:
@@ -76,10 +74,10 @@ class DriverPort:
         request = overrides.StartRequest(options, started_at, for_record=for_record)
         kept = None
         try:
-            _, kept = self._start_requests.start(request, episode_id, training_enabled)
+            _, kept = self._handle.start_requests.start(request, episode_id, training_enabled)
             return kept
         except BaseException as error:  # Such as from an override, after its super() had opened the episode.
-            self._port.abort([record for record in request.records if record.opened_at is not None], error)
+            self._handle.abort([record for record in request.records if record.opened_at is not None], error)
             raise
         finally:
             for record in request.records:
@@ -98,11 +96,11 @@ class DriverPort:
 
     def log_info(self, episode_id: str, info: Any) -> None:
         """As ``log_returns`` with no reward. Even a reward of 0 would say that something came of the last action."""
-        self._lifecycle.credit(episode_id, {}, self._port.schema.infos(info))
+        self._lifecycle.credit(episode_id, {}, self._handle.schema.infos(info))
 
     def log_fallback(self, episode_id: str, action: Any) -> None:
         """The last action reached the client too late, and its driver used this one."""
-        self._lifecycle.replace_with_fallback(episode_id, self._port.schema.actions(action))
+        self._lifecycle.replace_with_fallback(episode_id, self._handle.schema.actions(action))
 
     def note_unreceived(self, episode_id: str) -> None:
         """The last action never reached the client's driver, so it does not count as a step."""
@@ -126,7 +124,7 @@ class DriverPort:
                 and run on with every step thrown away.
         """
         chosen = ChosenActions({}, "policy", {SOLO: decision}, wait_until_read, latency, not client_times_out)
-        decided = DecidedByClient(self._port.schema, observation, action, chosen)
+        decided = DecidedByClient(self._handle.schema, observation, action, chosen)
         self._call("log_action", episode_id, observation, action, _decided=decided)
 
     def end(self, episode_id: str, observation: Any, truncated: Any = False) -> None:
@@ -144,7 +142,7 @@ class DriverPort:
         fault: bool = True,
     ) -> None:
         """``reason`` completes the sentence "It was aborted ...". ``observation`` is the last, or None."""
-        observations = self._port.schema.last_observations(observation)
+        observations = self._handle.schema.last_observations(observation)
         self._lifecycle.end_as_aborted(episode_id, observations, Abort(error, reason, outcome=outcome, fault=fault))
 
     def _call(self, name: str, episode_id: str, *args: Any, **options: Any) -> None:

@@ -13,18 +13,17 @@ from typing import Any, Callable
 
 from ray.rllib.env.base_env import BaseEnv
 
-from ..core.capabilities import Capabilities, Feature
-from ..core.records import ByAgent, Record, Step
-from ..core.turns import EVERYONE, SOLO, AgentId, Turn
-from ..port import STOPS, Port
-from ..values.schema import Schema
-from ..values.spaces import from_zero, to_zero, zero_based
-from . import versions
-from .first_steps import FirstStepWatch
-from .pauses import PauseLog
+from ...core.capabilities import Capabilities, Feature
+from ...core.episode_state import ACTION_APPLIED, ByAgent, Record, Step
+from ...core.turns import EVERYONE, SOLO, AgentId, Turn
+from ...samplers.interface import STOPS, EnvHandle
+from ...samplers.pause_log import PauseLog
+from ...samplers.start_gate import StartGate
+from ...values.schema import Schema
+from ...values.spaces import from_zero, to_zero, zero_based
+from .. import versions
+from ..first_steps import FirstStepWatch
 from .stalls import AbandonedEpisodeWatch, DeadSamplerWatch
-from .start_gate import StartGate
-from .undelivered import ACTION_APPLIED, never_delivered
 
 # A segment ends at any of these.
 MAX_UNTRAINED_STEPS = 1_000
@@ -110,21 +109,21 @@ class _SegmentedEpisode:
 class ExternalBaseEnv(BaseEnv):
     """Each poll holds whatever steps are waiting, and never waits for more."""
 
-    def __init__(self, port: Port) -> None:
+    def __init__(self, handle: EnvHandle) -> None:
         lacking = (Feature.REALTIME, Feature.FALLBACKS, Feature.BEST_ACTIONS)
         lacks = dict.fromkeys(lacking, versions.needs_runner)
-        port.attach(Capabilities(_NAME, lacks))
-        self.external_env = port.env
-        self._port = port
+        handle.attach(Capabilities(_NAME, lacks))
+        self.external_env = handle.env
+        self._handle = handle
         self._episodes: dict[Record, _SegmentedEpisode] = {}
         self._unanswered: dict[int, Step] = {}
-        self._pause_log = PauseLog(port)
+        self._pause_log = PauseLog(handle)
         self._first_step = FirstStepWatch()
-        self._start_gate = StartGate(port)
+        self._start_gate = StartGate(handle)
         self._start_gate.set_wanted(True)
-        self._abandoned = AbandonedEpisodeWatch(port)
+        self._abandoned = AbandonedEpisodeWatch(handle)
         self._sampler_watch: DeadSamplerWatch | None = None
-        self._multi_agent = port.schema.multi_agent
+        self._multi_agent = handle.schema.multi_agent
         self._has_start = zero_based(self.action_space) is not self.action_space
 
     @property
@@ -141,7 +140,7 @@ class ExternalBaseEnv(BaseEnv):
         except Exception as error:
             self._first_step.failed(error)
             raise
-        poll = _PollResult(self._port.last_schema)
+        poll = _PollResult(self._handle.last_schema)
         for step in steps:
             self._add(step, poll)
         if not poll.observations:  # RLlib cannot take an empty poll.
@@ -155,7 +154,7 @@ class ExternalBaseEnv(BaseEnv):
             if step is not None:
                 steps.append(step)
                 actions.append(self._shifted(by_agent, from_zero) if self._has_start else by_agent)
-        self._port.answer(steps, actions)
+        self._handle.answer(steps, actions)
 
     def try_reset(self, env_id: int | None = None, **_: Any) -> Any:
         """Only the driver starts episodes."""
@@ -165,16 +164,16 @@ class ExternalBaseEnv(BaseEnv):
         return {0: self.external_env} if as_dict else [self.external_env]
 
     def get_agent_ids(self) -> set[AgentId]:
-        schema = self._port.schema
+        schema = self._handle.schema
         return set(schema.observation.table or ()) if schema.multi_agent else {SOLO}
 
     def stop(self) -> None:
-        self._port.close()
+        self._handle.supervisor.close_env()
 
     def _take(self, caller: FrameType) -> list[Step]:
         if self._sampler_watch is None:
-            self._sampler_watch = DeadSamplerWatch(self._port, caller)
-            self._port.begin()
+            self._sampler_watch = DeadSamplerWatch(self._handle, caller)
+            self._handle.begin()
         self._start_gate.wants_more()
         try:
             steps = self._pause_log.take()
@@ -187,7 +186,7 @@ class ExternalBaseEnv(BaseEnv):
         return steps
 
     def _add(self, step: Step, poll: _PollResult) -> None:
-        episode, turns, port = step.episode, step.turns, self._port
+        episode, turns, handle = step.episode, step.turns, self._handle
         segmented = self._episodes.get(episode)
         if segmented is None:
             if step.last:
@@ -196,12 +195,12 @@ class ExternalBaseEnv(BaseEnv):
         self._abandoned.note(step)
         if step.last:
             del self._episodes[episode]
-            if never_delivered(segmented.previous_step):
+            if segmented.previous_step.never_delivered:
                 late = turns.keys() & segmented.previous_step.turns.keys()
                 turns = {**turns, **{key: _with_info(turns[key], ACTION_APPLIED, False) for key in late}}
         segmented.previous_step = step
-        if step.applied is not None and not port.notices.said("applied"):
-            port.notices.once("applied", versions.applied_is_not_trained_on(_NAME))
+        if step.applied is not None and not handle.notices.said("applied"):
+            handle.notices.once("applied", versions.applied_is_not_trained_on(_NAME))
         if episode.training_enabled and not self._multi_agent:  # RLlib lets go of its steps, so it needs no segments.
             poll.add(episode.index, turns, step.last)
         else:
@@ -213,7 +212,7 @@ class ExternalBaseEnv(BaseEnv):
                 poll.logged[env_id] = self._shifted(step.actions, to_zero) if self._has_start else dict(step.actions)
 
     def _shifted(self, actions: ByAgent, shift: Callable[[Any, Any], Any]) -> dict[AgentId, Any]:
-        space_of = self._port.schema.action.space_of
+        space_of = self._handle.schema.action.space_of
         return {agent_id: shift(action, space_of(agent_id)) for agent_id, action in actions.items()}
 
 

@@ -18,6 +18,7 @@ from .turns import AgentId, Turn, TurnBuffer
 
 ByAgent = Mapping[AgentId, Any]
 Chooser = Literal["policy", "driver"]
+ACTION_APPLIED = "action_applied"  # The key of an info, which is False for a step that was ``never_delivered``.
 
 
 class Record:
@@ -261,6 +262,12 @@ class Step(NamedTuple):
     def needs_answer(self) -> bool:
         """A step with the driver's actions needs one too: it says that the policy has seen the step."""
         return not self.last and self.decisions is None
+
+    @property
+    def never_delivered(self) -> bool:
+        """Its action came after the episode had closed. A trainer that has stored the step already must mark it."""
+        report = self.episode.report
+        return report is not None and report.steps <= self.number
 
     @property
     def nbytes(self) -> int:

@@ -7,10 +7,10 @@ import weakref
 from collections import Counter
 from types import FrameType
 
-from ..core.records import Record, Step
-from ..errors import EnvClosedError
-from ..port import Port
-from . import callers
+from ...core.episode_state import Record, Step
+from ...errors import EnvClosedError
+from ...samplers.interface import EnvHandle
+from .. import callers
 
 LOOK_EVERY = 0.2
 ABANDONED_PERIOD = 30.0
@@ -32,15 +32,15 @@ class DeadSamplerWatch:
         caller: The frame that called ``poll()``.
     """
 
-    def __init__(self, port: Port, caller: FrameType) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle, caller: FrameType) -> None:
+        self._handle = handle
         self._cancelled = threading.Event()
         generator = callers.sampling_generator(caller)
         if generator is not None:
             self._generator = weakref.ref(generator)
-            port.spawn(self._watch, "sampler-watch")
+            handle.supervisor.spawn(self._watch, "sampler-watch")
         elif callers.is_old_stack_sampler(caller):
-            port.notices.once(
+            handle.notices.once(
                 "unwatched sampler",
                 "If this sampler of RLlib's dies, the env cannot tell, and get_action would wait for ever. Give the "
                 "env an action_timeout.",
@@ -50,16 +50,16 @@ class DeadSamplerWatch:
         self._cancelled.set()
 
     def _watch(self) -> None:
-        port = self._port
-        while not port.stopped.wait(LOOK_EVERY):
+        handle = self._handle
+        while not handle.supervisor.stopped.wait(LOOK_EVERY):
             dead = getattr(self._generator(), "gi_frame", None) is None  # A generator that has ended has no frame.
             if self._cancelled.is_set():  # Read second, since ``cancel`` comes just before the sampler's end.
                 return
             if dead:
-                port.notices.once("dead sampler", _DEAD_SAMPLER)
+                handle.notices.once("dead sampler", _DEAD_SAMPLER)
                 # With no cause, the hooks would see a clean close, and a server might dismiss its clients.
-                port.stop(EnvClosedError(_DEAD_SAMPLER))
-                port.close()
+                handle.supervisor.stop_episodes(EnvClosedError(_DEAD_SAMPLER))
+                handle.supervisor.close_env()
                 return
 
 
@@ -69,8 +69,8 @@ class AbandonedEpisodeWatch:
     Silence is measured in steps of the other episodes, so that a long update does not count.
     """
 
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, handle: EnvHandle) -> None:
+        self._handle = handle
         self._steps = 0  # Of all episodes.
         self._last_heard: dict[Record, int] = {}  # ``_steps`` at each open episode's latest step.
         self._period_began: float | None = None
@@ -83,7 +83,7 @@ class AbandonedEpisodeWatch:
             return
         self._last_heard[step.episode] = self._steps
         if step.first:
-            now = self._port.clock.now()
+            now = self._handle.clock.now()
             if self._period_began is None:
                 self._period_began = now
             elif now - self._period_began >= ABANDONED_PERIOD:
@@ -92,7 +92,7 @@ class AbandonedEpisodeWatch:
                 self._steps_before_period = self._steps
 
     def _warn_if_many_are_silent(self) -> None:
-        stats = self._port.stats()
+        stats = self._handle.lifecycle.stats()
         if stats.reaped or stats.evicted:  # Then abandoned episodes do get closed, with a warning of their own.
             return
         halfway = (self._steps_before_period + self._steps) / 2
@@ -100,7 +100,7 @@ class AbandonedEpisodeWatch:
         count = sum(silent.values())
         if count < max(_FEWEST_ABANDONED, len(self._last_heard) / 3):
             return
-        self._port.notices.once(
+        self._handle.notices.once(
             "abandoned episodes",
             f"{count} of {len(self._last_heard)} open episodes have gone silent while new ones begin, most of them "
             f"started at {silent.most_common(1)[0][0]}. RLlib's old API stack may hold an episode's steps until it "

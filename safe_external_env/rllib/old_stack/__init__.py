@@ -1,0 +1,1 @@
+"""The sampler for RLlib's old API stack."""

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any, Callable, Literal, NoReturn
 
 from .compat.private_parts import PrivateParts
-from .compat.subclassing import CloseMethod, EnvType, not_picklable
+from .compat.subclassing import CloseMethod, EnvType, MissingHandle, not_picklable
 from .core import overrides
 from .core.clock import Clock
-from .core.episode_state import Record
+from .core.episode_state import EpisodeState
 from .core.get_action import ActionRequest, ChosenActions
 from .core.hooks import Hook
 from .core.lifecycle import Lifecycle
@@ -162,14 +162,14 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         explores = flag(request.options.get("explore", explore), "explore")
         started_at = request.started_at or users_line()
 
-        def new_record() -> Record:
+        def new_episode() -> EpisodeState:
             fields = {"rig": handle.rig, "device": request.device, "loop": awaiting_task.loop}
-            record = Record(episode_id, trains, started_at, explores, **fields | request.for_record)
-            request.records.append(record)
-            return record
+            episode = EpisodeState(episode_id, trains, started_at, explores, **fields | request.for_episode)
+            request.episodes.append(episode)
+            return episode
 
         handle.supervisor.watch()
-        open_episode(handle.lifecycle, new_record, timeout)
+        open_episode(handle.lifecycle, new_episode, timeout)
         return episode_id
 
     def get_action(

@@ -8,7 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any, Callable
 
 from .core import overrides
-from .core.episode_state import Record
+from .core.episode_state import EpisodeState
 from .core.stops import device_of
 from .samplers.interface import EnvHandle
 
@@ -40,7 +40,7 @@ class Episode:
         self._options = _given(timeout=timeout)  # Only what differs from the default, so that an override's own holds.
         if explore is not True:
             self._options["explore"] = explore
-        self._record: Record | None = None
+        self._state: EpisodeState | None = None
         self._id: str | None = None
 
     @property
@@ -53,7 +53,7 @@ class Episode:
         if timeout is None and fallback is None:
             return self._env.get_action(self.id, observation)
         options = _given(timeout=timeout, fallback=fallback)
-        return overrides.call(self._env, self._record, "get_action", self.id, observation, **options)
+        return overrides.call(self._env, self._state, "get_action", self.id, observation, **options)
 
     def log_action(self, observation: Any, action: Any) -> None:
         self._env.log_action(self.id, observation, action)
@@ -69,36 +69,36 @@ class Episode:
 
     def end(self, observation: Any, *, truncated: bool = False) -> None:
         option = {} if truncated is False else {"truncated": truncated}
-        overrides.call(self._env, self._record, "end_episode", self.id, observation, **option)
+        overrides.call(self._env, self._state, "end_episode", self.id, observation, **option)
 
     def keep_alive(self) -> None:
         """Renew the lease without a step, as during a long homing move."""
-        self._lifecycle.keep_alive(self._record.episode_id if self._record else self.id)
+        self._lifecycle.keep_alive(self._state.episode_id if self._state else self.id)
 
     def __enter__(self) -> Episode:
-        if self._record is not None:
+        if self._state is not None:
             raise TypeError("An Episode serves one `with` block. Call env.episode() again for the next.")
         device = None if self._stop is None else device_of(self._stop)
         request = overrides.StartRequest(dict(self._options), self._started_at, device)
         try:
-            returned, self._record = self._start_requests.start(request, *self._arguments)
-            self._id = self._record.episode_id if returned is None else returned
-            self._lifecycle.enter_block(self._record, self._stop, device)
+            returned, self._state = self._start_requests.start(request, *self._arguments)
+            self._id = self._state.episode_id if returned is None else returned
+            self._lifecycle.enter_block(self._state, self._stop, device)
             return self
         except BaseException as error:
-            for record in request.records:
-                self._lifecycle.leave_block(record, error)
+            for state in request.episodes:
+                self._lifecycle.leave_block(state, error)
             raise
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        record = self._record
-        assert record is not None
-        if self._lifecycle.leave_block(record, error) and error is None:
+        state = self._state
+        assert state is not None
+        if self._lifecycle.leave_block(state, error) and error is None:
             self._lifecycle.notices.once(
                 "no end",
-                f"The `with` block at {record.started_at} was left without episode.end(), so the episode "
+                f"The `with` block at {state.started_at} was left without episode.end(), so the episode "
                 "counts as aborted and is truncated. An agent that never sees a terminal step learns the "
                 "wrong thing: call episode.end(observation), with truncated=True for a time limit.",
             )
@@ -112,15 +112,15 @@ class Episode:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if isinstance(error, GeneratorExit) and self._record:  # A coroutine that is being destroyed may not await.
-            self._lifecycle.leave_block_soon(self._record, error)
+        if isinstance(error, GeneratorExit) and self._state:  # A coroutine that is being destroyed may not await.
+            self._lifecycle.leave_block_soon(self._state, error)
         else:
             await AsyncEpisode(self)._call(self.__exit__, kind, error, traceback)
 
     def __repr__(self) -> str:
-        if self._record is None:
+        if self._state is None:
             return f"<Episode {self._id!r} not started>"
-        report = self._record.report
+        report = self._state.report
         return f"<Episode {self._id!r} {report.outcome if report else 'open'}>"
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
-from ..core.episode_state import Record
+from ..core.episode_state import EpisodeState
 from ..core.turns import SOLO
 from ..rllib import versions
 from .subclassing import not_initialised
@@ -57,10 +57,10 @@ class _OpenEpisodes(Mapping[str, object]):
 
 
 class _EpisodeView:
-    def __init__(self, handle: Any, record: Record) -> None:
+    def __init__(self, handle: Any, episode: EpisodeState) -> None:
         # Through vars(), since __setattr__ refuses.
-        vars(self).update(_handle=handle, _record=record, multiagent=handle.schema.multi_agent)
-        vars(self).update(episode_id=record.episode_id, training_enabled=record.training_enabled)
+        vars(self).update(_handle=handle, _record=episode, multiagent=handle.schema.multi_agent)
+        vars(self).update(episode_id=episode.episode_id, training_enabled=episode.training_enabled)
 
     def __getattr__(self, name: str) -> Any:
         field = _TURN_FIELDS.get(name.removesuffix("_dict"))
@@ -70,7 +70,7 @@ class _EpisodeView:
                 "agents. For the rest, use open_episodes() and the report of on_episode_closed()."
             )
         with self._handle.lifecycle.lock:
-            held = {agent_id: getattr(turn, field) for agent_id, turn in self._record.turn_buffer.held().items()}
+            held = {agent_id: getattr(turn, field) for agent_id, turn in self._state.turn_buffer.held().items()}
         if self.multiagent:
             return copy.deepcopy(held)
         return copy.deepcopy(held.get(SOLO, _BEFORE_THE_FIRST_CALL[field]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Callable
 
 from ..errors import UnsupportedError
-from .episode_state import Record
+from .episode_state import EpisodeState
 from .waiting import Operation
 
 
@@ -43,8 +43,8 @@ class Capabilities:
     overlapping: bool = False
     trains: bool = True
     episodes: int | None = None
-    admit: Callable[[Record, float | None], Operation] | None = None
-    _stepping: Record | None = field(default=None, init=False, repr=False)
+    admit: Callable[[EpisodeState, float | None], Operation] | None = None
+    _stepping: EpisodeState | None = field(default=None, init=False, repr=False)
 
     def require(self, feature: Feature, detail: str = "") -> None:
         if feature in self.lacks:
@@ -59,13 +59,13 @@ class Capabilities:
         if multi_agent:
             self.require(Feature.SEVERAL_AGENTS)
 
-    def check_start(self, episode: Record) -> None:
+    def check_start(self, episode: EpisodeState) -> None:
         if not episode.explore:
             self.require(Feature.BEST_ACTIONS)
         if not episode.training_enabled:
             self.require(Feature.UNTRAINED_EPISODES)
 
-    def check_step(self, episodes: Sequence[Record], logged: bool, fallback: bool) -> None:
+    def check_step(self, episodes: Sequence[EpisodeState], logged: bool, fallback: bool) -> None:
         if logged:
             self.require(Feature.LOGGED_ACTIONS)
         if fallback:
@@ -73,7 +73,7 @@ class Capabilities:
         if self.lacks and Feature.CONCURRENT_EPISODES in self.lacks:
             self._check_one_at_a_time(episodes)
 
-    def _check_one_at_a_time(self, episodes: Sequence[Record]) -> None:
+    def _check_one_at_a_time(self, episodes: Sequence[EpisodeState]) -> None:
         """Several may be open, but once one has taken a step, no other may until that one has closed."""
         stepping = self._stepping
         for episode in episodes:

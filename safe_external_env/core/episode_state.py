@@ -1,7 +1,4 @@
-"""What the core keeps for one episode (a ``Record``), and what it hands to a sampler (a ``Step``).
-
-These records live in memory, until the episode has closed. Recordings on disk are another thing: see ``recording/``.
-"""
+"""What the core keeps for one episode (an ``EpisodeState``), and what it hands to a sampler (a ``Step``)."""
 
 from __future__ import annotations
 
@@ -21,8 +18,8 @@ Chooser = Literal["policy", "driver"]
 ACTION_APPLIED = "action_applied"  # The key of an info, which is False for a step that was ``never_delivered``.
 
 
-class Record:
-    """One episode. Samplers key their state by the record, because an old id may be used again.
+class EpisodeState:
+    """One episode. Samplers key their tables by this object, because an old id may be used again.
 
     A sampler reads the constructor's arguments, ``index``, ``report`` and ``reason``, and writes only ``memory``.
     All else changes under the lifecycle's lock, and each field has one writer, which is named beside it.
@@ -67,7 +64,9 @@ class Record:
         self.withdrawn = False  # Lifecycle. It was aborted while its start was waiting, which must begin again.
         self.ending: Ending | None = None  # Lifecycle. Set once, when it closes.
         self.block: Block | None = None  # Lifecycle.
-        self.repeats: Record | None = None  # Stops. This is only a stand-in, for one more call of that one's ``stop``.
+        self.repeats: EpisodeState | None = (
+            None  # Stops. This is only a stand-in, for one more call of that one's ``stop``.
+        )
         self.caused_pause: str | None = None  # Lifecycle. The reason, if this episode reached ``max_aborts``.
         self.options: dict[str, dict[str, Any]] = {}  # The driver's calls, by method and without the lock.
         self.last_call = 0.0  # Leases.
@@ -108,7 +107,7 @@ class Block:
         self.stop = stop
         self.thread = threading.get_ident()
         self.left = False
-        self.calls: dict[Record, None] = {}  # Those of ``stop`` that are due or under way, oldest first.
+        self.calls: dict[EpisodeState, None] = {}  # Those of ``stop`` that are due or under way, oldest first.
         self.leave_by = math.inf  # After this, a start on the same device no longer waits for the driver to leave.
         self.overtaken = False  # A later episode has opened on the same device.
         self.given_up = False  # ``stop`` has been repeated without waiting for the driver any longer.
@@ -144,12 +143,12 @@ class Ending(NamedTuple):
 class WaitingCall(Protocol):
     """A driver's call that waits for one step of each of its episodes. ``get_action.py`` has the only kind."""
 
-    records: list[Record]
+    episodes: list[EpisodeState]
 
     @property
     def has_fallback(self) -> bool: ...
 
-    def deliver(self, record: Record, actions: ByAgent, weights_version: int | None = None) -> bool: ...
+    def deliver(self, episode: EpisodeState, actions: ByAgent, weights_version: int | None = None) -> bool: ...
 
 
 class Progress:
@@ -236,7 +235,7 @@ class Step(NamedTuple):
         late: The previous step's actions came too late, and the driver got its fallback.
     """
 
-    episode: Record
+    episode: EpisodeState
     turns: dict[AgentId, Turn]
     number: int
     last: bool = False

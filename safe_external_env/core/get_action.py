@@ -15,7 +15,7 @@ import numpy as np
 
 from ..errors import ActionTimeoutError
 from . import messages
-from .episode_state import Abort, ByAgent, Chooser, Record, Step
+from .episode_state import Abort, ByAgent, Chooser, EpisodeState, Step
 from .history import closed_error
 from .lifecycle import Lifecycle
 from .listeners import ChosenBy
@@ -79,9 +79,9 @@ class ActionRequest:
         self._chosen = chosen
         self._in_task = awaiting_task.loop is not None
         self._began = lifecycle.clock.now()
-        self._answers: dict[Record, tuple[ByAgent, int | None]] = {}  # Each with the version of the weights.
+        self._answers: dict[EpisodeState, tuple[ByAgent, int | None]] = {}  # Each with the version of the weights.
         self._result = Actions()
-        self.records: list[Record] = []  # The episodes for which it waits.
+        self.episodes: list[EpisodeState] = []  # The episodes for which it waits.
 
         self.deadline: float | None = None
         if self._action_timeout is not None:
@@ -114,14 +114,14 @@ class ActionRequest:
             return self._decide_inline(decider, steps)
         if self._in_task and self.deadline is not None:
             lifecycle.reaper.ensure_running()
-        return not self.records
+        return not self.episodes
 
     def poll(self) -> bool:
         lifecycle = self._lifecycle
         with lifecycle.lock:
             now = lifecycle.clock.now()
             # The answer is looked at before the deadline, and under the lock: it is used or replaced, never both.
-            if len(self._answers) == len(self.records):
+            if len(self._answers) == len(self.episodes):
                 lifecycle.step_queue.caller_woke(self)
                 self._collect_answers(now)
             elif self.deadline is None or now < self.deadline:
@@ -134,18 +134,18 @@ class ActionRequest:
         with self._lifecycle.lock:
             self._lifecycle.step_queue.caller_woke(self)
         # An episode that went on from here would be handed an action that was meant for this observation.
-        self._lifecycle.abort_and_wait(self.records, Abort(error))
+        self._lifecycle.abort_and_wait(self.episodes, Abort(error))
 
-    def deliver(self, record: Record, actions: ByAgent, weights_version: int | None = None) -> bool:
-        """Stop waiting for ``record``. True if it was the last, so that the caller wakes. Called under the lock."""
+    def deliver(self, episode: EpisodeState, actions: ByAgent, weights_version: int | None = None) -> bool:
+        """Stop waiting for ``episode``. True if it was the last, so that the caller wakes. Called under the lock."""
         lifecycle = self._lifecycle
-        self._answers.setdefault(record, (actions, weights_version))
-        if len(self._answers) < len(self.records):
+        self._answers.setdefault(episode, (actions, weights_version))
+        if len(self._answers) < len(self.episodes):
             return False
         # A repeated delivery gets here too, on purpose: Ctrl-C may have cut the first one's wake-up short.
         if self._in_task:
             # The task's loop may be blocked, and never resume it. So its episodes count as idle from now on.
-            for own in self.records:
+            for own in self.episodes:
                 lifecycle.reaper.unwatch_task(own)
                 if own.ending is None:
                     lifecycle.leases.renew(own, lifecycle.clock.now())
@@ -157,36 +157,36 @@ class ActionRequest:
     def _make_steps(self) -> list[Step]:
         lifecycle, chosen = self._lifecycle, self._chosen
         steps = []
-        for record in self._checked_records():
-            observations = self._observations[record.episode_id]
-            self._result[record.episode_id] = {}
+        for episode in self._checked_records():
+            observations = self._observations[episode.episode_id]
+            self._result[episode.episode_id] = {}
             for listener in lifecycle.listeners:
-                listener.observed(record, observations, self._began)
-            turns = record.turn_buffer.observe(observations)
+                listener.observed(episode, observations, self._began)
+            turns = episode.turn_buffer.observe(observations)
             if not turns:  # Each agent that was observed is done, so nobody acts.
                 continue
-            previous = record.last_action
-            step = Step(record, turns, record.progress.made, applied=previous.applied, late=previous.late)
+            previous = episode.last_action
+            step = Step(episode, turns, episode.progress.made, applied=previous.applied, late=previous.late)
             if chosen is not None:
                 step = step.with_actions(chosen.actions, chosen.chooser, chosen.decisions)
             steps.append(step)
-            record.progress.step_made()
+            episode.progress.step_made()
             previous.reported()
         return steps
 
-    def _checked_records(self) -> list[Record]:
+    def _checked_records(self) -> list[EpisodeState]:
         """All is checked before anything changes, so that a call that is refused has no effect."""
         lifecycle = self._lifecycle
         logged = None if self._chosen is None else self._chosen.actions
-        records = []
+        episodes = []
         for episode_id, observations in self._observations.items():
-            record = lifecycle.renew(episode_id)
-            if record.progress.pending:
+            episode = lifecycle.renew(episode_id)
+            if episode.progress.pending:
                 raise messages.already_waiting(episode_id)
-            record.turn_buffer.check(observations, logged, self._fallback)
-            records.append(record)
-        lifecycle.capabilities.check_step(records, logged is not None, self._fallback is not None)
-        return records
+            episode.turn_buffer.check(observations, logged, self._fallback)
+            episodes.append(episode)
+        lifecycle.capabilities.check_step(episodes, logged is not None, self._fallback is not None)
+        return episodes
 
     def _queue(self, steps: list[Step]) -> None:
         queue, chosen = self._lifecycle.step_queue, self._chosen
@@ -203,10 +203,10 @@ class ActionRequest:
     def _begin_waiting(self, steps: list[Step]) -> None:
         lifecycle = self._lifecycle
         for step in steps:
-            record = step.episode
-            self.records.append(record)
-            record.progress.begin_waiting(step, self)
-            lifecycle.leases.suspend(record)
+            episode = step.episode
+            self.episodes.append(episode)
+            episode.progress.begin_waiting(step, self)
+            lifecycle.leases.suspend(episode)
         if steps and self._fallback is not None:
             self._wake_when_fallbacks_must_end()
         if steps and self._in_task:
@@ -217,16 +217,16 @@ class ActionRequest:
 
         If that moment passed between two calls, this call still waits its whole timeout, to give the policy a chance.
         """
-        expires_at = self._action_timeout_expires(self.records[0])
+        expires_at = self._action_timeout_expires(self.episodes[0])
         if expires_at is not None and expires_at > self._began:
             self._wait_at_most_until(expires_at)
 
     def _have_reaper_enforce_timeout(self) -> None:
         """A task whose loop is frozen never polls, so the reaper's thread must abort its episodes."""
-        abort_at = self.deadline if self._fallback is None else self._action_timeout_expires(self.records[0])
+        abort_at = self.deadline if self._fallback is None else self._action_timeout_expires(self.episodes[0])
         if abort_at is not None and self.deadline is not None:
-            for record in self.records:
-                self._lifecycle.reaper.watch_task(record, max(abort_at, self.deadline), self._timeout_error)
+            for episode in self.episodes:
+                self._lifecycle.reaper.watch_task(episode, max(abort_at, self.deadline), self._timeout_error)
 
     def _wait_at_most_until(self, deadline: float) -> None:
         if self.deadline is None or deadline < self.deadline:
@@ -254,7 +254,7 @@ class ActionRequest:
                 self._leave_to_sampler(steps)
             else:
                 self._queue_decided(steps, choices, now)
-            if len(self._answers) == len(self.records):
+            if len(self._answers) == len(self.episodes):
                 self._collect_answers(now)
                 return True
             # Still under the lock: if the sampler read a late decision first, that would deliver it after all.
@@ -272,17 +272,17 @@ class ActionRequest:
         in_time = self.deadline is None or now < self.deadline
         decided = []
         for step, (actions, decisions) in zip(steps, choices):
-            record = step.episode
-            if record.ending is not None:
+            episode = step.episode
+            if episode.ending is not None:
                 continue
             if step.actions is not None:  # The policy only had to see it. The driver's own action stands.
-                self._answers[record] = (step.actions, None)
+                self._answers[episode] = (step.actions, None)
                 step = step.with_actions(step.actions, "driver", decisions)
             else:
                 step = step.with_actions(actions, "policy", decisions)
                 if in_time:
-                    self._answers[record] = (actions, _weights_version(decisions))
-            record.progress.begin_waiting(step, self)  # Again, since the step that is queued is a new object.
+                    self._answers[episode] = (actions, _weights_version(decisions))
+            episode.progress.begin_waiting(step, self)  # Again, since the step that is queued is a new object.
             decided.append(step)
         self._lifecycle.step_queue.put_decided(decided)
 
@@ -290,34 +290,34 @@ class ActionRequest:
 
     def _fall_back(self, now: float) -> None:
         """Give the driver its fallback, or raise, upon which ``cancel`` aborts the episodes."""
-        lifecycle, queue, record = self._lifecycle, self._lifecycle.step_queue, self.records[0]
-        expires_at = self._action_timeout_expires(record)
+        lifecycle, queue, episode = self._lifecycle, self._lifecycle.step_queue, self.episodes[0]
+        expires_at = self._action_timeout_expires(episode)
         if self._fallback is None or (expires_at is not None and now >= expires_at):
             raise self._timeout_error()
-        if record.last_action.fallbacks_in_a_row >= MAX_FALLBACKS_IN_A_ROW or queue.full_of_bytes:
-            raise messages.too_many_fallbacks(record.last_action.fallbacks_in_a_row + 1)
-        step = record.progress.pending
+        if episode.last_action.fallbacks_in_a_row >= MAX_FALLBACKS_IN_A_ROW or queue.full_of_bytes:
+            raise messages.too_many_fallbacks(episode.last_action.fallbacks_in_a_row + 1)
+        step = episode.progress.pending
         assert step is not None
         fallback = {agent_id: self._fallback[agent_id] for agent_id, turn in step.turns.items() if not turn.done}
-        lifecycle.note_fallback(record, fallback, self._fallbacks_since(record))
+        lifecycle.note_fallback(episode, fallback, self._fallbacks_since(episode))
         queue.caller_fell_back(step, self._began)
-        lifecycle.reaper.unwatch_task(record)
-        self._tell_listeners(record, fallback, "fallback", None, now)
-        self._hand_over(record, fallback, now)
+        lifecycle.reaper.unwatch_task(episode)
+        self._tell_listeners(episode, fallback, "fallback", None, now)
+        self._hand_over(episode, fallback, now)
         queue.note_latency(now - self._began)
 
-    def _fallbacks_since(self, record: Record) -> float:
+    def _fallbacks_since(self, episode: EpisodeState) -> float:
         """When the run of fallbacks began; with none, this call. A run spans episodes while the policy is silent."""
-        last_action, silent_since = record.last_action, self._lifecycle.step_queue.policy_silent_since
+        last_action, silent_since = episode.last_action, self._lifecycle.step_queue.policy_silent_since
         since = last_action.fallbacks_since if last_action.fallbacks_in_a_row else self._began
         return since if silent_since is None else min(since, silent_since)
 
-    def _action_timeout_expires(self, record: Record) -> float | None:
+    def _action_timeout_expires(self, episode: EpisodeState) -> float | None:
         """It counts from the start of a run of fallbacks. Otherwise a dead policy would leave the motor running."""
-        return None if self._action_timeout is None else self._fallbacks_since(record) + self._action_timeout
+        return None if self._action_timeout is None else self._fallbacks_since(episode) + self._action_timeout
 
     def _timeout_error(self) -> ActionTimeoutError:
-        expires_at = self._action_timeout_expires(self.records[0])
+        expires_at = self._action_timeout_expires(self.episodes[0])
         if expires_at is not None and self._lifecycle.clock.now() >= expires_at:
             return messages.no_action(f"action_timeout={self._action_timeout:g} s", "Raise action_timeout")
         return messages.no_action(f"timeout={self._timeout:g} s", "Raise the timeout, pass a fallback")
@@ -326,56 +326,56 @@ class ActionRequest:
 
     def _collect_answers(self, now: float) -> None:
         lifecycle = self._lifecycle
-        for record in self.records:
+        for episode in self.episodes:
             if self._in_task:
-                lifecycle.reaper.reap_if_expired(record, now)
-            if record.ending is None:
-                actions, weights_version = self._answers[record]
-                self._note_action(record, actions, weights_version, now)
-                self._hand_over(record, actions, now)
+                lifecycle.reaper.reap_if_expired(episode, now)
+            if episode.ending is None:
+                actions, weights_version = self._answers[episode]
+                self._note_action(episode, actions, weights_version, now)
+                self._hand_over(episode, actions, now)
             else:  # Even if its action came first: the hook may have stopped the motor since.
-                self._leave_out(record, now)
+                self._leave_out(episode, now)
         if self._chosen is None:
             lifecycle.step_queue.note_latency(now - self._began)
 
-    def _note_action(self, record: Record, actions: ByAgent, weights_version: int | None, now: float) -> None:
+    def _note_action(self, episode: EpisodeState, actions: ByAgent, weights_version: int | None, now: float) -> None:
         chosen = self._chosen
         if chosen is not None:
             weights_version = _weights_version(chosen.decisions)
             if chosen.latency is not None:
                 self._lifecycle.step_queue.note_latency(chosen.latency)
-        record.last_action.chosen(actions, weights_version)
+        episode.last_action.chosen(actions, weights_version)
         if self._lifecycle.listeners:
-            self._tell_listeners(record, actions, "policy" if chosen is None else chosen.chooser, weights_version, now)
+            self._tell_listeners(episode, actions, "policy" if chosen is None else chosen.chooser, weights_version, now)
 
     def _tell_listeners(
-        self, record: Record, actions: ByAgent, chosen_by: ChosenBy, weights_version: int | None, now: float
+        self, episode: EpisodeState, actions: ByAgent, chosen_by: ChosenBy, weights_version: int | None, now: float
     ) -> None:
         latency = now - self._began if self._chosen is None else self._chosen.latency or 0.0
         for listener in self._lifecycle.listeners:
-            listener.acted(record, actions, chosen_by, latency, weights_version, now)
+            listener.acted(episode, actions, chosen_by, latency, weights_version, now)
 
-    def _hand_over(self, record: Record, actions: ByAgent, now: float) -> None:
+    def _hand_over(self, episode: EpisodeState, actions: ByAgent, now: float) -> None:
         # The driver gets copies. It may clamp its action in place, which must not change the one that is trained on.
-        copies = self._result[record.episode_id]
+        copies = self._result[episode.episode_id]
         for agent_id, action in actions.items():
             copies[agent_id] = _copy(action)
-        record.progress.end_waiting()
-        self._lifecycle.leases.renew(record, now)
+        episode.progress.end_waiting()
+        self._lifecycle.leases.renew(episode, now)
 
-    def _leave_out(self, record: Record, now: float) -> None:
+    def _leave_out(self, episode: EpisodeState, now: float) -> None:
         """The episode closed during the wait. Raises, unless the call has other episodes left."""
-        ending, result = record.ending, self._result
+        ending, result = episode.ending, self._result
         assert ending is not None
         self._lifecycle.raise_if_stopped()
         cause = ending.report.error
         error = copy.copy(cause) if ending.raised and cause is not None else closed_error(ending, now)
-        del result[record.episode_id]
+        del result[episode.episode_id]
         if not result:
             raise error
         if not result.closed:
             result.closed = {}
-        result.closed[record.episode_id] = error  # type: ignore[index]
+        result.closed[episode.episode_id] = error  # type: ignore[index]
 
 
 def _weights_version(decisions: ByAgent | None) -> int | None:

@@ -16,7 +16,7 @@ from typing import Callable
 from ..errors import EnvClosedError
 from . import messages
 from .clock import Clock
-from .episode_state import Record
+from .episode_state import EpisodeState
 from .loop_hooks import LoopHooks, running_loop
 from .notices import Notices, logger
 from .reports import LEAK_OUTCOMES, EpisodeReport, Outcome
@@ -31,7 +31,7 @@ _STOP, _HOOK = "stop", "on_episode_closed"
 _Failures = dict[str, BaseException]  # By the name of the function that raised.
 
 # The episodes whose hooks this thread or task is in, innermost first. A hook may end another episode.
-_running: ContextVar[tuple[Record, ...]] = ContextVar("running hooks", default=())
+_running: ContextVar[tuple[EpisodeState, ...]] = ContextVar("running hooks", default=())
 
 
 class Hooks:
@@ -45,7 +45,7 @@ class Hooks:
     def __init__(
         self,
         find_hook: Callable[[], Hook | None],
-        on_returned: Callable[[Record], None],
+        on_returned: Callable[[EpisodeState], None],
         lock: threading.RLock,
         clock: Clock,
         notices: Notices,
@@ -58,49 +58,49 @@ class Hooks:
         self._notices = notices
         self._workers = workers
         self._loop_hooks = LoopHooks(clock, notices, workers)
-        self._wakers: dict[Record | None, set[Waker]] = {}  # By the episode that they wait for; None is all.
-        self._warned_of: Record | None = None
+        self._wakers: dict[EpisodeState | None, set[Waker]] = {}  # By the episode that they wait for; None is all.
+        self._warned_of: EpisodeState | None = None
         # The lifecycle adds each episode that closes, with None. Once its hook has begun, the value is the id of the
         # thread that runs it; and if that returns an awaitable, the awaitable.
-        self.closing: OrderedDict[Record, int | Awaitable[object] | None] = OrderedDict()
+        self.closing: OrderedDict[EpisodeState, int | Awaitable[object] | None] = OrderedDict()
         # The lifecycle adds it here too. It leaves before its outcome is logged, since a log handler may block.
-        self.in_hook: dict[Record, None] = {}
+        self.in_hook: dict[EpisodeState, None] = {}
 
     @property
-    def running_here(self) -> Record | None:
+    def running_here(self) -> EpisodeState | None:
         """The episode whose hook this thread or task is in."""
-        return next((record for record in _running.get() if record in self.closing), None)
+        return next((episode for episode in _running.get() if episode in self.closing), None)
 
-    def start(self, records: Sequence[Record]) -> None:
+    def start(self, episodes: Sequence[EpisodeState]) -> None:
         """Have other threads run the hooks of those that have closed, and whose hooks have not begun."""
-        self._workers.submit([partial(self._run, record) for record in records if self._not_begun(record)])
+        self._workers.submit([partial(self._run, episode) for episode in episodes if self._not_begun(episode)])
 
-    def run_and_wait(self, record: Record) -> None:
+    def run_and_wait(self, episode: EpisodeState) -> None:
         """Run the hook in this thread if that is safe, which is quickest, and else in another."""
         could_be_interrupted = threading.current_thread() is threading.main_thread()  # By a second Ctrl-C.
-        may_block = record.block is not None or (self._find_hook() is not None and not self._is_async())
+        may_block = episode.block is not None or (self._find_hook() is not None and not self._is_async())
         would_block_a_loop = awaiting_task.loop is not None and may_block
         if could_be_interrupted or would_block_a_loop:
-            self.start([record])
+            self.start([episode])
         else:
-            self._run(record)
-        self.wait(record, HOOK_WAIT)
+            self._run(episode)
+        self.wait(episode, HOOK_WAIT)
 
-    def wait(self, record: Record | None, timeout: float) -> bool:
+    def wait(self, episode: EpisodeState | None, timeout: float) -> bool:
         """Wait for one episode's hook to return, or for all. False if the time ran out."""
-        if record is not None:
-            if record not in self.closing:
+        if episode is not None:
+            if episode not in self.closing:
                 return True
-            if record.loop is not None and awaiting_task.loop is None and record.loop is running_loop():
+            if episode.loop is not None and awaiting_task.loop is None and episode.loop is running_loop():
                 return False  # Its hook may need this thread's loop, which a wait would block.
         if awaiting_task.loop is None:
             self._loop_hooks.watch()
         returned = False
         try:
-            if record is None:
+            if episode is None:
                 returned = self._wait_until(lambda: not self.closing, None, timeout)
             else:
-                returned = self._wait_until(lambda: record not in self.closing, record, timeout)
+                returned = self._wait_until(lambda: episode not in self.closing, episode, timeout)
         finally:
             if not returned:  # No task awaits the hook any more, so its loop may stop before it is done.
                 self._loop_hooks.watch()
@@ -110,160 +110,162 @@ class Hooks:
         """``condition`` is asked under the lock, whenever the last hook has returned."""
         self._wait_until(condition, None, timeout)
 
-    def need_this_loop(self, records: Sequence[Record]) -> bool:
+    def need_this_loop(self, episodes: Sequence[EpisodeState]) -> bool:
         """Whether the hook of one of these has to run on the loop of this thread."""
         loop = running_loop()
-        records = [record for record in records if loop is not None and record.loop is loop]
-        stops = [record.block.stop for record in records if record.block]
-        if records and (self._is_async() or any(map(inspect.iscoroutinefunction, stops))):
+        episodes = [episode for episode in episodes if loop is not None and episode.loop is loop]
+        stops = [episode.block.stop for episode in episodes if episode.block]
+        if episodes and (self._is_async() or any(map(inspect.iscoroutinefunction, stops))):
             return True
         # A plain function may still return a coroutine, and the only way to know is to let it run.
-        self.wait_until_called(records)
-        return any(inspect.isawaitable(self.closing.get(record)) for record in records)
+        self.wait_until_called(episodes)
+        return any(inspect.isawaitable(self.closing.get(episode)) for episode in episodes)
 
-    def wait_until_called(self, records: Sequence[Record]) -> None:
+    def wait_until_called(self, episodes: Sequence[EpisodeState]) -> None:
         """Wait until each hook has returned, or has given a coroutine to its loop. That needs no loop to be free."""
         give_up_at = self._clock.now() + HOOK_WAIT
-        for record in records:
-            if record not in _running.get():  # A hook would wait for itself.
-                self._wait_until(partial(self._has_been_called, record), record, give_up_at - self._clock.now())
+        for episode in episodes:
+            if episode not in _running.get():  # A hook would wait for itself.
+                self._wait_until(partial(self._has_been_called, episode), episode, give_up_at - self._clock.now())
 
-    def warn_if_stuck(self, unreleased: Record | None = None) -> None:
+    def warn_if_stuck(self, unreleased: EpisodeState | None = None) -> None:
         """Warn once of the oldest hook, or else of one that runs elsewhere, if it has taken too long."""
         with self._lock:
-            record = next((each for each in self.closing if each in self.in_hook or each.in_stop), unreleased)
-            if record is None or record.ending is None or record is self._warned_of:
+            episode = next((each for each in self.closing if each in self.in_hook or each.in_stop), unreleased)
+            if episode is None or episode.ending is None or episode is self._warned_of:
                 return
-            seconds = self._clock.now() - record.ending.at
+            seconds = self._clock.now() - episode.ending.at
             if seconds < HOOK_WAIT:
                 return
-            self._warned_of = record
-            runner = self.closing.get(record)
-        where = record.also_held if record is unreleased and record.also_held else _whereabouts(runner)
-        self._notices.rationed("stuck hook", messages.stuck_hook(record, seconds, where))
+            self._warned_of = episode
+            runner = self.closing.get(episode)
+        where = episode.also_held if episode is unreleased and episode.also_held else _whereabouts(runner)
+        self._notices.rationed("stuck hook", messages.stuck_hook(episode, seconds, where))
 
     def _is_async(self) -> bool:
         hook = self._find_hook()
         return hook is not None and inspect.iscoroutinefunction(inspect.unwrap(hook))
 
-    def _not_begun(self, record: Record) -> bool:
+    def _not_begun(self, episode: EpisodeState) -> bool:
         """Whether it has closed, and no thread has taken its hook. One lookup, since the lock may not be held."""
-        return self.closing.get(record, "not closing") is None
+        return self.closing.get(episode, "not closing") is None
 
-    def _has_been_called(self, record: Record) -> bool:
-        return record not in self.closing or inspect.isawaitable(self.closing[record])
+    def _has_been_called(self, episode: EpisodeState) -> bool:
+        return episode not in self.closing or inspect.isawaitable(self.closing[episode])
 
-    def _run(self, record: Record) -> None:
+    def _run(self, episode: EpisodeState) -> None:
         thread = threading.get_ident()
         with self._lock:
-            if not self._not_begun(record):  # Several threads may be sent for one hook.
+            if not self._not_begun(episode):  # Several threads may be sent for one hook.
                 return
-            self.closing[record] = thread
-        names = [_STOP] if record.repeats else [_STOP, _HOOK] if record.block else [_HOOK]
-        self._call_in_turn(record, names, {})
+            self.closing[episode] = thread
+        names = [_STOP] if episode.repeats else [_STOP, _HOOK] if episode.block else [_HOOK]
+        self._call_in_turn(episode, names, {})
 
-    def _call_in_turn(self, record: Record, names: list[str], failures: _Failures) -> None:
+    def _call_in_turn(self, episode: EpisodeState, names: list[str], failures: _Failures) -> None:
         """If one gives an awaitable, this returns, and ``_awaited`` goes on with the rest."""
         outer, left_to_a_loop = _running.get(), False
         try:
-            _running.set((record, *outer))
+            _running.set((episode, *outer))
             while names:
                 name = names.pop(0)
                 try:
-                    result = self._call_stop(record) if name == _STOP else self._call_hook(record)
+                    result = self._call_stop(episode) if name == _STOP else self._call_hook(episode)
                     if inspect.isawaitable(result):
                         with self._lock:
-                            self.closing[record] = result
-                            self._wake(record)
-                        then = partial(self._awaited, record, name, names, failures)
-                        self._loop_hooks.run(record, partial(_await_hook, record, result), then)
+                            self.closing[episode] = result
+                            self._wake(episode)
+                        then = partial(self._awaited, episode, name, names, failures)
+                        self._loop_hooks.run(episode, partial(_await_hook, episode, result), then)
                         left_to_a_loop = True
                         return
                 except BaseException as error:
                     failures[name] = error
-                self._stop_returned(record)
+                self._stop_returned(episode)
         finally:
             _running.set(outer)
             if not left_to_a_loop:
-                self._finish(record, failures)
+                self._finish(episode, failures)
 
-    def _call_stop(self, record: Record) -> object:
-        block = record.block
+    def _call_stop(self, episode: EpisodeState) -> object:
+        block = episode.block
         assert block is not None
-        if record.repeats:  # Two calls at once could garble each other on one serial line. But this one must come.
-            self._wait_until(lambda: next(iter(block.calls), record) is record, record.repeats, HOOK_GRACE)
+        if episode.repeats:  # Two calls at once could garble each other on one serial line. But this one must come.
+            self._wait_until(lambda: next(iter(block.calls), episode) is episode, episode.repeats, HOOK_GRACE)
         return block.stop()
 
-    def _call_hook(self, record: Record) -> object:
-        assert record.report is not None
+    def _call_hook(self, episode: EpisodeState) -> object:
+        assert episode.report is not None
         hook = self._find_hook()
-        return hook(record.report) if hook else None
+        return hook(episode.report) if hook else None
 
     def _awaited(
-        self, record: Record, name: str, names: list[str], failures: _Failures, failure: BaseException | None
+        self, episode: EpisodeState, name: str, names: list[str], failures: _Failures, failure: BaseException | None
     ) -> None:
         if failure is not None:
             failures[name] = failure
-        self._stop_returned(record)
+        self._stop_returned(episode)
         if names:  # On another thread, since a plain hook would block this loop.
-            self._workers.submit([partial(self._call_in_turn, record, names, failures)])
+            self._workers.submit([partial(self._call_in_turn, episode, names, failures)])
         else:
-            self._finish(record, failures)
+            self._finish(episode, failures)
 
-    def _stop_returned(self, record: Record) -> None:
-        if record.block is not None:
+    def _stop_returned(self, episode: EpisodeState) -> None:
+        if episode.block is not None:
             with self._lock:
-                record.block.calls.pop(record, None)
-                self._wake(record.repeats or record)
+                episode.block.calls.pop(episode, None)
+                self._wake(episode.repeats or episode)
 
-    def _finish(self, record: Record, failures: _Failures) -> None:
+    def _finish(self, episode: EpisodeState, failures: _Failures) -> None:
         try:
             with self._lock:
-                self.in_hook.pop(record, None)
-                self._on_returned(record)
+                self.in_hook.pop(episode, None)
+                self._on_returned(episode)
             # Only now: a blocked terminal may be what froze the driver, and logging to it must neither delay the stop
             # nor keep the slot. But while it is in ``closing``, or the process could end with the line unwritten.
             for name, failure in failures.items():
-                self._notices.rationed(name, f"{name} raised for {record.episode_id!r}.", failure)
-            if not record.repeats:
-                self._log_outcome(record)
+                self._notices.rationed(name, f"{name} raised for {episode.episode_id!r}.", failure)
+            if not episode.repeats:
+                self._log_outcome(episode)
         finally:
             with self._lock:
-                self.closing.pop(record, None)
-                self._wake(record)
+                self.closing.pop(episode, None)
+                self._wake(episode)
                 if not self.closing:
                     self._wake(None)
 
-    def _log_outcome(self, record: Record) -> None:
-        report = record.report
+    def _log_outcome(self, episode: EpisodeState) -> None:
+        report = episode.report
         assert report is not None
         if report.outcome in LEAK_OUTCOMES:
-            self._notices.rationed(report.outcome.value, messages.leaked(record, report))
+            self._notices.rationed(report.outcome.value, messages.leaked(episode, report))
         elif report.outcome is Outcome.ABORTED:
             if isinstance(report.error, Exception) and not isinstance(report.error, EnvClosedError):
-                self._notices.rationed("abort", messages.aborted(record, report))
+                self._notices.rationed("abort", messages.aborted(episode, report))
             else:  # Somebody asked for it, as with close(), a pause or a signal. A clean stop should not warn.
-                self._notices.rationed("requested abort", messages.aborted(record, report), level=logging.INFO)
-        if record.caused_pause is not None:
-            logger.error("%s", messages.paused_itself(record.caused_pause), exc_info=report.error)
+                self._notices.rationed("requested abort", messages.aborted(episode, report), level=logging.INFO)
+        if episode.caused_pause is not None:
+            logger.error("%s", messages.paused_itself(episode.caused_pause), exc_info=report.error)
 
-    def _wake(self, record: Record | None) -> None:
-        for waker in self._wakers.pop(record, ()):
+    def _wake(self, episode: EpisodeState | None) -> None:
+        for waker in self._wakers.pop(episode, ()):
             waker()
 
-    def _wait_until(self, condition: Callable[[], bool], record: Record | None, timeout: float) -> bool:
-        operation = _WaitForHook(self, condition, record, self._clock.now() + timeout)
+    def _wait_until(self, condition: Callable[[], bool], episode: EpisodeState | None, timeout: float) -> bool:
+        operation = _WaitForHook(self, condition, episode, self._clock.now() + timeout)
         wait(operation, self._clock)
         return operation.condition_met
 
 
 class _WaitForHook:
-    """Done when ``condition`` holds, or at the deadline. It looks again whenever the hook of ``record`` moves on."""
+    """Done when ``condition`` holds, or at the deadline. It looks again whenever the hook of ``episode`` moves on."""
 
-    def __init__(self, hooks: Hooks, condition: Callable[[], bool], record: Record | None, deadline: float) -> None:
+    def __init__(
+        self, hooks: Hooks, condition: Callable[[], bool], episode: EpisodeState | None, deadline: float
+    ) -> None:
         self._hooks = hooks
         self._condition = condition
-        self._record = record
+        self._state = episode
         self._waker: Waker = lambda: None
         self._give_up_at = deadline
         self.deadline: float | None = deadline
@@ -280,16 +282,16 @@ class _WaitForHook:
             if self.condition_met or hooks._clock.now() >= self._give_up_at:
                 self.cancel(None)
                 return True
-            hooks._wakers.setdefault(self._record, set()).add(self._waker)
+            hooks._wakers.setdefault(self._state, set()).add(self._waker)
             return False
 
     def cancel(self, error: BaseException | None) -> None:
         with self._hooks._lock:
-            self._hooks._wakers.get(self._record, set()).discard(self._waker)
+            self._hooks._wakers.get(self._state, set()).discard(self._waker)
 
 
-async def _await_hook(record: Record, hook: Awaitable[object]) -> None:
-    _running.set((record,))  # This runs as a task, which has a context of its own.
+async def _await_hook(episode: EpisodeState, hook: Awaitable[object]) -> None:
+    _running.set((episode,))  # This runs as a task, which has a context of its own.
     await hook
 
 

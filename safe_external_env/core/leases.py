@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 
-from .episode_state import Record
+from .episode_state import EpisodeState
 
 
 class Leases:
@@ -13,23 +13,23 @@ class Leases:
 
     def __init__(self, idle_timeout: float | None) -> None:
         self.length = math.inf if idle_timeout is None else idle_timeout
-        self.idle: OrderedDict[Record, None] = OrderedDict()  # Those that have a lease, longest idle first.
+        self.idle: OrderedDict[EpisodeState, None] = OrderedDict()  # Those that have a lease, longest idle first.
 
     @property
-    def idlest(self) -> Record | None:
+    def idlest(self) -> EpisodeState | None:
         return next(iter(self.idle), None)
 
-    def renew(self, record: Record, now: float) -> None:
-        record.last_call = now
-        self.idle[record] = None
-        self.idle.move_to_end(record)
+    def renew(self, episode: EpisodeState, now: float) -> None:
+        episode.last_call = now
+        self.idle[episode] = None
+        self.idle.move_to_end(episode)
 
-    def suspend(self, record: Record) -> None:
+    def suspend(self, episode: EpisodeState) -> None:
         """The driver is waiting for the policy. However long the learner takes, that must not get it reaped."""
-        self.idle.pop(record, None)
+        self.idle.pop(episode, None)
 
-    def expired(self, record: Record, now: float) -> bool:
-        return record.last_call + self.length <= now and record in self.idle
+    def expired(self, episode: EpisodeState, now: float) -> bool:
+        return episode.last_call + self.length <= now and episode in self.idle
 
     def next_expiry(self, now: float) -> float:
         """No lease ends sooner, not even one that has yet to begin."""

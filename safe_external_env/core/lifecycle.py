@@ -18,7 +18,7 @@ from . import messages
 from .breaker import Breaker
 from .capabilities import Capabilities, Feature
 from .clock import Clock
-from .episode_state import Abort, Block, ByAgent, Ending, Record, Step
+from .episode_state import Abort, Block, ByAgent, Ending, EpisodeState, Step
 from .history import History, closed_error
 from .hooks import HOOK_GRACE, HOOK_WAIT, Hook, Hooks
 from .leases import Leases
@@ -58,7 +58,7 @@ class Lifecycle:
         self.lock = threading.RLock()  # Re-entrant: some methods call others, and ``interrupted`` asks who holds it.
         self.notices = Notices(self.clock)
         self.workers = Workers()
-        self.open: OrderedDict[str, Record] = OrderedDict()
+        self.open: OrderedDict[str, EpisodeState] = OrderedDict()
         self.hooks = Hooks(find_hook, self._hook_returned, self.lock, self.clock, self.notices, self.workers)
         self.slots = Slots(max_concurrent, on_limit, self.open, self.hooks.in_hook)
         self.stops = Stops(self.lock, self.clock, self.hooks, self.open, self._close_as_aborted, max_concurrent == 1)
@@ -96,54 +96,54 @@ class Lifecycle:
         self, episode_id: str, rewards: Mapping[AgentId, float], infos: ByAgent, endings: Mapping[AgentId, bool] = _NONE
     ) -> None:
         with self.lock:
-            record = self.renew(episode_id)
-            all_kept = record.turn_buffer.credit(rewards, infos)
+            episode = self.renew(episode_id)
+            all_kept = episode.turn_buffer.credit(rewards, infos)
             if endings:
-                record.turn_buffer.flag_done(endings)
+                episode.turn_buffer.flag_done(endings)
             for listener in self.listeners:
-                listener.credited(record, rewards, infos, endings)
+                listener.credited(episode, rewards, infos, endings)
         if not all_kept:
             self.notices.once("late reward", messages.late_reward(episode_id))
 
     def replace_actions(self, episode_id: str, actions: ByAgent) -> None:
         with self.lock:
-            record = self.renew(episode_id)
-            given = record.last_action.given
+            episode = self.renew(episode_id)
+            given = episode.last_action.given
             if given is None or not actions.keys() <= given.keys():
                 raise messages.nothing_to_replace(episode_id, given)
-            record.last_action.replaced(actions)
-            record.turn_buffer.credit({}, {key: {PROPOSED: given[key], APPLIED: actions[key]} for key in actions})
+            episode.last_action.replaced(actions)
+            episode.turn_buffer.credit({}, {key: {PROPOSED: given[key], APPLIED: actions[key]} for key in actions})
             for listener in self.listeners:
-                listener.replaced(record, actions, False)
+                listener.replaced(episode, actions, False)
 
     def replace_with_fallback(self, episode_id: str, fallback: ByAgent) -> None:
         """The last action was handed over in time, but reached the device too late."""
         with self.lock:
-            record = self.renew(episode_id)
+            episode = self.renew(episode_id)
             self.capabilities.require(Feature.FALLBACKS)
-            given = record.last_action.given
+            given = episode.last_action.given
             if given is None or fallback.keys() != given.keys():
                 raise messages.misplaced_fallback()
-            self.note_fallback(record, fallback, self.clock.now())
+            self.note_fallback(episode, fallback, self.clock.now())
             for listener in self.listeners:
-                listener.replaced(record, fallback, True)
+                listener.replaced(episode, fallback, True)
 
     def end(self, episode_id: str, observations: ByAgent, truncated: bool) -> None:
         with self.lock:
-            record = self.renew(episode_id)
+            episode = self.renew(episode_id)
             self.close_episode(
-                record, Outcome.ENDED, "by end_episode()", observations=observations, terminated=not truncated
+                episode, Outcome.ENDED, "by end_episode()", observations=observations, terminated=not truncated
             )
-        self.hooks.run_and_wait(record)
+        self.hooks.run_and_wait(episode)
 
     def end_as_aborted(self, episode_id: str, observations: ByAgent, why: Abort) -> None:
         """An abort that may come with last observations."""
         with self.lock:
-            record = self.renew(episode_id)
+            episode = self.renew(episode_id)
             self.close_episode(
-                record, why.outcome, why.reason, error=why.error, fault=why.fault, observations=observations
+                episode, why.outcome, why.reason, error=why.error, fault=why.fault, observations=observations
             )
-        self.hooks.run_and_wait(record)
+        self.hooks.run_and_wait(episode)
 
     def note_unreceived(self, episode_id: str) -> None:
         """The last action never reached whoever was to apply it, so it does not count as a step."""
@@ -153,71 +153,71 @@ class Lifecycle:
 
     # ``with`` blocks, and starts that fail
 
-    def enter_block(self, record: Record, stop: Callable[[], object] | None, device: Hashable) -> None:
+    def enter_block(self, episode: EpisodeState, stop: Callable[[], object] | None, device: Hashable) -> None:
         """Raises if the episode has closed already: the driver would switch on a device that nothing switches off."""
         with self.lock:
             self.raise_if_stopped()
             now = self.clock.now()
-            self.reaper.reap_if_expired(record, now)
-            if record.ending is not None:
-                raise closed_error(record.ending, now)
+            self.reaper.reap_if_expired(episode, now)
+            if episode.ending is not None:
+                raise closed_error(episode.ending, now)
             if stop is not None:
-                record.device, record.block = device, Block(stop)
-                self.stops.opened(record)  # Again, since an override may have kept its start from knowing the device.
+                episode.device, episode.block = device, Block(stop)
+                self.stops.opened(episode)  # Again, since an override may have kept its start from knowing the device.
 
-    def leave_block(self, record: Record, error: BaseException | None) -> bool:
-        """See that ``record`` is closed, its device stopped, and its hook has returned. True if this aborted it."""
+    def leave_block(self, episode: EpisodeState, error: BaseException | None) -> bool:
+        """See that ``episode`` is closed, its device stopped, and its hook has returned. True if this aborted it."""
         if self.interrupted():
-            self.leave_block_soon(record, error)
+            self.leave_block_soon(episode, error)
             return False
-        return self._leave_block(record, error)
+        return self._leave_block(episode, error)
 
-    def leave_block_soon(self, record: Record, error: BaseException | None) -> None:
+    def leave_block_soon(self, episode: EpisodeState, error: BaseException | None) -> None:
         """For a caller that may neither wait nor take the lock."""
-        self.workers.submit([partial(self._leave_block, record, error)])
+        self.workers.submit([partial(self._leave_block, episode, error)])
 
-    def _leave_block(self, record: Record, error: BaseException | None) -> bool:
-        repeat: Record | None = None
-        later: Sequence[Record] = ()
-        if record.block is not None and self.stopped is not messages.forked:
+    def _leave_block(self, episode: EpisodeState, error: BaseException | None) -> bool:
+        repeat: EpisodeState | None = None
+        later: Sequence[EpisodeState] = ()
+        if episode.block is not None and self.stopped is not messages.forked:
             with self.lock:
-                if record.ending is not None:  # The driver may have switched the device on since the first call.
-                    repeat, later = self.stops.repeat(record)
-                record.block.left = True
-        aborted = self.abort_and_wait([record], Abort(error, "because its `with` block was left without end()"))
+                if episode.ending is not None:  # The driver may have switched the device on since the first call.
+                    repeat, later = self.stops.repeat(episode)
+                episode.block.left = True
+        aborted = self.abort_and_wait([episode], Abort(error, "because its `with` block was left without end()"))
         # Ctrl-C may have come between an earlier close and the start of its hook.
-        self.hooks.start([record, *later])
+        self.hooks.start([episode, *later])
         if repeat is not None:
             self.hooks.run_and_wait(repeat)
-        if self.hooks.running_here is not record:
-            self.hooks.wait(record, HOOK_GRACE)
+        if self.hooks.running_here is not episode:
+            self.hooks.wait(episode, HOOK_GRACE)
         return aborted
 
-    def start_failed(self, record: Record, error: BaseException | None) -> None:
+    def start_failed(self, episode: EpisodeState, error: BaseException | None) -> None:
         """An attempt to open it is given up. With Ctrl-C, that can happen just after the episode has opened."""
         with self.lock:
-            if record.opened_at is None:
+            if episode.opened_at is None:
                 if isinstance(error, TooManyEpisodesError):
                     self._counts["rejected"] += 1
                 for listener in self.listeners:
-                    listener.start_failed(record)
+                    listener.start_failed(episode)
                 return
-        self.abort_and_wait([record], Abort(error))
+        self.abort_and_wait([episode], Abort(error))
 
     # Aborting
 
-    def abort(self, records: Sequence[Record] | None, why: Abort) -> None:
+    def abort(self, episodes: Sequence[EpisodeState] | None, why: Abort) -> None:
         """Abort these episodes, or all that are open. Returns at once; the hooks run on other threads."""
         with self.lock:
-            self._close_as_aborted(list(self.open.values()) if records is None else records, why)
-            if records is None:  # Ctrl-C may have come between an earlier close and the start of its hook.
-                records = list(self.hooks.closing)
-        self.hooks.start(records)
+            self._close_as_aborted(list(self.open.values()) if episodes is None else episodes, why)
+            if episodes is None:  # Ctrl-C may have come between an earlier close and the start of its hook.
+                episodes = list(self.hooks.closing)
+        self.hooks.start(episodes)
 
-    def abort_and_wait(self, records: Sequence[Record], why: Abort) -> bool:
+    def abort_and_wait(self, episodes: Sequence[EpisodeState], why: Abort) -> bool:
         """For the episodes' own driver, which waits for the first one's hook. False if none was open."""
         with self.lock:
-            aborted = self._close_as_aborted(records, why)
+            aborted = self._close_as_aborted(episodes, why)
         if aborted:
             self.hooks.start(aborted[1:])
             self.hooks.run_and_wait(aborted[0])
@@ -276,10 +276,10 @@ class Lifecycle:
         with self.lock:
             self.set_pause(OWN_PAUSE, self.pauses.reasons.get(OWN_PAUSE, "pause() was called"))
         if abort:
-            self.abort_for_pause(lambda record: True, wait)
+            self.abort_for_pause(lambda episode: True, wait)
         logger.info("The env is paused.")
 
-    def abort_for_pause(self, which: Callable[[Record], bool], wait: bool) -> None:
+    def abort_for_pause(self, which: Callable[[EpisodeState], bool], wait: bool) -> None:
         """Abort those open episodes. With ``wait``, return when their hooks have, unless that would block them."""
         if self.interrupted():
             self.workers.submit([partial(self.abort_for_pause, which, False)])
@@ -293,8 +293,8 @@ class Lifecycle:
             return
         give_up_at = self.clock.now() + HOOK_WAIT
         self.hooks.wait_until_called(closing)
-        for record in closing:
-            self.hooks.wait(record, give_up_at - self.clock.now())
+        for episode in closing:
+            self.hooks.wait(episode, give_up_at - self.clock.now())
 
     def resume(self) -> None:
         self.set_pause(OWN_PAUSE, None)
@@ -339,8 +339,8 @@ class Lifecycle:
     def hooks_need_this_loop(self) -> bool:
         """After a stop: whether a hook must run on this thread's asyncio loop, so that to wait here would block it."""
         with self.lock:
-            records = [*self.open.values(), *self.hooks.closing]
-        return self.hooks.need_this_loop(records)
+            episodes = [*self.open.values(), *self.hooks.closing]
+        return self.hooks.need_this_loop(episodes)
 
     def tell_listeners_closed(self) -> None:
         for listener in list(self.listeners):
@@ -385,14 +385,14 @@ class Lifecycle:
     def set_capabilities(self, capabilities: Capabilities) -> None:
         """Refuse what the sampler lacks from now on. Raises if the driver has done any of it already."""
         with self.lock:
-            for record in self.open.values():
-                capabilities.check_start(record)
+            for episode in self.open.values():
+                capabilities.check_start(episode)
             for step in self.step_queue.unread:
-                record, call = step.episode, step.episode.progress.call
-                fell_back = step.late or record.last_action.fallbacks_in_a_row > 0
+                episode, call = step.episode, step.episode.progress.call
+                fell_back = step.late or episode.last_action.fallbacks_in_a_row > 0
                 may_fall_back = call is not None and call.has_fallback
-                capabilities.check_start(record)
-                capabilities.check_step([record], step.actions is not None, fell_back or may_fall_back)
+                capabilities.check_start(episode)
+                capabilities.check_step([episode], step.actions is not None, fell_back or may_fall_back)
             self.capabilities = capabilities
             self._stop_if_enough_episodes()
 
@@ -400,9 +400,9 @@ class Lifecycle:
         with self.lock:
             self.listeners.append(listener)
 
-    def release_slot(self, record: Record) -> None:
+    def release_slot(self, episode: EpisodeState) -> None:
         with self.lock:
-            self.slots.release(record)
+            self.slots.release(episode)
 
     def count(self, name: str, number: int) -> None:
         """Add to a field of ``EpisodeStats``."""
@@ -422,9 +422,9 @@ class Lifecycle:
     def open_episodes(self) -> list[OpenEpisode]:
         """Oldest first."""
         with self.lock:
-            records = list(self.open.values())
+            episodes = list(self.open.values())
         now = self.clock.now()
-        return [record.describe(now) for record in records]
+        return [episode.describe(now) for episode in episodes]
 
     def leaks(self) -> tuple[dict[str, int], OpenEpisode | None]:
         """Episodes that were reaped or evicted, by the line that started them; and the idlest open one."""
@@ -447,49 +447,49 @@ class Lifecycle:
         if self.stopped:
             raise self.stopped()
 
-    def check_start(self, record: Record) -> None:
+    def check_start(self, episode: EpisodeState) -> None:
         self.raise_if_stopped()
-        if record.episode_id in self.open:
-            raise messages.already_started(self.open[record.episode_id])
-        if record.episode_id in self.history.closed:
-            raise self.history.error(record.episode_id, self.clock.now())
-        self.capabilities.check_start(record)
+        if episode.episode_id in self.open:
+            raise messages.already_started(self.open[episode.episode_id])
+        if episode.episode_id in self.history.closed:
+            raise self.history.error(episode.episode_id, self.clock.now())
+        self.capabilities.check_start(episode)
 
-    def open_episode(self, record: Record) -> None:
+    def open_episode(self, episode: EpisodeState) -> None:
         now = self.clock.now()
-        record.opened_at = now
-        self.open[record.episode_id] = record
+        episode.opened_at = now
+        self.open[episode.episode_id] = episode
         self._counts["started"] += 1
-        self.leases.renew(record, now)
-        self.slots.opened(record)
-        self.stops.opened(record)
+        self.leases.renew(episode, now)
+        self.slots.opened(episode)
+        self.stops.opened(episode)
         for listener in self.listeners:
-            listener.opened(record, now)
+            listener.opened(episode, now)
 
-    def renew(self, episode_id: str) -> Record:
+    def renew(self, episode_id: str) -> EpisodeState:
         """The open episode of that id, with a fresh lease. Each call of the driver's begins here."""
         if self.stopped:
             raise self.stopped()
         now = self.clock.now()
         try:
-            record = self.open[episode_id]
+            episode = self.open[episode_id]
         except (KeyError, TypeError):  # The second is for an id that has no hash, such as a list.
             raise self.history.error(episode_id, now) from None
-        if record.progress.pending is None:  # Otherwise another caller waits for its action, and that call renews it.
-            if self.leases.expired(record, now):
-                self.reaper.reap_if_expired(record, now)
+        if episode.progress.pending is None:  # Otherwise another caller waits for its action, and that call renews it.
+            if self.leases.expired(episode, now):
+                self.reaper.reap_if_expired(episode, now)
                 raise self.history.error(episode_id, now)
-            self.leases.renew(record, now)
-        return record
+            self.leases.renew(episode, now)
+        return episode
 
-    def note_fallback(self, record: Record, fallback: ByAgent, since: float) -> None:
-        record.last_action.fell_back(fallback, since)
-        record.turn_buffer.credit({}, {agent_id: {FALLBACK: True} for agent_id in fallback})
+    def note_fallback(self, episode: EpisodeState, fallback: ByAgent, since: float) -> None:
+        episode.last_action.fell_back(fallback, since)
+        episode.turn_buffer.credit({}, {agent_id: {FALLBACK: True} for agent_id in fallback})
         self._counts["late_actions"] += 1
 
     def close_episode(
         self,
-        record: Record,
+        episode: EpisodeState,
         outcome: Outcome,
         reason: str,
         *,
@@ -501,80 +501,82 @@ class Lifecycle:
     ) -> None:
         """Move it from open to closing. Every episode closes here. The caller starts its hook, without the lock."""
         # A step whose action never reached the driver does not count.
-        unreceived = record.progress.pending or record.last_action.unreceived
-        steps = record.progress.made - 1 if unreceived else record.progress.made
-        self._queue_last_step(record, outcome, observations, terminated)
+        unreceived = episode.progress.pending or episode.last_action.unreceived
+        steps = episode.progress.made - 1 if unreceived else episode.progress.made
+        self._queue_last_step(episode, outcome, observations, terminated)
 
         now, count = self.clock.now(), outcome.value
-        duration = now - (record.opened_at or 0.0)
-        total_reward = record.turn_buffer.total_reward
-        report = EpisodeReport(record.episode_id, outcome, steps, total_reward, duration, error, record.started_at)
+        duration = now - (episode.opened_at or 0.0)
+        total_reward = episode.turn_buffer.total_reward
+        report = EpisodeReport(episode.episode_id, outcome, steps, total_reward, duration, error, episode.started_at)
         ending = Ending(report, reason, now, raised, fault)
         # Python handles Ctrl-C only at a call or a loop's turn. There is none in these six lines, so the episode is
         # always in exactly one table, and counted once.
-        record.ending = ending
-        self.hooks.closing[record] = self.hooks.in_hook[record] = None
-        del self.open[record.episode_id]
-        if record in self.leases.idle:
-            del self.leases.idle[record]
+        episode.ending = ending
+        self.hooks.closing[episode] = self.hooks.in_hook[episode] = None
+        del self.open[episode.episode_id]
+        if episode in self.leases.idle:
+            del self.leases.idle[episode]
         self._counts[count] += 1
 
-        self.stops.closed(record)
-        self.reaper.unwatch_task(record)
+        self.stops.closed(episode)
+        self.reaper.unwatch_task(episode)
         self.history.add(ending)
         for listener in self.listeners:
-            listener.closed(record, observations, terminated, now)
+            listener.closed(episode, observations, terminated, now)
         if fault and not self.stopped and self._breaker.trips_at(report):
-            record.caused_pause = messages.too_many_aborts(self._breaker.in_a_row, record, report)
-            self.set_pause(OWN_PAUSE, record.caused_pause)
+            episode.caused_pause = messages.too_many_aborts(self._breaker.in_a_row, episode, report)
+            self.set_pause(OWN_PAUSE, episode.caused_pause)
         self._stop_if_enough_episodes()
 
-    def _queue_last_step(self, record: Record, outcome: Outcome, observations: ByAgent, terminated: bool) -> None:
+    def _queue_last_step(
+        self, episode: EpisodeState, outcome: Outcome, observations: ByAgent, terminated: bool
+    ) -> None:
         """Wake a call that waits for an action, and give the sampler the step that ends the episode."""
-        progress, last_action = record.progress, record.last_action
+        progress, last_action = episode.progress, episode.last_action
         unanswered: ByAgent = {}
         if progress.pending and progress.call:
-            progress.call.deliver(record, {})  # Only to wake the call, which then finds ``ending`` set and raises.
+            progress.call.deliver(episode, {})  # Only to wake the call, which then finds ``ending`` set and raises.
             if self.step_queue.withdraw(progress.pending):
-                record.turn_buffer.retract(progress.pending.turns)
+                episode.turn_buffer.retract(progress.pending.turns)
                 last_action.taken_back(progress.pending)
             else:
                 unanswered = progress.pending.turns
         elif last_action.unreceived:
             unanswered = last_action.given or {}
         progress.end_waiting()
-        turns = record.turn_buffer.finish(
+        turns = episode.turn_buffer.finish(
             observations, terminated=terminated, abandoned=outcome is not Outcome.ENDED, unanswered=unanswered
         )
         if turns:  # There are none if no agent has acted.
-            last = Step(record, turns, progress.made, last=True, applied=last_action.applied, late=last_action.late)
+            last = Step(episode, turns, progress.made, last=True, applied=last_action.applied, late=last_action.late)
             self.step_queue.put(last)
 
-    def _close_as_reaped(self, record: Record) -> None:
-        self.close_episode(record, Outcome.REAPED, f"after idle_timeout={self.leases.length:g} s with no call")
+    def _close_as_reaped(self, episode: EpisodeState) -> None:
+        self.close_episode(episode, Outcome.REAPED, f"after idle_timeout={self.leases.length:g} s with no call")
 
-    def _close_as_aborted(self, records: Sequence[Record], why: Abort) -> list[Record]:
+    def _close_as_aborted(self, episodes: Sequence[EpisodeState], why: Abort) -> list[EpisodeState]:
         """Returns those that it closed. One whose lease had ended is reaped instead."""
         now, aborted = self.clock.now(), []
-        reason = f"by {messages.brief(why.error)}" if why.error is not None and records else why.reason
-        for record in records:
-            if record.opened_at is None:  # It was admitted, and is waiting for a slot.
-                record.withdrawn = True
+        reason = f"by {messages.brief(why.error)}" if why.error is not None and episodes else why.reason
+        for episode in episodes:
+            if episode.opened_at is None:  # It was admitted, and is waiting for a slot.
+                episode.withdrawn = True
                 self.recheck_starts()
-            elif self.open.get(record.episode_id) is record and not self.reaper.reap_if_expired(record, now):
-                self.close_episode(record, why.outcome, reason, error=why.error, raised=why.raised, fault=why.fault)
-                aborted.append(record)
+            elif self.open.get(episode.episode_id) is episode and not self.reaper.reap_if_expired(episode, now):
+                self.close_episode(episode, why.outcome, reason, error=why.error, raised=why.raised, fault=why.fault)
+                aborted.append(episode)
         return aborted
 
-    def _hook_returned(self, record: Record) -> None:
-        if self.stops.call_returned(record.repeats or record):
+    def _hook_returned(self, episode: EpisodeState) -> None:
+        if self.stops.call_returned(episode.repeats or episode):
             self.pauses.wake_all()  # Starts that wait for the device are there too, unless they are in line.
-        if record.repeats:
+        if episode.repeats:
             self.slots.wake_line()
             return
-        self.slots.hook_returned(record)
+        self.slots.hook_returned(episode)
         for listener in self.listeners:
-            listener.hook_returned(record)
+            listener.hook_returned(episode)
 
     def _stop(self, make_error: ErrorMaker) -> None:
         self.stopped = make_error

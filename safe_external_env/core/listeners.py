@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from .episode_state import ByAgent, Record
+from .episode_state import ByAgent, EpisodeState
 from .turns import AgentId
 
 ChosenBy = Literal["policy", "driver", "fallback"]
@@ -19,18 +19,18 @@ class Listener:
     Values are by agent id. The sampler gets the same objects, so copy what you keep. ``now`` is the env's clock.
     """
 
-    def start_failed(self, record: Record) -> None:
+    def start_failed(self, episode: EpisodeState) -> None:
         """Its start raised, so the episode will never open."""
 
-    def opened(self, record: Record, now: float) -> None:
+    def opened(self, episode: EpisodeState, now: float) -> None:
         pass
 
-    def observed(self, record: Record, observations: ByAgent, now: float) -> None:
+    def observed(self, episode: EpisodeState, observations: ByAgent, now: float) -> None:
         """No policy has seen these yet. ``acted`` follows, unless the episode closes first or no agent is to act."""
 
     def acted(
         self,
-        record: Record,
+        episode: EpisodeState,
         actions: ByAgent,
         chosen_by: ChosenBy,
         latency: float,
@@ -39,18 +39,18 @@ class Listener:
     ) -> None:
         """The driver has these actions, after a wait of ``latency`` seconds."""
 
-    def replaced(self, record: Record, actions: ByAgent, fallback: bool) -> None:
+    def replaced(self, episode: EpisodeState, actions: ByAgent, fallback: bool) -> None:
         """The device got these in place of the last: by ``log_applied``, or as the ``fallback`` of a client."""
 
     def credited(
-        self, record: Record, rewards: Mapping[AgentId, float], infos: ByAgent, endings: Mapping[AgentId, bool]
+        self, episode: EpisodeState, rewards: Mapping[AgentId, float], infos: ByAgent, endings: Mapping[AgentId, bool]
     ) -> None:
         """``endings`` has True for each agent that has terminated, and False for each that is truncated."""
 
-    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
-        """``record.report`` is set, and the hook has not begun. ``observations`` are the last, if any were given."""
+    def closed(self, episode: EpisodeState, observations: ByAgent, terminated: bool, now: float) -> None:
+        """``episode.report`` is set, and the hook has not begun. ``observations`` are the last, if any were given."""
 
-    def hook_returned(self, record: Record) -> None:
+    def hook_returned(self, episode: EpisodeState) -> None:
         pass
 
     def pauses_changed(self) -> None:

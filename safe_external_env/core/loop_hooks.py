@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 from . import messages
 from .clock import Clock, Signal
-from .episode_state import Record
+from .episode_state import EpisodeState
 from .notices import Notices
 from .threads import Workers
 from .waiting import awaiting_task
@@ -32,9 +32,9 @@ class _AsyncHook:
     """One hook, from when it is sent to a loop until it has finished."""
 
     def __init__(
-        self, record: Record, run: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
+        self, episode: EpisodeState, run: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
     ) -> None:
-        self.record = record
+        self.episode = episode
         self.run = run
         self.finish = finish
         self.begun_on: Any = None  # The loop that has begun it. Two may be asked, and only the first runs it.
@@ -59,18 +59,18 @@ class LoopHooks:
         self._watcher: Signal | None = None  # Wakes the thread of ``watch``. None while there is none.
 
     def run(
-        self, record: Record, run: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
+        self, episode: EpisodeState, run: Callable[[], Awaitable[None]], finish: Callable[[BaseException | None], None]
     ) -> None:
         """Returns at once. ``finish`` is called once, with what the hook raised."""
-        hook = _AsyncHook(record, run, finish)
+        hook = _AsyncHook(episode, run, finish)
         with self._lock:
             self._unfinished[hook] = None
-        if record.loop is None or not record.loop.is_running():
+        if episode.loop is None or not episode.loop.is_running():
             self._run_on_fresh_loops([hook])
             return
         with contextlib.suppress(RuntimeError):  # The loop has just closed, as the watching thread will find.
-            record.loop.call_soon_threadsafe(self._make_task, hook)
-        if record.loop is not awaiting_task.loop:  # Otherwise a task awaits the hook, which keeps that loop running.
+            episode.loop.call_soon_threadsafe(self._make_task, hook)
+        if episode.loop is not awaiting_task.loop:  # Otherwise a task awaits the hook, which keeps that loop running.
             self.watch()
 
     def watch(self) -> None:
@@ -83,7 +83,7 @@ class LoopHooks:
             self._watcher = None
 
     def _make_task(self, hook: _AsyncHook) -> None:
-        hook.task = _HookTask(self._perform(hook), loop=hook.record.loop)
+        hook.task = _HookTask(self._perform(hook), loop=hook.episode.loop)
 
     def _run_on_fresh_loops(self, hooks: list[_AsyncHook]) -> None:
         def run(hook: _AsyncHook) -> None:
@@ -121,10 +121,10 @@ class LoopHooks:
                 if not self._unfinished:
                     self._watcher = None
                     return
-                hooks = [hook for hook in self._unfinished if hook.record.loop is not None]
+                hooks = [hook for hook in self._unfinished if hook.episode.loop is not None]
             now = self._clock.now()
             not_begun = [hook for hook in hooks if hook.begun_on is None]
-            self._run_on_fresh_loops([hook for hook in not_begun if not hook.record.loop.is_running()])
+            self._run_on_fresh_loops([hook for hook in not_begun if not hook.episode.loop.is_running()])
             for hook in hooks:
                 if hook.begun_on is None:
                     self._warn_if_loop_is_blocked(hook, now)
@@ -133,7 +133,7 @@ class LoopHooks:
             self._clock.wait(signal, now + _POLL_INTERVAL)
 
     def _warn_if_loop_is_blocked(self, hook: _AsyncHook, now: float) -> None:
-        ending = hook.record.ending
+        ending = hook.episode.ending
         if ending is not None and now >= ending.at + LOOP_PATIENCE and not hook.warned:
             hook.warned = True
-            self._notices.rationed("blocked loop", messages.blocked_loop(hook.record, LOOP_PATIENCE))
+            self._notices.rationed("blocked loop", messages.blocked_loop(hook.episode, LOOP_PATIENCE))

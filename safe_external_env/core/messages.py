@@ -16,7 +16,7 @@ from ..errors import (
     TooManyEpisodesError,
     UnsupportedError,
 )
-from .episode_state import ByAgent, Record
+from .episode_state import ByAgent, EpisodeState
 from .notices import printable
 from .reports import EpisodeReport, Outcome
 
@@ -25,7 +25,9 @@ _LONGEST_REASON = 300
 # Starts that are refused
 
 
-def limit_reached(limit: int, holders: Sequence[Record], total: int, waiting: int, now: float) -> TooManyEpisodesError:
+def limit_reached(
+    limit: int, holders: Sequence[EpisodeState], total: int, waiting: int, now: float
+) -> TooManyEpisodesError:
     lines = [f"Too many concurrent episodes: max_concurrent={limit}, and {total} hold a slot:"]
     for holder in holders:
         closing = f" (closed, but its {_callback(holder)} is still running)" if holder.ending else ""
@@ -50,16 +52,16 @@ def paused(reason: str) -> TooManyEpisodesError:
     return error
 
 
-def being_stopped(earlier: Record) -> TooManyEpisodesError:
+def being_stopped(earlier: EpisodeState) -> TooManyEpisodesError:
     return TooManyEpisodesError(
         f"The episode did not start: episode {earlier.episode_id!r}, started at {earlier.started_at}, has closed, but "
         f"its `stop` or on_episode_closed is still running, on the same device. Pass a longer timeout."
     )
 
 
-def already_started(record: Record) -> InvalidStepError:
-    text = f"is already started, at {record.started_at}. Pass another id, or None for a fresh one."
-    return _invalid(record.episode_id, f"Episode {record.episode_id!r} {text}")
+def already_started(episode: EpisodeState) -> InvalidStepError:
+    text = f"is already started, at {episode.started_at}. Pass another id, or None for a fresh one."
+    return _invalid(episode.episode_id, f"Episode {episode.episode_id!r} {text}")
 
 
 # Other calls that are refused
@@ -167,21 +169,21 @@ def brief(error: BaseException) -> str:
     return text if len(text) <= _LONGEST_REASON else text[:_LONGEST_REASON] + "..."
 
 
-def aborted(record: Record, report: EpisodeReport) -> str:
-    of_rig = "" if record.rig is None else f" of rig {record.rig!r}"
-    reason = printable(record.reason).rstrip(".")
-    return f"Episode {record.episode_id!r}{of_rig} was aborted after {report.steps} steps, {reason}."
+def aborted(episode: EpisodeState, report: EpisodeReport) -> str:
+    of_rig = "" if episode.rig is None else f" of rig {episode.rig!r}"
+    reason = printable(episode.reason).rstrip(".")
+    return f"Episode {episode.episode_id!r}{of_rig} was aborted after {report.steps} steps, {reason}."
 
 
-def leaked(record: Record, report: EpisodeReport) -> str:
+def leaked(episode: EpisodeState, report: EpisodeReport) -> str:
     remedy = (
         "If the driver is only slow, raise idle_timeout or call keep_alive()."
         if report.outcome is Outcome.REAPED
         else "If it was still in use, raise max_concurrent."
     )
     return (
-        f"Episode {record.episode_id!r} was {report.outcome} {record.reason}. Thread {record.thread!r} started it "
-        f"at {record.started_at}, and it took {report.steps} steps. If the driver forgot end_episode(), "
+        f"Episode {episode.episode_id!r} was {report.outcome} {episode.reason}. Thread {episode.thread!r} started it "
+        f"at {episode.started_at}, and it took {report.steps} steps. If the driver forgot end_episode(), "
         f"use `with self.episode()` there. {remedy}"
     )
 
@@ -193,7 +195,7 @@ def late_reward(episode_id: str) -> str:
     )
 
 
-def too_many_aborts(count: int, last: Record, report: EpisodeReport) -> str:
+def too_many_aborts(count: int, last: EpisodeState, report: EpisodeReport) -> str:
     return f"max_aborts={count} episodes in a row went wrong; the last was {report.outcome} {last.reason}"
 
 
@@ -204,21 +206,21 @@ def paused_itself(reason: str) -> str:
     )
 
 
-def _callback(record: Record) -> str:
-    return "stop" if record.in_stop else "on_episode_closed"
+def _callback(episode: EpisodeState) -> str:
+    return "stop" if episode.in_stop else "on_episode_closed"
 
 
-def stuck_hook(record: Record, seconds: float, where: str) -> str:
+def stuck_hook(episode: EpisodeState, seconds: float, where: str) -> str:
     return (
-        f"{_callback(record)} is still running for episode {record.episode_id!r}, {seconds:.0f} s after it closed, "
+        f"{_callback(episode)} is still running for episode {episode.episode_id!r}, {seconds:.0f} s after it closed, "
         f"{where}. The episode holds its slot until the hook returns, and the device may not be safe. Give "
         "whatever the hook waits for a timeout."
     )
 
 
-def blocked_loop(record: Record, seconds: float) -> str:
+def blocked_loop(episode: EpisodeState, seconds: float) -> str:
     return (
-        f"The async {_callback(record)} of episode {record.episode_id!r} has waited {seconds:g} s for the loop of "
-        f"thread {record.thread!r}, so the device is not safe yet. Find what blocks that loop; a plain `def` hook "
+        f"The async {_callback(episode)} of episode {episode.episode_id!r} has waited {seconds:g} s for the loop of "
+        f"thread {episode.thread!r}, so the device is not safe yet. Find what blocks that loop; a plain `def` hook "
         "needs none."
     )

@@ -14,32 +14,32 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
-from .episode_state import Record
+from .episode_state import EpisodeState
 from .lifecycle import Lifecycle
 from .loop_hooks import running_loop
 
 
-def call(env: object, record: Record | None, name: str, *args: Any, **options: Any) -> Any:
-    """Call the env's method. Each option goes to it if it has that parameter, and otherwise waits on ``record``."""
+def call(env: object, episode: EpisodeState | None, name: str, *args: Any, **options: Any) -> Any:
+    """Call the env's method. Each option goes to it if it has that parameter, and otherwise waits on ``episode``."""
     method = getattr(env, name)
     direct = _take_own(method, options)
-    if not options or record is None:
+    if not options or episode is None:
         return method(*args, **direct)
     try:
-        record.options[name] = options
+        episode.options[name] = options
         return method(*args, **direct)
     finally:
-        if record.options.get(name) is options:
-            del record.options[name]
+        if episode.options.get(name) is options:
+            del episode.options[name]
 
 
 def options_for(lifecycle: Lifecycle, episode_id: Any, name: str) -> Mapping[str, Any]:
     """The options that are on their way around the overrides of this method."""
-    record = open_record(lifecycle, episode_id)
-    return (record.options.get(name) if record else None) or {}
+    episode = open_episode(lifecycle, episode_id)
+    return (episode.options.get(name) if episode else None) or {}
 
 
-def open_record(lifecycle: Lifecycle, episode_id: Any) -> Record | None:
+def open_episode(lifecycle: Lifecycle, episode_id: Any) -> EpisodeState | None:
     try:
         return lifecycle.open.get(episode_id)
     except TypeError:  # It has no hash. The call that follows says so.
@@ -52,16 +52,16 @@ class StartRequest:
 
     Attributes:
         options: ``timeout`` and ``explore``, if they were given.
-        for_record: Arguments for the episode's ``Record``.
-        records: Each is added before its episode opens. If the caller learnt of the episode only from the result,
+        for_episode: Arguments for the episode's ``EpisodeState``.
+        episodes: Each is added before its episode opens. If the caller learnt of the episode only from the result,
             Ctrl-C or an override that raised after ``super()`` would leave it open.
     """
 
     options: dict[str, Any] = field(default_factory=dict)
     started_at: str | None = None
     device: Hashable = None
-    for_record: dict[str, Any] = field(default_factory=dict)
-    records: list[Record] = field(default_factory=list)
+    for_episode: dict[str, Any] = field(default_factory=dict)
+    episodes: list[EpisodeState] = field(default_factory=list)
 
 
 class StartRequests:
@@ -73,7 +73,7 @@ class StartRequests:
         self._by_caller: dict[Hashable, StartRequest] = {}
         self._by_id: dict[Hashable, StartRequest] = {}
 
-    def start(self, request: StartRequest, episode_id: Any, training_enabled: Any) -> tuple[Any, Record]:
+    def start(self, request: StartRequest, episode_id: Any, training_enabled: Any) -> tuple[Any, EpisodeState]:
         """Returns what ``start_episode`` did, which an override may have made up, and the episode that it opened."""
         method, caller = self._env.start_episode, _caller()
         direct = _take_own(method, request.options)
@@ -89,17 +89,17 @@ class StartRequests:
                 self._by_caller[caller] = outer
             if self._by_id.get(key) is request:
                 del self._by_id[key]
-        opened = [record for record in request.records if record.opened_at is not None]
+        opened = [episode for episode in request.episodes if episode.opened_at is not None]
         if not opened:
             return returned, self._adopt(request, returned)
         # An override may have started several.
-        return returned, next((record for record in opened if record.episode_id == returned), opened[-1])
+        return returned, next((episode for episode in opened if episode.episode_id == returned), opened[-1])
 
     def find(self, episode_id: Hashable) -> StartRequest:
         """For our own ``start_episode``. A call that came with no request gets an empty one."""
         return self._by_caller.get(_caller()) or self._by_id.get(episode_id) or StartRequest()
 
-    def _adopt(self, request: StartRequest, returned: Any) -> Record:
+    def _adopt(self, request: StartRequest, returned: Any) -> EpisodeState:
         """The override has called ``super()`` on another thread, and with no id by which to find the request."""
         method = f"{type(self._env).__name__}.start_episode"
         if not hashable(returned) or (
@@ -107,15 +107,15 @@ class StartRequests:
         ):
             raise TypeError(f"{method} must call super().start_episode.")
         with self._lifecycle.lock:
-            record = self._lifecycle.renew(returned)
-            request.records.append(record)
-        if request.options or request.for_record:
+            episode = self._lifecycle.renew(returned)
+            request.episodes.append(episode)
+        if request.options or request.for_episode:
             lost = " and ".join(request.options) or "the client's settings"
             raise TypeError(
                 f"{method} calls super().start_episode on another thread and with no episode id, so {lost} cannot "
                 "reach it. Give the episode an id and pass that on, or call super() on the caller's thread."
             )
-        return record
+        return episode
 
 
 def hashable(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .episode_state import Record
+from .episode_state import EpisodeState
 from .waiting import Waker
 
 OWN_PAUSE = "env"  # The source of a pause by the env's ``pause()`` or ``max_aborts``.
@@ -17,14 +17,14 @@ class Pauses:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}  # By source.
         self.holds: set[str] = set()
-        self.waiting: dict[Record, Waker] = {}
+        self.waiting: dict[EpisodeState, Waker] = {}
         self._held_since = 0.0
         self._held_before = 0.0  # The length of all earlier holds.
 
-    def reason_for(self, record: Record) -> str | None:
+    def reason_for(self, episode: EpisodeState) -> str | None:
         """Why this start is paused, or None if it is not."""
-        if record.pause_reason is not None:
-            return record.pause_reason()
+        if episode.pause_reason is not None:
+            return episode.pause_reason()
         return "; ".join(self.reasons.values()) if self.reasons else None
 
     def hold(self, source: str, held: bool, now: float) -> None:

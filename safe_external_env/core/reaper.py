@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Callable
 
 from .clock import Clock, Signal
-from .episode_state import Abort, Record
+from .episode_state import Abort, EpisodeState
 from .leases import Leases
 from .threads import Workers
 
@@ -38,16 +38,16 @@ class Reaper:
         leases: Leases,
         *,
         has_work: Callable[[], bool],
-        reap: Callable[[Record], object],
-        abort: Callable[[Sequence[Record], Abort], list[Record]],
-        start_hooks: Callable[[Sequence[Record]], None],
+        reap: Callable[[EpisodeState], object],
+        abort: Callable[[Sequence[EpisodeState], Abort], list[EpisodeState]],
+        start_hooks: Callable[[Sequence[EpisodeState]], None],
     ) -> None:
         self._lock, self._clock, self._workers, self._leases = lock, clock, workers, leases
         self._has_work, self._reap, self._abort, self._start_hooks = has_work, reap, abort, start_hooks
         self._signal: Signal | None = None  # Wakes the thread. None while there is none.
         self._wakes_at = math.inf
-        self._need_hooks: list[Record] = []
-        self._waiting_tasks: dict[Record, tuple[float, Callable[[], BaseException]]] = {}
+        self._need_hooks: list[EpisodeState] = []
+        self._waiting_tasks: dict[EpisodeState, tuple[float, Callable[[], BaseException]]] = {}
 
     def ensure_running(self) -> None:
         """Call it without the lock, after an episode has opened or ``watch_task`` was called."""
@@ -57,25 +57,25 @@ class Reaper:
 
     # The caller of these holds the lock.
 
-    def reap_if_expired(self, record: Record, now: float) -> bool:
+    def reap_if_expired(self, episode: EpisodeState, now: float) -> bool:
         """Any thread that finds an expired lease calls this, so that a late call cannot revive the episode.
 
         The reaper's thread starts the hook. It needs no waking, since it is due at the same expiry.
         """
-        if not self._leases.expired(record, now):
+        if not self._leases.expired(episode, now):
             return False
-        self._need_hooks.append(record)
-        self._reap(record)
+        self._need_hooks.append(episode)
+        self._reap(episode)
         return True
 
-    def watch_task(self, record: Record, deadline: float, make_error: Callable[[], BaseException]) -> None:
-        """Abort ``record`` just after ``deadline``. Its task would, but cannot while something blocks its loop."""
-        self._waiting_tasks[record] = (deadline + LOOP_GRACE, make_error)
+    def watch_task(self, episode: EpisodeState, deadline: float, make_error: Callable[[], BaseException]) -> None:
+        """Abort ``episode`` just after ``deadline``. Its task would, but cannot while something blocks its loop."""
+        self._waiting_tasks[episode] = (deadline + LOOP_GRACE, make_error)
         if deadline + LOOP_GRACE < self._wakes_at:
             self.wake()
 
-    def unwatch_task(self, record: Record) -> None:
-        self._waiting_tasks.pop(record, None)
+    def unwatch_task(self, episode: EpisodeState) -> None:
+        self._waiting_tasks.pop(episode, None)
 
     def wake(self) -> None:
         if self._signal is not None:
@@ -110,7 +110,7 @@ class Reaper:
                 return
 
     def _abort_overdue_tasks(self, now: float) -> None:
-        for record, (deadline, make_error) in list(self._waiting_tasks.items()):
+        for episode, (deadline, make_error) in list(self._waiting_tasks.items()):
             if deadline <= now:
-                self.unwatch_task(record)
-                self._need_hooks += self._abort([record], Abort(make_error(), raised=True))
+                self.unwatch_task(episode)
+                self._need_hooks += self._abort([episode], Abort(make_error(), raised=True))

@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from ..errors import TooManyEpisodesError
 from . import messages
-from .episode_state import Record
+from .episode_state import EpisodeState
 from .waiting import Waker
 
 _HOLDERS_SHOWN = 10
@@ -25,15 +25,19 @@ class Slots:
     """
 
     def __init__(
-        self, limit: int | None, on_limit: str, open_episodes: Mapping[str, Record], closing: Collection[Record]
+        self,
+        limit: int | None,
+        on_limit: str,
+        open_episodes: Mapping[str, EpisodeState],
+        closing: Collection[EpisodeState],
     ) -> None:
         self.limit = limit
         self.on_limit = on_limit
-        self.line: OrderedDict[Record, Waker] = OrderedDict()
+        self.line: OrderedDict[EpisodeState, Waker] = OrderedDict()
         self._open = open_episodes
         self._closing = closing
-        self._unreleased: set[Record] = set()  # Each that is ``also_held``, until ``release``.
-        self.awaiting_release: dict[Record, None] = {}  # Those of them whose hook here has returned.
+        self._unreleased: set[EpisodeState] = set()  # Each that is ``also_held``, until ``release``.
+        self.awaiting_release: dict[EpisodeState, None] = {}  # Those of them whose hook here has returned.
 
     @property
     def held(self) -> int:
@@ -48,34 +52,34 @@ class Slots:
         """How many will be free once all hooks have returned and the line is served. Negative if some are lacking."""
         return (self.limit or 0) - len(self._open) - len(self.line)
 
-    def has_one_for(self, record: Record) -> bool:
+    def has_one_for(self, episode: EpisodeState) -> bool:
         if self.limit is None:
             return True
-        if record in self.line:
-            return record in islice(self.line, self.free)
+        if episode in self.line:
+            return episode in islice(self.line, self.free)
         return self.free > len(self.line)
 
-    def opened(self, record: Record) -> None:
-        if record.also_held and self.limit is not None:
-            self._unreleased.add(record)
+    def opened(self, episode: EpisodeState) -> None:
+        if episode.also_held and self.limit is not None:
+            self._unreleased.add(episode)
 
-    def hook_returned(self, record: Record) -> None:
-        if record in self._unreleased:
-            self.awaiting_release[record] = None
+    def hook_returned(self, episode: EpisodeState) -> None:
+        if episode in self._unreleased:
+            self.awaiting_release[episode] = None
         self.wake_line()
 
-    def release(self, record: Record) -> None:
+    def release(self, episode: EpisodeState) -> None:
         """Its hook elsewhere has returned, or will never be heard of."""
-        self._unreleased.discard(record)
-        if record in self.awaiting_release:
-            del self.awaiting_release[record]
+        self._unreleased.discard(episode)
+        if episode in self.awaiting_release:
+            del self.awaiting_release[episode]
             self.wake_line()
 
-    def join_line(self, record: Record, waker: Waker) -> None:
-        self.line[record] = waker
+    def join_line(self, episode: EpisodeState, waker: Waker) -> None:
+        self.line[episode] = waker
 
-    def leave_line(self, record: Record) -> None:
-        if self.line.pop(record, None) is not None:
+    def leave_line(self, episode: EpisodeState) -> None:
+        if self.line.pop(episode, None) is not None:
             self.wake_line()
 
     def wake_line(self) -> None:

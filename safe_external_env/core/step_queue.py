@@ -111,14 +111,14 @@ class StepQueue:
         with self._lock:
             self._waking.clear()
             for step, by_agent in zip(steps, actions):
-                record, progress = step.episode, step.episode.progress
+                episode, progress = step.episode, step.episode.progress
                 progress.step_answered(step)
                 if step.actions is None:
                     self.policy_silent_since = None
                     # After a fallback or a close it is not pending, and the action must not reach a later call.
                     call = progress.call if progress.pending is step else None
-                    woken = call is not None and call.deliver(record, by_agent, weights_version)
-                    if call is not None and woken and len(steps) > len(call.records):  # It is one of several.
+                    woken = call is not None and call.deliver(episode, by_agent, weights_version)
+                    if call is not None and woken and len(steps) > len(call.episodes):  # It is one of several.
                         self._waking.add(call)
                 # Remove it last. If Ctrl-C interrupts delivery, the next take() finds it here and aborts the episode.
                 self.unanswered.pop(step, None)
@@ -248,11 +248,11 @@ class StepQueue:
     def _mark_read(self, steps: list[Step]) -> list[Step]:
         self._indices.recycle()
         for step in steps:
-            record, progress = step.episode, step.episode.progress
-            if record.index < 0:
-                record.index = self._indices.acquire()
+            episode, progress = step.episode, step.episode.progress
+            if episode.index < 0:
+                episode.index = self._indices.acquire()
             if step.actions is not None and progress.pending is step and progress.call:
-                progress.call.deliver(record, step.actions)  # It has its action, and only waited to be read.
+                progress.call.deliver(episode, step.actions)  # It has its action, and only waited to be read.
             progress.step_read(step)
             needs_answer = step.needs_answer
             # Python handles Ctrl-C only at a call or a loop's turn. There is none in these lines, so the step is
@@ -262,7 +262,7 @@ class StepQueue:
             self._unread_bytes -= self.unread[step]
             del self.unread[step]
             if step.last:
-                self._indices.release(record.index)
+                self._indices.release(episode.index)
         if not self.unread:
             self._urgent = False
         return steps

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Callable
 
 from .clock import Clock
-from .episode_state import Abort, Record
+from .episode_state import Abort, EpisodeState
 from .hooks import Hooks
 
 LEAVE_GRACE = 0.5  # How long a driver gets to leave its block, once the episode has closed and its hook has returned.
@@ -57,86 +57,88 @@ class Stops:
         lock: threading.RLock,
         clock: Clock,
         hooks: Hooks,
-        open_episodes: Mapping[str, Record],
-        abort: Callable[[Sequence[Record], Abort], object],
+        open_episodes: Mapping[str, EpisodeState],
+        abort: Callable[[Sequence[EpisodeState], Abort], object],
         one_device: bool,
     ) -> None:
         self._lock, self._clock, self._hooks = lock, clock, hooks
         self._open, self._abort, self._one_device = open_episodes, abort, one_device
-        self.by_device: dict[Hashable, dict[Record, None]] = {}
+        self.by_device: dict[Hashable, dict[EpisodeState, None]] = {}
 
     def repeat_for_slow_drivers(self) -> None:
         """The process may end or be suspended before they leave their blocks. Wait briefly, then stop for them."""
         with self._lock:
-            blocks = {record: record.block for sharing in self.by_device.values() for record in sharing if record.block}
+            blocks = {
+                episode: episode.block for sharing in self.by_device.values() for episode in sharing if episode.block
+            }
         here = threading.get_ident()
-        slow = {record: block for record, block in blocks.items() if block.thread != here and not block.given_up}
+        slow = {episode: block for episode, block in blocks.items() if block.thread != here and not block.given_up}
         if not slow:
             return
         self._hooks.wait_until(lambda: all(block.left for block in slow.values()), LEAVE_GRACE)
-        due: list[Record] = []
+        due: list[EpisodeState] = []
         with self._lock:
-            for record, block in slow.items():
+            for episode, block in slow.items():
                 if not block.left and not block.given_up:
                     block.given_up = True
-                    repeat, later = self.repeat(record)
+                    repeat, later = self.repeat(episode)
                     due += [repeat, *later]
         self._hooks.start(due)
 
     # The caller of these holds the lock.
 
-    def opened(self, record: Record) -> None:
-        for earlier in self._sharing(record):
+    def opened(self, episode: EpisodeState) -> None:
+        for earlier in self._sharing(episode):
             assert earlier.block is not None
             earlier.block.overtaken = True
 
-    def closed(self, record: Record) -> None:
-        if record.block is not None:
-            record.block.calls[record] = None
-            self.by_device.setdefault(self._device(record), {})[record] = None
+    def closed(self, episode: EpisodeState) -> None:
+        if episode.block is not None:
+            episode.block.calls[episode] = None
+            self.by_device.setdefault(self._device(episode), {})[episode] = None
 
-    def repeat(self, record: Record) -> tuple[Record, list[Record]]:
+    def repeat(self, episode: EpisodeState) -> tuple[EpisodeState, list[EpisodeState]]:
         """Make one more call of its ``stop`` due, and abort the episodes that have taken over its device.
 
         Returns the call's stand-in in the table of hooks, and those episodes. The caller starts their hooks.
         """
-        assert record.block is not None and record.ending is not None
+        assert episode.block is not None and episode.ending is not None
         later = []
-        if record.block.overtaken:
-            later = [other for other in self._open.values() if self._device(other) == self._device(record)]
-            reason = f"because the driver of episode {record.episode_id!r} left its block late, and stopped the device"
+        if episode.block.overtaken:
+            later = [other for other in self._open.values() if self._device(other) == self._device(episode)]
+            reason = f"because the driver of episode {episode.episode_id!r} left its block late, and stopped the device"
             self._abort(later, Abort(None, reason, fault=False))
-        repeat = copy.copy(record)
-        repeat.repeats, repeat.ending = record, record.ending._replace(at=self._clock.now())
-        self._hooks.closing[repeat] = record.block.calls[repeat] = None
+        repeat = copy.copy(episode)
+        repeat.repeats, repeat.ending = episode, episode.ending._replace(at=self._clock.now())
+        self._hooks.closing[repeat] = episode.block.calls[repeat] = None
         return repeat, later
 
-    def call_returned(self, record: Record) -> bool:
+    def call_returned(self, episode: EpisodeState) -> bool:
         """Its hook or a repeated ``stop`` has returned. True if no other call for that device is under way."""
-        if record.block is None:
+        if episode.block is None:
             return False
-        record.block.leave_by = min(record.block.leave_by, self._clock.now() + LEAVE_GRACE)
-        if record.block.left and not self._busy(record):
-            sharing = self._sharing(record)
-            sharing.pop(record, None)
+        episode.block.leave_by = min(episode.block.leave_by, self._clock.now() + LEAVE_GRACE)
+        if episode.block.left and not self._busy(episode):
+            sharing = self._sharing(episode)
+            sharing.pop(episode, None)
             if not sharing:
-                self.by_device.pop(self._device(record), None)
-        return self.being_stopped(record) is None
+                self.by_device.pop(self._device(episode), None)
+        return self.being_stopped(episode) is None
 
-    def being_stopped(self, record: Record) -> Record | None:
+    def being_stopped(self, episode: EpisodeState) -> EpisodeState | None:
         """An episode on the same device, for which a call is under way."""
-        return next(filter(self._busy, self._sharing(record)), None)
+        return next(filter(self._busy, self._sharing(episode)), None)
 
-    def drivers_leave_by(self, record: Record) -> float:
+    def drivers_leave_by(self, episode: EpisodeState) -> float:
         """Until when it is worth waiting for earlier drivers of this device."""
-        blocks = (earlier.block for earlier in self._sharing(record))
+        blocks = (earlier.block for earlier in self._sharing(episode))
         return max((block.leave_by for block in blocks if block and not block.left), default=-math.inf)
 
-    def _busy(self, record: Record) -> bool:
-        return record in self._hooks.in_hook or bool(record.block and record.block.calls)
+    def _busy(self, episode: EpisodeState) -> bool:
+        return episode in self._hooks.in_hook or bool(episode.block and episode.block.calls)
 
-    def _sharing(self, record: Record) -> dict[Record, None]:
-        return self.by_device.get(self._device(record), {})
+    def _sharing(self, episode: EpisodeState) -> dict[EpisodeState, None]:
+        return self.by_device.get(self._device(episode), {})
 
-    def _device(self, record: Record) -> Hashable:
-        return "the only one" if self._one_device else record.device
+    def _device(self, episode: EpisodeState) -> Hashable:
+        return "the only one" if self._one_device else episode.device

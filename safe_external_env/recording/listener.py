@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..core.episode_state import ByAgent, Record
+from ..core.episode_state import ByAgent, EpisodeState
 from ..core.lifecycle import Lifecycle
 from ..core.listeners import ChosenBy, Listener
 from ..core.turns import AgentId
@@ -41,29 +41,29 @@ class StepListener(Listener):
         self._handle = handle
         self._folder = folder
         self._quota = quota
-        self._episodes: dict[Record, LiveEpisode] = {}
+        self._episodes: dict[EpisodeState, LiveEpisode] = {}
         self._writers: list[BackgroundWriter] = []
         self._adopt_spaces()
 
-    def opened(self, record: Record, now: float) -> None:
+    def opened(self, state: EpisodeState, now: float) -> None:
         if self._handle.schema is not self._schema:
             self._adopt_spaces()
-        self._begin(record, now)
+        self._begin(state, now)
 
-    def observed(self, record: Record, observations: ByAgent, now: float) -> None:
-        episode = self._episode_of(record, now)
+    def observed(self, state: EpisodeState, observations: ByAgent, now: float) -> None:
+        episode = self._episode_of(state, now)
         self._put_observations(episode, episode.steps, observations, now)
 
     def acted(
         self,
-        record: Record,
+        state: EpisodeState,
         actions: ByAgent,
         chosen_by: ChosenBy,
         latency: float,
         weights_version: int | None,
         now: float,
     ) -> None:
-        episode = self._episodes.get(record)
+        episode = self._episodes.get(state)
         if episode is None or not actions:
             return
         number = episode.steps
@@ -71,7 +71,7 @@ class StepListener(Listener):
         if chosen_by == "fallback":
             episode.late_actions += 1
         for agent_id, action in actions.items():
-            if agent_id in record.turn_buffer.finished:  # log_action may be given an action for it, which is void.
+            if agent_id in state.turn_buffer.finished:  # log_action may be given an action for it, which is void.
                 continue
             fields: dict[str, Any] = {"chosen_by": chosen_by, "latency": latency}
             if weights_version is not None:
@@ -81,8 +81,8 @@ class StepListener(Listener):
         if episode.losses.ranges:  # A lost observation counts only now that it has become a step.
             self._writer.count_losses(episode)
 
-    def replaced(self, record: Record, actions: ByAgent, fallback: bool) -> None:
-        episode = self._episodes.get(record)
+    def replaced(self, state: EpisodeState, actions: ByAgent, fallback: bool) -> None:
+        episode = self._episodes.get(state)
         if episode is None:
             return
         if fallback:
@@ -94,13 +94,13 @@ class StepListener(Listener):
             self._put(part, "applied", action, self._layout.channel(agent_id).action)
 
     def credited(
-        self, record: Record, rewards: Mapping[AgentId, float], infos: ByAgent, endings: Mapping[AgentId, bool]
+        self, state: EpisodeState, rewards: Mapping[AgentId, float], infos: ByAgent, endings: Mapping[AgentId, bool]
     ) -> None:
-        episode = self._episodes.get(record)
+        episode = self._episodes.get(state)
         if episode is None:
             return
         # While another thread awaits an action, what is logged is trained on with that action.
-        number, now = episode.steps - (0 if record.progress.pending else 1), self._handle.lifecycle.clock.now()
+        number, now = episode.steps - (0 if state.progress.pending else 1), self._handle.lifecycle.clock.now()
         for agent_id, reward in rewards.items():
             self._writer.put_part(StepPart(episode, number, agent_id, now, {"reward": reward}, _PART_SIZE))
         for agent_id, info in infos.items():
@@ -109,20 +109,20 @@ class StepListener(Listener):
         for agent_id, terminated in endings.items():
             self._writer.put_part(StepPart(episode, number, agent_id, now, {"terminated": terminated}, _PART_SIZE))
 
-    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
-        assert record.report is not None
-        episode = self._episode_of(record, now)
+    def closed(self, state: EpisodeState, observations: ByAgent, terminated: bool, now: float) -> None:
+        assert state.report is not None
+        episode = self._episode_of(state, now)
         # If an action was awaited, the next step has its observations already, and these come after them.
-        awaited = episode.steps <= record.report.steps < record.progress.made
+        awaited = episode.steps <= state.report.steps < state.progress.made
         self._put_observations(episode, episode.steps + awaited, observations, now)
-        del self._episodes[record]
+        del self._episodes[state]
         ending = {
-            "outcome": record.report.outcome.value,
-            "reason": record.reason,
+            "outcome": state.report.outcome.value,
+            "reason": state.reason,
             "terminated": bool(terminated),
             "duration": episode.age(now),
-            "steps": min(episode.steps, record.report.steps),  # A server's last action may not have reached the rig.
-            "return": record.report.total_reward,
+            "steps": min(episode.steps, state.report.steps),  # A server's last action may not have reached the rig.
+            "return": state.report.total_reward,
             "late_actions": episode.late_actions,
         }
         self._writer.put_boundary(Boundary(episode, now, ending))
@@ -142,25 +142,25 @@ class StepListener(Listener):
         self._writers = [*(writer for writer in self._writers if writer.busy), self._writer]
         self._episodes.clear()
 
-    def _episode_of(self, record: Record, now: float) -> LiveEpisode:
+    def _episode_of(self, state: EpisodeState, now: float) -> LiveEpisode:
         if self._handle.last_schema is not self._schema:
             self._adopt_spaces()
-        return self._episodes.get(record) or self._begin(record, now)
+        return self._episodes.get(state) or self._begin(state, now)
 
     def _put_observations(self, episode: LiveEpisode, number: int, observations: ByAgent, now: float) -> None:
         for agent_id, observation in observations.items():
             part = StepPart(episode, number, agent_id, now, {}, _PART_SIZE)
             self._put(part, "observation", observation, self._layout.channel(agent_id).observation)
 
-    def _begin(self, record: Record, now: float) -> LiveEpisode:
+    def _begin(self, state: EpisodeState, now: float) -> LiveEpisode:
         facts = {
-            "id": json_values.store(record.episode_id),
-            "training_enabled": record.training_enabled,
-            "explore": record.explore,
+            "id": json_values.store(state.episode_id),
+            "training_enabled": state.training_enabled,
+            "explore": state.explore,
         }
-        if record.rig is not None:
-            facts["rig"] = record.rig
-        episode = self._episodes[record] = LiveEpisode(facts, now)
+        if state.rig is not None:
+            facts["rig"] = state.rig
+        episode = self._episodes[state] = LiveEpisode(facts, now)
         self._writer.put_boundary(Boundary(episode, now))
         return episode
 

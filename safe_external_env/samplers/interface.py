@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from typing import Any, Callable
 
 from ..core.capabilities import Capabilities
-from ..core.episode_state import Abort, ByAgent, Record, Step
+from ..core.episode_state import Abort, ByAgent, EpisodeState, Step
 from ..core.lifecycle import Lifecycle
 from ..core.overrides import StartRequests
 from ..core.reports import EpisodeStats, Outcome
@@ -139,7 +139,7 @@ class EnvHandle:
 
     def abort(
         self,
-        episodes: Sequence[Record] | None,
+        episodes: Sequence[EpisodeState] | None,
         error: BaseException | None,
         reason: str = "",
         *,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..core.episode_state import ByAgent, Record, Step
+from ..core.episode_state import ByAgent, EpisodeState, Step
 from ..core.listeners import Listener
 from .interface import EnvHandle
 
@@ -27,9 +27,9 @@ class StartGate(Listener):
             self._listening = True
             self._handle.lifecycle.listen(self)
 
-    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
+    def closed(self, episode: EpisodeState, observations: ByAgent, terminated: bool, now: float) -> None:
         # An episode with no action leaves no last step, so nothing would wake the sampler to let starts through.
-        if self._wanted and record.report is not None and record.report.steps:
+        if self._wanted and episode.report is not None and episode.report.steps:
             self._handle.lifecycle.hold_starts(True)
 
     def note(self, steps: Sequence[Step]) -> None:

@@ -7,7 +7,7 @@ import threading
 from typing import Callable
 
 from ...core.clock import Clock
-from ...core.episode_state import Record
+from ...core.episode_state import EpisodeState
 from ...core.waiting import Waker
 
 
@@ -26,16 +26,16 @@ class Admission:
 
     def __init__(
         self,
-        record: Record,
+        state: EpisodeState,
         timeout: float | None,
         clock: Clock,
         *,
         send: Callable[[Admission], object],
-        answer_is_due: Callable[[Record], bool],
+        answer_is_due: Callable[[EpisodeState], bool],
         too_late: Callable[[], BaseException],
         grace: float,
     ) -> None:
-        self.record = record
+        self.state = state
         self.deadline = None if timeout is None else clock.now() + timeout
         self._timeout_ends = self.deadline
         self._held_since: float | None = None
@@ -86,7 +86,7 @@ class Admission:
         with self._deadline_lock:
             if self.deadline is not None and self._clock.now() >= self.deadline:
                 had_grace = self.deadline != self._timeout_ends
-                if had_grace or not self._answer_is_due(self.record):
+                if had_grace or not self._answer_is_due(self.state):
                     raise self._too_late()
                 self.deadline += self._grace
         return False

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Callable, NamedTuple, Union
 
-from ...core.episode_state import ByAgent, Record
+from ...core.episode_state import ByAgent, EpisodeState
 from ...core.listeners import Listener
 from .admission import Admission
 
@@ -15,13 +15,13 @@ from .admission import Admission
 class EpisodeClosed(NamedTuple):
     """It has closed here, or its start has failed."""
 
-    record: Record
+    state: EpisodeState
 
 
 class DeviceSafe(NamedTuple):
     """Its hook has returned, or it never opened and so has none. This always follows its ``EpisodeClosed``."""
 
-    record: Record
+    state: EpisodeState
 
 
 EnvEvent = Union[Admission, EpisodeClosed, DeviceSafe]
@@ -36,10 +36,10 @@ class EnvEvents(Listener):
 
     def __init__(self, wake: Callable[[], object]) -> None:
         self.hooks_finished = threading.Event()  # The env is closed, and has waited for its hooks.
-        self.terminated: set[Record] = set()  # A last step tells only of each agent, and some episodes have none.
+        self.terminated: set[EpisodeState] = set()  # A last step tells only of each agent, and some episodes have none.
         self._wake = wake
         self._queue: deque[EnvEvent] = deque()
-        self._latencies: dict[Record, deque[float]] = {}  # Those that no step has carried to the server yet.
+        self._latencies: dict[EpisodeState, deque[float]] = {}  # Those that no step has carried to the server yet.
 
     def __bool__(self) -> bool:
         return bool(self._queue)
@@ -55,37 +55,43 @@ class EnvEvents(Listener):
         self._queue.extendleft(reversed(events))
         self._wake()
 
-    def take_latency(self, record: Record) -> float | None:
+    def take_latency(self, state: EpisodeState) -> float | None:
         """How long the driver waited for the oldest action of which the server has not been told."""
-        latencies = self._latencies.get(record)
+        latencies = self._latencies.get(state)
         return latencies.popleft() if latencies else None
 
-    def forget(self, record: Record) -> None:
-        self.terminated.discard(record)
-        self._latencies.pop(record, None)
+    def forget(self, state: EpisodeState) -> None:
+        self.terminated.discard(state)
+        self._latencies.pop(state, None)
 
     # The core calls these
 
-    def opened(self, record: Record, now: float) -> None:
-        self._latencies[record] = deque()
+    def opened(self, state: EpisodeState, now: float) -> None:
+        self._latencies[state] = deque()
 
     def acted(
-        self, record: Record, actions: ByAgent, chosen_by: str, latency: float, weights_version: int | None, now: float
+        self,
+        state: EpisodeState,
+        actions: ByAgent,
+        chosen_by: str,
+        latency: float,
+        weights_version: int | None,
+        now: float,
     ) -> None:
         if chosen_by != "driver":
-            self._latencies[record].append(latency)
+            self._latencies[state].append(latency)
 
-    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
+    def closed(self, state: EpisodeState, observations: ByAgent, terminated: bool, now: float) -> None:
         if terminated:
-            self.terminated.add(record)
-        self.post(EpisodeClosed(record))
+            self.terminated.add(state)
+        self.post(EpisodeClosed(state))
 
-    def hook_returned(self, record: Record) -> None:
-        self.post(DeviceSafe(record))
+    def hook_returned(self, state: EpisodeState) -> None:
+        self.post(DeviceSafe(state))
 
-    def start_failed(self, record: Record) -> None:
-        self.post(EpisodeClosed(record))
-        self.post(DeviceSafe(record))
+    def start_failed(self, state: EpisodeState) -> None:
+        self.post(EpisodeClosed(state))
+        self.post(DeviceSafe(state))
 
     def env_closed(self) -> None:
         self.hooks_finished.set()

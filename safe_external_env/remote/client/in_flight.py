@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ...core.episode_state import Record, Step
+from ...core.episode_state import EpisodeState, Step
 from .admission import Admission
 
 
@@ -46,14 +46,14 @@ class RelayedEpisode:
         "holds_slot",
         "last_observed",
         "name",
-        "record",
         "safe",
+        "state",
         "steps_sent",
         "unanswered",
     )
 
     def __init__(self, admission: Admission, name: str) -> None:
-        self.record = admission.record
+        self.state = admission.state
         self.name = name
         self.admission: Admission | None = admission
         self.holds_slot = False
@@ -72,17 +72,17 @@ class InFlight:
     """The episodes of one connection, and the number and weight of their requests that count towards the window."""
 
     def __init__(self) -> None:
-        self.by_record: dict[Record, RelayedEpisode] = {}
+        self.by_state: dict[EpisodeState, RelayedEpisode] = {}
         self.by_name: dict[str, RelayedEpisode] = {}
         self.requests = 0
         self.weight = 0
 
     def add(self, episode: RelayedEpisode) -> None:
-        self.by_record[episode.record] = episode
+        self.by_state[episode.state] = episode
         self.by_name[episode.name] = episode
 
     def remove(self, episode: RelayedEpisode) -> None:
-        del self.by_record[episode.record]
+        del self.by_state[episode.state]
         del self.by_name[episode.name]
 
     def sent(self, episode: RelayedEpisode, request: SentRequest) -> None:

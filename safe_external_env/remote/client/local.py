@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
-from ...core.episode_state import ByAgent, Record, Step
+from ...core.episode_state import ByAgent, EpisodeState, Step
 from ...core.turns import SOLO
 from ...errors import InvalidPolicyError
 from ...samplers.interface import EnvHandle
@@ -42,7 +42,7 @@ class LocalPolicy:
         self._snapshot: Snapshot | None = None
         self._decider: SnapshotDecider | None = None  # For the episodes that start now.
         self._deciders: weakref.WeakSet[SnapshotDecider] = weakref.WeakSet()  # Also those of older episodes.
-        self._episodes: dict[Record, SnapshotDecider] = {}  # Those that are decided here.
+        self._episodes: dict[EpisodeState, SnapshotDecider] = {}  # Those that are decided here.
         self._connection: ClientConnection | None = None
         self._offers: asyncio.Queue[Message] | None = None  # The server's ``policy`` messages, until they are loaded.
         self._on_updated: list[Callable[[], object]] = []
@@ -66,16 +66,16 @@ class LocalPolicy:
     def has_episodes(self) -> bool:
         return bool(self._episodes)
 
-    def decides(self, record: Record) -> bool:
-        return record in self._episodes
+    def decides(self, state: EpisodeState) -> bool:
+        return state in self._episodes
 
-    def add_episode(self, record: Record) -> None:
+    def add_episode(self, state: EpisodeState) -> None:
         """Only at its start, since a recurrent policy cannot join an episode of which it has missed a step."""
         if self.active and self._decider is not None:
-            self._episodes[record] = self._decider
+            self._episodes[state] = self._decider
 
-    def remove_episode(self, record: Record) -> None:
-        self._episodes.pop(record, None)
+    def remove_episode(self, state: EpisodeState) -> None:
+        self._episodes.pop(state, None)
 
     def allow(self, steps: int) -> None:
         """How many more steps the drivers' threads may decide."""

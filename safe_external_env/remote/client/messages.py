@@ -60,7 +60,7 @@ def step_request(step: Step, episode: RelayedEpisode, multi_agent: bool, termina
 
 def close_request(episode: RelayedEpisode, terminated: bool) -> Message:
     """The ``end`` or ``abort`` of an episode that has closed here, or never opened."""
-    ending = episode.record.ending
+    ending = episode.state.ending
     if ending is None:
         return {"type": "abort", "episode": episode.name, "reason": "because its start was given up", "fault": False}
     report = ending.report

@@ -9,7 +9,7 @@ from collections import deque
 from functools import partial
 
 from ...core.capabilities import Capabilities, Feature
-from ...core.episode_state import Record, Step
+from ...core.episode_state import EpisodeState, Step
 from ...core.hooks import HOOK_GRACE
 from ...core.loop_waker import LoopWaker
 from ...core.reports import LEAK_OUTCOMES, Outcome
@@ -75,7 +75,7 @@ class Relay:
         self._numbers = itertools.count(1)
         self._failure: BaseException | None = None
         self._backlog: deque[EnvEvent | Step] = deque()  # Taken from the env, in the order of the driver's calls.
-        self._unsent_starts: dict[Record, Admission] = {}  # They wait for a connection.
+        self._unsent_starts: dict[EpisodeState, Admission] = {}  # They wait for a connection.
         self._in_flight = InFlight()
         self._local_window = LOCAL_WINDOW
         self._window_is_full = False
@@ -110,10 +110,10 @@ class Relay:
 
     def lost(self, error: LinkError) -> None:
         """Abort the episodes that the server had started, and count the steps that it may not have got."""
-        episodes = list(self._in_flight.by_record.values())
+        episodes = list(self._in_flight.by_state.values())
         self.connection = None
         self._in_flight = InFlight()
-        self.handle.abort([episode.record for episode in episodes if episode.open_on_server], error)
+        self.handle.abort([episode.state for episode in episodes if episode.open_on_server], error)
         unanswered = [request for episode in episodes for request in episode.unanswered]
         self.handle.step_queue.forget([request.awaited for request in unanswered if request.awaited is not None])
         self._count_lost(sum(1 for request in unanswered if request.has_reward))
@@ -173,15 +173,15 @@ class Relay:
     def keep_alive(self, within: float) -> None:
         """Renew the server's lease of each episode whose driver is waiting, or has called in the last seconds."""
         now = self.handle.clock.now()
-        for episode in list(self._in_flight.by_record.values()):
+        for episode in list(self._in_flight.by_state.values()):
             if episode.closed or episode.unanswered:
                 continue
-            waits = episode.record.opened_at is None or episode.record.progress.pending  # For a slot, or an action.
-            if waits or now - episode.record.last_call <= within:
+            waits = episode.state.opened_at is None or episode.state.progress.pending  # For a slot, or an action.
+            if waits or now - episode.state.last_call <= within:
                 self._send(episode, {"type": "keep_alive", "episode": episode.name})
 
     def _waiting_starts(self) -> list[Admission]:
-        sent = [episode.admission for episode in self._in_flight.by_record.values()]
+        sent = [episode.admission for episode in self._in_flight.by_state.values()]
         return [item for item in [*self._unsent_starts.values(), *self._backlog, *sent] if isinstance(item, Admission)]
 
     def _hold_waiting_starts(self) -> None:
@@ -190,9 +190,9 @@ class Relay:
 
     # In the thread that starts an episode
 
-    def _admit(self, record: Record, timeout: float | None) -> Admission:
+    def _admit(self, state: EpisodeState, timeout: float | None) -> Admission:
         return Admission(
-            record,
+            state,
             timeout,
             self.handle.clock,
             send=self.events.post,
@@ -201,8 +201,8 @@ class Relay:
             grace=HOOK_GRACE + min(self._dialer.link_timeout, _LONGEST_ROUND_TRIP),
         )
 
-    def _answer_is_due(self, record: Record) -> bool:
-        return record in self._in_flight.by_record or (self.connection is not None and not self._window_is_full)
+    def _answer_is_due(self, state: EpisodeState) -> bool:
+        return state in self._in_flight.by_state or (self.connection is not None and not self._window_is_full)
 
     def _start_too_late(self) -> LinkError:
         why = self._dialer.trouble if self.connection is None else "it is behind, perhaps with an update of the learner"
@@ -253,9 +253,9 @@ class Relay:
             elif isinstance(item, Admission):
                 self._send_start(item)
             elif isinstance(item, EpisodeClosed):
-                self._send_close(item.record)
+                self._send_close(item.state)
             else:
-                self._send_safe(item.record)
+                self._send_safe(item.state)
 
     def _has_room_for(self, step: Step) -> bool:
         if self.stopped.done():
@@ -271,20 +271,20 @@ class Relay:
             self._keep_for_next_connection(admission)
             return
         admission.hold(self.handle.lifecycle.starts_held)
-        record = admission.record
+        state = admission.state
         # The server remembers the id of a start that was given up here. With a number, that id can be tried again.
         suffix = f"#{next(self._numbers)}"
-        own_id = record.episode_id if wire.is_name(record.episode_id) else ""
+        own_id = state.episode_id if wire.is_name(state.episode_id) else ""
         episode = RelayedEpisode(admission, own_id[: wire.MAX_NAME - len(suffix)] + suffix)
         self._in_flight.add(episode)
         if self.local is not None:
-            self.local.add_episode(record)
-        options = {"training_enabled": record.training_enabled, "explore": record.explore}
+            self.local.add_episode(state)
+        options = {"training_enabled": state.training_enabled, "explore": state.explore}
         self._send(episode, {"type": "start", "episode": episode.name, "timeout": admission.time_left(), **options})
 
     def _keep_for_next_connection(self, admission: Admission) -> None:
         if self._failure is None:
-            self._unsent_starts[admission.record] = admission
+            self._unsent_starts[admission.state] = admission
         else:
             admission.resolve(self._failure)
 
@@ -292,7 +292,7 @@ class Relay:
         has_reward = messages.has_reward(step)
         if has_reward:
             self.steps += 1
-        episode = self._in_flight.by_record.get(step.episode)
+        episode = self._in_flight.by_state.get(step.episode)
         if episode is not None and not episode.closed:
             try:
                 self._send_step_request(episode, step, has_reward)
@@ -332,19 +332,19 @@ class Relay:
         self._send(episode, messages.failure_request(error, episode.name))
         episode.closed = True
         self._abort_here(episode, error, raised=True)
-        self.handle.notices.rationed("unsent", f"Episode {episode.record.episode_id!r} is aborted. {error}")
+        self.handle.notices.rationed("unsent", f"Episode {episode.state.episode_id!r} is aborted. {error}")
 
-    def _send_close(self, record: Record) -> None:
+    def _send_close(self, state: EpisodeState) -> None:
         """Usually its last step has told the server already. It has none if it had no action, or never opened."""
-        self._unsent_starts.pop(record, None)
-        episode = self._in_flight.by_record.get(record)
+        self._unsent_starts.pop(state, None)
+        episode = self._in_flight.by_state.get(state)
         if episode is not None and not episode.closed:
-            self._send(episode, messages.close_request(episode, record in self.events.terminated))
+            self._send(episode, messages.close_request(episode, state in self.events.terminated))
             episode.closed = True
 
-    def _send_safe(self, record: Record) -> None:
-        self.events.forget(record)
-        episode = self._in_flight.by_record.get(record)
+    def _send_safe(self, state: EpisodeState) -> None:
+        self.events.forget(state)
+        episode = self._in_flight.by_state.get(state)
         if episode is not None:
             episode.safe = True
             self._stop_deciding(episode)
@@ -399,7 +399,7 @@ class Relay:
                 self.handle.answer([request.awaited], [actions], reply.get("weights_version"))
 
     def _take_refusal(self, episode: RelayedEpisode, request: SentRequest, error: SafeExternalEnvError) -> None:
-        if episode.record.report is not None and not isinstance(error, EpisodeClosedError):
+        if episode.state.report is not None and not isinstance(error, EpisodeClosedError):
             self.handle.notices.rationed("refused", f"The server refused a step of a closed episode: {error}")
         self._abort_here(episode, error, raised=True)
         if request.awaited is not None:
@@ -411,19 +411,19 @@ class Relay:
         self._stop_deciding(episode)
         if notice["outcome"] in LEAK_OUTCOMES:
             reason = f"by the server {notice.get('reason', '')}".rstrip()
-            self.handle.abort([episode.record], None, reason, outcome=Outcome(notice["outcome"]))
+            self.handle.abort([episode.state], None, reason, outcome=Outcome(notice["outcome"]))
         else:
             error, fault = messages.error_of(notice), notice.get("fault") is not False
-            self.handle.abort([episode.record], error, raised="error" in notice, fault=fault)
+            self.handle.abort([episode.state], error, raised="error" in notice, fault=fault)
 
     def _abort_here(self, episode: RelayedEpisode, error: BaseException, raised: bool) -> None:
         """Its remaining steps are sent all the same, so that the server counts them as lost."""
         self._stop_deciding(episode)
-        self.handle.abort([episode.record], error, raised=raised)
+        self.handle.abort([episode.state], error, raised=raised)
 
     def _stop_deciding(self, episode: RelayedEpisode) -> None:
         if self.local is not None:
-            self.local.remove_episode(episode.record)
+            self.local.remove_episode(episode.state)
 
     def _count_lost(self, steps: int) -> None:
         if steps:

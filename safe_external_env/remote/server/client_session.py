@@ -9,7 +9,7 @@ from functools import partial
 from typing import Callable
 
 from ...core import aio
-from ...core.episode_state import Record
+from ...core.episode_state import EpisodeState
 from ...errors import (
     ActionTimeoutError,
     EpisodeClosedError,
@@ -54,14 +54,14 @@ class SharedState:
     requests: Requests
     snapshots: SnapshotSender
     pauses: RigPauses
-    owners: dict[Record, tuple[ClientSession, ClientEpisode]] = field(default_factory=dict)
+    owners: dict[EpisodeState, tuple[ClientSession, ClientEpisode]] = field(default_factory=dict)
     stopped: bool = False
     weights_version: int | None = None
 
-    def episode_closed(self, record: Record) -> None:
-        if record in self.owners:
-            session, episode = self.owners.pop(record)
-            session.episode_closed(episode, record)
+    def episode_closed(self, state: EpisodeState) -> None:
+        if state in self.owners:
+            session, episode = self.owners.pop(state)
+            session.episode_closed(episode, state)
 
 
 class ClientSession:
@@ -100,7 +100,7 @@ class ClientSession:
         self._client_times_out = confirms_safe  # Clients that do the one do the other, as the protocol says.
         self._episodes: dict[str, ClientEpisode] = {}
         self._open_episodes = 0
-        self._held_slots: dict[str, Record] = {}
+        self._held_slots: dict[str, EpisodeState] = {}
         self._ends = UnansweredEnds(shared.handle)
         self._request_numbers = itertools.count()
         self._unanswered = 0
@@ -153,11 +153,11 @@ class ClientSession:
     def lost(self, reason: str) -> None:
         episodes = list(self._episodes.values())
         self._episodes.clear()
-        records = [episode.record for episode in episodes if episode.record and not episode.record.report]
+        states = [episode.state for episode in episodes if episode.state and not episode.state.report]
         text = f"The link to the {self} is lost: {reason}."
-        self._handle.abort(records, LinkError(text))
-        for record in self._held_slots.values():  # The client makes its device safe when it finds the link lost.
-            self._shared.driver.release_slot(record)
+        self._handle.abort(states, LinkError(text))
+        for state in self._held_slots.values():  # The client makes its device safe when it finds the link lost.
+            self._shared.driver.release_slot(state)
         self._held_slots.clear()
         for episode in episodes:
             self.count_lost(sum(_has_reward(request.message) for request in episode.queue))
@@ -166,26 +166,26 @@ class ClientSession:
                 episode.task.cancel()
         self._shared.snapshots.forget(self.connection)
         self._on_lost(self, reason)
-        if records and not self._shared.stopped:
-            self._handle.notices.rationed("link", f"{text} Its open episodes ({len(records)}) are aborted.")
+        if states and not self._shared.stopped:
+            self._handle.notices.rationed("link", f"{text} Its open episodes ({len(states)}) are aborted.")
 
-    def episode_closed(self, episode: ClientEpisode, record: Record) -> None:
-        assert record.ending is not None
-        report = record.ending.report
-        episode.record = None
+    def episode_closed(self, episode: ClientEpisode, state: EpisodeState) -> None:
+        assert state.ending is not None
+        report = state.ending.report
+        episode.state = None
         self._open_episodes -= 1
-        self.rig.episode_closed(record)
+        self.rig.episode_closed(state)
         self._forget_if_done(episode)
         if episode.closed_by_client or self._shared.stopped:  # At a stop, the connection closes instead.
             return
         self.tell_pause()  # First, or the slot that this frees on the rig could go to a start that waits there.
-        reason = self._errors.reason(report.outcome, record.reason, episode.name)
+        reason = self._errors.reason(report.outcome, state.reason, episode.name)
         notice = {
             "type": "closed",
             "episode": episode.name,
             "outcome": report.outcome.value,
             "reason": reason,
-            "fault": record.ending.fault,
+            "fault": state.ending.fault,
             "message": f"The server closed the episode: it was {report.outcome} {reason}.",
         }
         if isinstance(report.error, ActionTimeoutError):
@@ -221,10 +221,10 @@ class ClientSession:
             episode.task.cancel()
         # A wait for an action would keep its slot through a whole update.
         tells_of_last_action = any(name in abort for name in ("reward", "applied", "info"))
-        if episode.record and episode.running == "get_action" and not episode.queue and not tells_of_last_action:
+        if episode.state and episode.running == "get_action" and not episode.queue and not tells_of_last_action:
             episode.closed_by_client = True
             why = ClientsAbort.of(abort)
-            self._handle.abort([episode.record], why.error, why.reason, outcome=why.outcome, fault=why.fault)
+            self._handle.abort([episode.state], why.error, why.reason, outcome=why.outcome, fault=why.fault)
 
     def _confirm_safe(self, name: str) -> None:
         """It does not wait its turn behind the episode's steps: the env frees no slot before the episode closes."""
@@ -278,7 +278,7 @@ class ClientSession:
             self.connection.flush()
 
     def _forget_if_done(self, episode: ClientEpisode) -> None:
-        if episode.record is None and episode.task is None:
+        if episode.state is None and episode.task is None:
             self._episodes.pop(episode.name, None)
 
     def _answer(self, episode: ClientEpisode, message: Message) -> None:
@@ -326,12 +326,12 @@ class ClientSession:
         if len(self._episodes) > MAX_EPISODES:
             text = f"A client may have {MAX_EPISODES:,} episodes open. End some, or add a client."
             return _error_reply(episode, TooManyEpisodesError(text))
-        if episode.record and not episode.record.report:  # The env would not notice, if an override makes up the ids.
+        if episode.state and not episode.state.report:  # The env would not notice, if an override makes up the ids.
             text = f"Episode {episode.name!r} is already started. Pass another id."
             return _error_reply(episode, InvalidStepError(text))
-        if episode.record:
-            self._shared.episode_closed(episode.record)
-        record = self._shared.requests.start(
+        if episode.state:
+            self._shared.episode_closed(episode.state)
+        state = self._shared.requests.start(
             episode.episode_id,
             message,
             started_at=f"the client at {self.address.rpartition(':')[0]}",
@@ -339,21 +339,21 @@ class ClientSession:
             hold_slot=self._holds_slots,
             pause_reason=partial(self._shared.pauses.reason, self.rig.name),
         )
-        episode.record, episode.episode_id = record, record.episode_id  # An override may have changed the id.
+        episode.state, episode.episode_id = state, state.episode_id  # An override may have changed the id.
         episode.closed_by_client = False
         self._open_episodes += 1
         self.rig.open_episodes += 1
-        self._shared.owners[record] = (self, episode)
+        self._shared.owners[state] = (self, episode)
         if self.connection.ended:  # It ended while an override ran on its thread.
-            self._handle.abort([record], LinkError(f"The link to the {self} is lost."))
+            self._handle.abort([state], LinkError(f"The link to the {self} is lost."))
         if self.connection.ended or episode.safe:
-            self._shared.driver.release_slot(record)
+            self._shared.driver.release_slot(state)
         elif self._holds_slots:
             if episode.name in self._held_slots:  # The id is used again, so no `safe` could name the earlier episode.
                 self._confirm_safe(episode.name)
-            self._held_slots[episode.name] = record
-        if record.report is not None:  # It closed before it had an owner to tell.
-            self.connection.loop.call_soon(self._shared.episode_closed, record)
+            self._held_slots[episode.name] = state
+        if state.report is not None:  # It closed before it had an owner to tell.
+            self.connection.loop.call_soon(self._shared.episode_closed, state)
         self.tell_pause()  # First, or a rig that has just been resumed would give this start up.
         return {"type": "ok", "episode": episode.name}
 
@@ -369,7 +369,7 @@ class ClientSession:
         return reply
 
     def _note_weights_version(self, episode: ClientEpisode) -> int | None:
-        version = episode.record.weights_version if episode.record else None
+        version = episode.state.weights_version if episode.state else None
         if version is not None:
             self.rig.weights_version = version
         return version
@@ -386,9 +386,9 @@ class ClientSession:
         reply = {"type": "ok", "episode": episode.name} if already_over else _error_reply(episode, worded)
         self.connection.send({**reply, "lost": True} if step_lost else reply)
         # Later steps may be on their way, and would be paired with the wrong observations.
-        if message["type"] in _STEPS and episode.record and not already_over:
+        if message["type"] in _STEPS and episode.state and not already_over:
             episode.closed_by_client = False
-            self._handle.abort([episode.record], worded)
+            self._handle.abort([episode.state], worded)
 
 
 def _episode_name(message: Message) -> str:

@@ -8,7 +8,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...core.episode_state import Record
+from ...core.episode_state import EpisodeState
 from ...core.waiting import Waker, wait
 from ...samplers.interface import EnvHandle
 from ..connection import MESSAGES_PER_TURN
@@ -28,7 +28,7 @@ class ClientEpisode:
     Attributes:
         name: The client's id for it.
         episode_id: The env's.
-        record: From its start until its session has heard that it closed.
+        state: From its start until its session has heard that it closed.
         running: The type of the request that has left the queue and is not answered yet.
         closed_by_client: So the client need not be told that it has closed.
         start_given_up: The client has aborted it while its start was waiting, so that wait is being cancelled.
@@ -37,7 +37,7 @@ class ClientEpisode:
 
     name: str
     episode_id: str
-    record: Record | None = None
+    state: EpisodeState | None = None
     queue: deque[QueuedRequest] = field(default_factory=deque)
     running: str | None = None
     task: asyncio.Task[None] | None = None

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...core import overrides
 from ...core.capabilities import Feature
-from ...core.episode_state import Abort, Record
+from ...core.episode_state import Abort, EpisodeState
 from ...core.get_action import ChosenActions
 from ...core.reports import Outcome
 from ...core.turns import SOLO
@@ -61,7 +61,7 @@ class RemoteDriver:
         rig: str | None = None,
         hold_slot: bool = False,
         pause_reason: Callable[[], str | None] | None = None,
-    ) -> Record:
+    ) -> EpisodeState:
         """As ``start_episode``.
 
         Args:
@@ -70,23 +70,23 @@ class RemoteDriver:
                 env's lock. Call ``recheck_starts`` when its answer may have changed.
         """
         options = {name: value for name, value in (("timeout", timeout), ("explore", explore)) if value is not None}
-        for_record = {"rig": rig, "also_held": "at its client" if hold_slot else None, "pause_reason": pause_reason}
-        request = overrides.StartRequest(options, started_at, for_record=for_record)
+        for_episode = {"rig": rig, "also_held": "at its client" if hold_slot else None, "pause_reason": pause_reason}
+        request = overrides.StartRequest(options, started_at, for_episode=for_episode)
         kept = None
         try:
             _, kept = self._handle.start_requests.start(request, episode_id, training_enabled)
             return kept
         except BaseException as error:  # Such as from an override, after its super() had opened the episode.
-            self._handle.abort([record for record in request.records if record.opened_at is not None], error)
+            self._handle.abort([state for state in request.episodes if state.opened_at is not None], error)
             raise
         finally:
-            for record in request.records:
-                if record is not kept:  # No client knows of it, so none would ever release its slot.
-                    self.release_slot(record)
+            for state in request.episodes:
+                if state is not kept:  # No client knows of it, so none would ever release its slot.
+                    self.release_slot(state)
 
-    def release_slot(self, record: Record) -> None:
+    def release_slot(self, state: EpisodeState) -> None:
         """The client's hook has returned, or its link is lost. It may come before the close, and more than once."""
-        self._lifecycle.release_slot(record)
+        self._lifecycle.release_slot(state)
 
     def recheck_starts(self) -> None:
         self._lifecycle.recheck_starts()
@@ -146,8 +146,8 @@ class RemoteDriver:
         self._lifecycle.end_as_aborted(episode_id, observations, Abort(error, reason, outcome=outcome, fault=fault))
 
     def _call(self, name: str, episode_id: str, *args: Any, **options: Any) -> None:
-        record = overrides.open_record(self._lifecycle, episode_id)
-        overrides.call(self._env, record, name, episode_id, *args, **options)
+        state = overrides.open_episode(self._lifecycle, episode_id)
+        overrides.call(self._env, state, name, episode_id, *args, **options)
 
 
 class DecidedByClient(NamedTuple):

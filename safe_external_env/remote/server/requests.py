@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
-from ...core.episode_state import Record
+from ...core.episode_state import EpisodeState
 from ...core.notices import printable
 from ...core.reports import Outcome
 from ...core.thread_calls import ThreadCalls
@@ -47,9 +47,9 @@ class Requests:
     def close(self) -> None:
         self._threads.close()
 
-    def start(self, episode_id: str, message: Message, **options: Any) -> Record:
+    def start(self, episode_id: str, message: Message, **options: Any) -> EpisodeState:
         """``options`` are those of ``RemoteDriver.start`` that depend on the client, and not on its message."""
-        record: Record = self._call(
+        state: EpisodeState = self._call(
             "start_episode",
             self._driver.start,
             episode_id,
@@ -58,7 +58,7 @@ class Requests:
             explore=message.get("explore"),
             **options,
         )
-        return record
+        return state
 
     def credit(self, episode_id: str, message: Message) -> None:
         """Take what came of the episode's previous action."""

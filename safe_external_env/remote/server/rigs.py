@@ -7,7 +7,7 @@ import time
 from collections import deque
 
 from ...core.clock import Clock
-from ...core.episode_state import Record
+from ...core.episode_state import EpisodeState
 from ...core.notices import printable
 from ...core.reports import Outcome
 from ..wire import Message
@@ -70,11 +70,11 @@ class Rig:
             self._recent_steps.append(_Bucket(now))
         self._recent_steps[-1].steps += 1
 
-    def episode_closed(self, record: Record) -> None:
-        assert record.report is not None
+    def episode_closed(self, state: EpisodeState) -> None:
+        assert state.report is not None
         self.open_episodes -= 1
-        if record.report.outcome is not Outcome.ENDED:
-            facts = {"time": time.time(), "outcome": record.report.outcome.value, "reason": printable(record.reason)}
+        if state.report.outcome is not Outcome.ENDED:
+            facts = {"time": time.time(), "outcome": state.report.outcome.value, "reason": printable(state.reason)}
             self._last_abort = (self._clock.now(), facts)
 
     def status(self, servers_pause: str | None) -> Message:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Callable, NamedTuple
 
 from ...core.capabilities import Feature
-from ...core.episode_state import ByAgent, Record
+from ...core.episode_state import ByAgent, EpisodeState
 from ...core.listeners import Listener
 from ...core.notices import logger, printable
 from ...env import SafeExternalEnv
@@ -106,8 +106,8 @@ class Sessions(Listener):
 
     # From any thread, under the env's lock
 
-    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
-        self._call_soon(self._shared.episode_closed, record)
+    def closed(self, state: EpisodeState, observations: ByAgent, terminated: bool, now: float) -> None:
+        self._call_soon(self._shared.episode_closed, state)
 
     def pauses_changed(self) -> None:
         self._call_soon(self._tell_pauses)

@@ -14,7 +14,7 @@ from typing import Any, Callable
 from ray.rllib.env.base_env import BaseEnv
 
 from ...core.capabilities import Capabilities, Feature
-from ...core.episode_state import ACTION_APPLIED, ByAgent, Record, Step
+from ...core.episode_state import ACTION_APPLIED, ByAgent, EpisodeState, Step
 from ...core.turns import EVERYONE, SOLO, AgentId, Turn
 from ...samplers.interface import STOPS, EnvHandle
 from ...samplers.pause_log import PauseLog
@@ -115,7 +115,7 @@ class ExternalBaseEnv(BaseEnv):
         handle.attach(Capabilities(_NAME, lacks))
         self.external_env = handle.env
         self._handle = handle
-        self._episodes: dict[Record, _SegmentedEpisode] = {}
+        self._episodes: dict[EpisodeState, _SegmentedEpisode] = {}
         self._unanswered: dict[int, Step] = {}
         self._pause_log = PauseLog(handle)
         self._first_step = FirstStepWatch()

@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from types import FrameType
 
-from ...core.episode_state import Record, Step
+from ...core.episode_state import EpisodeState, Step
 from ...errors import EnvClosedError
 from ...samplers.interface import EnvHandle
 from .. import callers
@@ -72,7 +72,7 @@ class AbandonedEpisodeWatch:
     def __init__(self, handle: EnvHandle) -> None:
         self._handle = handle
         self._steps = 0  # Of all episodes.
-        self._last_heard: dict[Record, int] = {}  # ``_steps`` at each open episode's latest step.
+        self._last_heard: dict[EpisodeState, int] = {}  # ``_steps`` at each open episode's latest step.
         self._period_began: float | None = None
         self._steps_before_period = 0
 

@@ -146,7 +146,7 @@ class Backlog:
 
     def clear(self) -> int:
         """Discard every chunk. Returns how many of their steps were meant for training."""
-        steps = sum(entry.steps for entry in self._entries if entry.builder.record.training_enabled)
+        steps = sum(entry.steps for entry in self._entries if entry.builder.state.training_enabled)
         while self._entries:
             self._remove(next(iter(self._entries)))
         return steps

@@ -14,7 +14,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
-from ...core.episode_state import Record, Step, weigh
+from ...core.episode_state import EpisodeState, Step, weigh
 from ...core.turns import SOLO, AgentId, Turn
 from .gaps import Renumbering
 from .metrics import AgentNames, EpisodeTotals, TotalsByAgent
@@ -62,17 +62,17 @@ class EpisodeBuilder(abc.ABC):
         scored: Whether the return counts in the metrics.
     """
 
-    def __init__(self, record: Record, episode: Any, env: ServedEnv) -> None:
-        episode.custom_data[DRIVERS_ID] = record.episode_id
+    def __init__(self, state: EpisodeState, episode: Any, env: ServedEnv) -> None:
+        episode.custom_data[DRIVERS_ID] = state.episode_id
         self._env = env
-        self.record = record
+        self.state = state
         self.episode = episode
-        self.index = record.index  # The ``env_index`` of callbacks.
+        self.index = state.index  # The ``env_index`` of callbacks.
         self.steps_written = 0
         self.turns: dict[AgentId, Turn] = {}
         self.decisions: dict[AgentId, AgentDecision] = {}
         self.previous_decisions: dict[AgentId, AgentDecision] = {}
-        self.in_batch = record.training_enabled
+        self.in_batch = state.training_enabled
         self.scored = True
         self.chosen_by_policy = 0
 
@@ -158,13 +158,13 @@ class EpisodeBuilder(abc.ABC):
         return chunk.cut(len_lookback_buffer=lookback)
 
     def _duration(self) -> float:
-        return self.record.report.duration if self.record.report else 0.0
+        return self.state.report.duration if self.state.report else 0.0
 
 
 class SingleAgentBuilder(EpisodeBuilder):
-    def __init__(self, record: Record, env: ServedEnv) -> None:
+    def __init__(self, state: EpisodeState, env: ServedEnv) -> None:
         episode = SingleAgentEpisode(observation_space=env.observation_space, action_space=env.action_space)
-        super().__init__(record, episode, env)
+        super().__init__(state, episode, env)
 
     def extend(self, rows: SnapshotRows, start: int, stop: int) -> None:
         """As ``write`` and then ``set_decision`` for each row, at a fraction of the cost of RLlib's ``add_env_step``.
@@ -232,8 +232,8 @@ class SingleAgentBuilder(EpisodeBuilder):
 
 
 class MultiAgentBuilder(EpisodeBuilder):
-    def __init__(self, record: Record, env: ServedEnv, module_of: Callable[..., str], names: AgentNames) -> None:
-        super().__init__(record, MultiAgentEpisode(agent_to_module_mapping_fn=module_of), env)
+    def __init__(self, episode: EpisodeState, env: ServedEnv, module_of: Callable[..., str], names: AgentNames) -> None:
+        super().__init__(episode, MultiAgentEpisode(agent_to_module_mapping_fn=module_of), env)
         self._name = names.of
         self._agent_returns: dict[str, float] = defaultdict(float)
         self._module_returns: dict[str, float] = defaultdict(float)

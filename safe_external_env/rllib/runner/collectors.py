@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.capabilities import Capabilities
 from ...core.clock import Signal
-from ...core.episode_state import ByAgent, Record, Step
+from ...core.episode_state import ByAgent, EpisodeState, Step
 from ...core.listeners import Listener
 from ...samplers.interface import STOPS, EnvHandle
 from ...samplers.pause_log import PauseLog
@@ -37,7 +37,7 @@ class _WakeAtEndings(Listener):
             self._listening = True
             self._handle.lifecycle.listen(self)
 
-    def closed(self, record: Record, observations: ByAgent, terminated: bool, now: float) -> None:
+    def closed(self, episode: EpisodeState, observations: ByAgent, terminated: bool, now: float) -> None:
         if self._wanted:
             self._handle.step_queue.wake()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from ...core.episode_state import Record
+from ...core.episode_state import EpisodeState
 from ...core.reports import Outcome
 from .backlog import Backlog
 from .builders import EpisodeBuilder
@@ -36,22 +36,22 @@ class Evaluation:
         self._selection_is_outdated = False  # An open episode's ``in_batch`` may differ from what ``wants`` says.
         self.result: list[EpisodeScore] | None = None
 
-    def wants(self, record: Record) -> bool:
+    def wants(self, episode: EpisodeState) -> bool:
         """Whether the episode's steps go into a batch."""
-        return self._evaluating or record.training_enabled
+        return self._evaluating or episode.training_enabled
 
-    def count_left_out(self, record: Record, steps: int) -> None:
+    def count_left_out(self, episode: EpisodeState, steps: int) -> None:
         """Count steps that go into no batch as dropped, if they were meant for training."""
-        if record.training_enabled and not self._only_for_evaluation:
+        if episode.training_enabled and not self._only_for_evaluation:
             self._backlog.dropped += steps
 
     def score(self, builder: EpisodeBuilder) -> None:
         if not (builder.scored and builder.length):
             return
-        ended = builder.record.report is not None and builder.record.report.outcome is Outcome.ENDED
+        ended = builder.state.report is not None and builder.state.report.outcome is Outcome.ENDED
         if builder.chosen_by_policy <= 0:
             self._scores.append(EpisodeScore("driver", builder.totals(), ended))
-        elif self._evaluating or builder.record.explore or builder.record.training_enabled:
+        elif self._evaluating or builder.state.explore or builder.state.training_enabled:
             self._scores.append(EpisodeScore("policy", builder.totals(), ended))
         else:
             self._scores.append(EpisodeScore("evaluation", builder.totals(), ended))
@@ -76,7 +76,7 @@ class Evaluation:
         for builder in self._builders:
             has_acted = bool(builder.decisions) or builder.steps_written > 1
             left_out = whole_episodes and has_acted
-            self._set_in_batch(builder, self.wants(builder.record) and not left_out)
+            self._set_in_batch(builder, self.wants(builder.state) and not left_out)
             builder.scored = not left_out
 
     def include_open_episodes(self) -> None:
@@ -84,7 +84,7 @@ class Evaluation:
         if self._selection_is_outdated:
             self._selection_is_outdated = False
             for builder in self._builders:
-                self._set_in_batch(builder, self.wants(builder.record))
+                self._set_in_batch(builder, self.wants(builder.state))
                 builder.scored = True
 
     def _clear_backlog(self) -> None:

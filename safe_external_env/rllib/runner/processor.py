@@ -19,7 +19,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ...core.episode_state import ByAgent, Record, Step
+from ...core.episode_state import ByAgent, EpisodeState, Step
 from ...core.turns import SOLO, AgentId
 from ...samplers.start_gate import StartGate
 from ..export.sources import PolicySource
@@ -66,7 +66,7 @@ class Host(Protocol):
 
     def episode_callback(self, name: str) -> EpisodeCallback: ...
 
-    def new_builder(self, record: Record) -> EpisodeBuilder: ...
+    def new_builder(self, episode: EpisodeState) -> EpisodeBuilder: ...
 
     def new_policy(self, random: np.random.Generator) -> ConnectorPolicy: ...
 
@@ -100,7 +100,7 @@ class StepProcessor:
         self._env = env
         self._handle = env.handle
         self._runners: int = config.num_env_runners or 1
-        self._builders: dict[Record, EpisodeBuilder] = {}
+        self._builders: dict[EpisodeState, EpisodeBuilder] = {}
         self._count_agent_steps = config.count_steps_by == "agent_steps"
         self._max_bytes = max_bytes
         self._random = np.random.default_rng(seed)
@@ -242,7 +242,7 @@ class StepProcessor:
         return groups
 
     def _write_from_snapshot(self, steps: Iterable[Step], in_bulk: bool) -> None:
-        by_episode: dict[Record, list[Step]] = defaultdict(list)
+        by_episode: dict[EpisodeState, list[Step]] = defaultdict(list)
         for step in steps:
             by_episode[step.episode].append(step)
         assert self.snapshots.reader is not None
@@ -295,19 +295,19 @@ class StepProcessor:
 
     def _builder_for(self, step: Step) -> EpisodeBuilder | None:
         """None if the step cannot be used, since an earlier one of its episode was lost."""
-        record = step.episode
+        episode = step.episode
         if step.first:
-            builder = self._builders[record] = self._host.new_builder(record)
-            builder.in_batch = self.evaluation.wants(record)
+            builder = self._builders[episode] = self._host.new_builder(episode)
+            builder.in_batch = self.evaluation.wants(episode)
             self._on_created(builder)
             return builder
-        known = self._builders.get(record)
+        known = self._builders.get(episode)
         if known and known.can_write(step):
             return known
         if known:
             self._truncate(known)
         if not all(turn.padding for turn in step.turns.values()):
-            self.evaluation.count_left_out(record, 1)
+            self.evaluation.count_left_out(episode, 1)
         return None
 
     def _write(self, step: Step, builder: EpisodeBuilder) -> bool:
@@ -336,7 +336,7 @@ class StepProcessor:
         if builder.in_batch:
             self.backlog.add(builder, steps)
         else:
-            self.evaluation.count_left_out(builder.record, steps)
+            self.evaluation.count_left_out(builder.state, steps)
 
     def _chunk_limits(self, builder: EpisodeBuilder) -> tuple[int | None, int | None]:
         """The steps and the bytes at which the builder's live chunk is cut. None is no limit."""
@@ -354,10 +354,10 @@ class StepProcessor:
             if too_large or len(builder.episode) >= max_steps:
                 self.backlog.cut(builder)
         elif too_large:
-            record = builder.record
+            episode = builder.state
             self._handle.notices.once(
                 "endless episode",
-                f"Episode {record.episode_id!r}, started at {record.started_at}, holds {builder.nbytes / 1e6:.0f} MB "
+                f"Episode {episode.episode_id!r}, started at {episode.started_at}, holds {builder.nbytes / 1e6:.0f} MB "
                 f"after {len(builder.episode):,} steps, and RLlib waits for whole episodes. "
                 "Such an episode is handed over in pieces that are marked as truncated. End episodes sooner, set "
                 "batch_mode='truncate_episodes', or raise max_backlog_bytes in a subclass of the runner.",
@@ -368,11 +368,11 @@ class StepProcessor:
         self._on_end(builder, prev_episode_chunks=[chunk for chunk, _ in builder.earlier_chunks])
         self.backlog.cut(builder)
         self.evaluation.score(builder)
-        del self._builders[builder.record]
+        del self._builders[builder.state]
         builder.earlier_chunks.clear()
 
     def _truncate(self, builder: EpisodeBuilder) -> None:
-        del self._builders[builder.record]
+        del self._builders[builder.state]
         if builder.has_rows:
             self.backlog.cut(builder, truncate=True)
 
@@ -386,7 +386,7 @@ class StepProcessor:
         """Pass the steps through the env-to-module pipeline. Episodes that do not explore form a group of their own."""
         by_explore: dict[bool, list[tuple[Step, EpisodeBuilder]]] = defaultdict(list)
         for step, builder in written:
-            by_explore[bool(builder.record.explore)].append((step, builder))
+            by_explore[bool(builder.state.explore)].append((step, builder))
         groups = []
         for explore, members in by_explore.items():
             steps = [step for step, _ in members]
@@ -398,7 +398,7 @@ class StepProcessor:
     def _decide(self, group: ObservedSteps) -> list[ByAgent]:
         """Note each step's decisions in its builder, and return its actions as the driver takes them."""
         policy = group.policy
-        may_explore = group.builders[0].record.explore
+        may_explore = group.builders[0].state.explore
         decided = policy.decide(group.module_input, group.builders, may_explore and self._explore, self._timestep())
         self.actions_by_path["connectors"] += len(decided)
         actions = []
@@ -416,7 +416,7 @@ class StepProcessor:
             builder.decisions = decisions
             if self.snapshots.reader and Columns.STATE_OUT in decisions[SOLO].extras:
                 # A snapshot may decide the episode's next step, and looks for the recurrent state here.
-                builder.record.memory = tree.flatten(decisions[SOLO].extras[Columns.STATE_OUT])
+                builder.state.memory = tree.flatten(decisions[SOLO].extras[Columns.STATE_OUT])
             actions.append(self._env.to_driver(for_env))
         return actions
 

@@ -19,7 +19,7 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as keys
 
-from ...core.episode_state import Record
+from ...core.episode_state import EpisodeState
 from ...errors import DriverStoppedError, UnsupportedError
 from ...values.spaces import zero_based
 from .. import callers, rollback, versions
@@ -397,10 +397,10 @@ class _ExternalRunner:
 
         return EpisodeCallback(name, self.config, self._callbacks, arguments)
 
-    def new_builder(self, record: Record) -> EpisodeBuilder:
+    def new_builder(self, episode: EpisodeState) -> EpisodeBuilder:
         if self._multi_agent:
-            return MultiAgentBuilder(record, self.env, self.config.policy_mapping_fn, self.agent_names)
-        return SingleAgentBuilder(record, self.env)
+            return MultiAgentBuilder(episode, self.env, self.config.policy_mapping_fn, self.agent_names)
+        return SingleAgentBuilder(episode, self.env)
 
     def new_policy(self, random: np.random.Generator) -> ConnectorPolicy:
         return ConnectorPolicy(self.policy_source(), self.env, self._shared_data, self.metrics, random)

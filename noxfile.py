@@ -29,7 +29,7 @@ def without(paths):
 # Their scripts hide Ray, so one run on each Python is enough.
 HIDE_RAY = tests("process/test_play_without_ray.py", "process/test_shutdown.py", "process/test_signals.py")
 # These hardly depend on Ray's version. They run on the oldest Ray, on the newest, and with none.
-ONLY_AT_THE_ENDS = tests("cli", "core", "policies", "recording", "remote", "test_play.py", "values")
+ONLY_AT_THE_ENDS = tests("cli", "core", "policies", "recording", "remote", "samplers/test_play.py", "values")
 # Of the conformance suite, only these places depend on the version of Ray or Gymnasium.
 ONLY_RLLIBS_PLACES = ["-k", "not conformance or face or base_env or runner or snapshot"]
 NEED_NO_RAY = tests("rllib/exit/test_lifelines.py", "rllib/exit/test_sigterm_watcher.py")

@@ -7,7 +7,7 @@ import numpy as np
 from ray.rllib.env.external_env import ExternalEnv
 
 from safe_external_env import SafeExternalEnv
-from tests.support.envs import ACTIONS, OBSERVATIONS
+from testkit.envs import ACTIONS, OBSERVATIONS
 
 from .side_by_side import race, report
 

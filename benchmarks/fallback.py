@@ -13,8 +13,8 @@ import time
 import numpy as np
 
 from safe_external_env import DriverStoppedError, SafeExternalEnv, play
-from tests.support import samplers
-from tests.support.envs import ACTIONS, OBSERVATIONS, obs
+from testkit import samplers
+from testkit.envs import ACTIONS, OBSERVATIONS, obs
 
 from .schedule import Schedule
 

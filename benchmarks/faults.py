@@ -5,8 +5,8 @@ import logging
 import time
 from collections import Counter
 
+from testkit.faults import inject
 from tests.rllib.test_base_env import sixteen_threads
-from tests.support.faults import inject
 from tests.test_faults import CASES
 
 from . import motor

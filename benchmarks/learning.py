@@ -11,8 +11,8 @@ from ray.rllib.algorithms.sac import SACConfig
 
 from safe_external_env import ExternalEnvRunner, SafeExternalEnv
 from safe_external_env.rllib.versions import HAS_RUNNER
-from tests.support import drivers
-from tests.support.samplers import built, configure, mean_return, steps_sampled
+from testkit import drivers
+from testkit.samplers import built, configure, mean_return, steps_sampled
 
 PPO = {"train_batch_size": 1000, "minibatch": 125, "epochs": 6, "lr": 1e-3, "vf_loss_coeff": 0.01, "hidden": (32, 32)}
 GIVE_UP = 100_000

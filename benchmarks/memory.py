@@ -11,8 +11,8 @@ from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from safe_external_env import SafeExternalEnv
 from safe_external_env.core.history import MAX_REMEMBERED_IDS
 from safe_external_env.rllib.versions import HAS_NEW_STACK_BY_DEFAULT, UpstreamEnv
-from tests.support.envs import ACTIONS, OBSERVATIONS
-from tests.support.samplers import BASE_ENVS, configure
+from testkit.envs import ACTIONS, OBSERVATIONS
+from testkit.samplers import BASE_ENVS, configure
 
 
 def one_step_episodes(base):

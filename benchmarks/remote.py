@@ -40,7 +40,7 @@ def orders():
 
 def our_server(port, token=None):
     from safe_external_env import PolicyServer
-    from tests.support import samplers
+    from testkit import samplers
 
     server, sampler = PolicyServer(ACTIONS, OBSERVATIONS, port=port, token=token), samplers.CONCURRENT[-1]
     with samplers.sampling(sampler, server, hidden=None, train_batch_size=4000, rollout_fragment_length=1000) as worker:

@@ -8,8 +8,8 @@ import tracemalloc
 
 from safe_external_env import EnvClosedError, SafeExternalEnv
 from safe_external_env.core.step_queue import MAX_UNREAD_STEPS
-from tests.support.clock import Call
-from tests.support.envs import ACTIONS, OBSERVATIONS, eventually, obs
+from testkit.clock import Call
+from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
 
 from .side_by_side import race, report
 

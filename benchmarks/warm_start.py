@@ -22,7 +22,7 @@ from ray.rllib.algorithms.sac import SACConfig
 
 from examples.pendulum_simulation import advance
 from safe_external_env import SafeExternalEnv, play, warm_start
-from tests.support.samplers import built, steps_sampled
+from testkit.samplers import built, steps_sampled
 
 GOAL = 0.95
 TRIALS = 10

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from .support import loopback
+from testkit import loopback
 
 loopback.apply()  # Before Ray is imported, since it reads some of these settings then.
 os.environ.setdefault("SAFE_EXTERNAL_ENV_SNAPSHOTS", "0")  # An export takes seconds. Tests that want one unset this.
@@ -12,8 +12,8 @@ os.environ.setdefault("RAY_worker_niceness", "0")  # By default, a busy machine 
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Or gRPC may abort a subprocess between its fork and its exec.
 pytest.register_assert_rewrite("tests.process.program")
 
-from .support.clock import FakeClock  # noqa: E402
-from .support.leaks import find_leaks  # noqa: E402
+from testkit.clock import FakeClock  # noqa: E402
+from testkit.leaks import find_leaks  # noqa: E402
 
 _COME_WITH_RAY = ("ray", "torch", "tree")
 

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 import safe_external_env
-
-from .support.envs import Rig
-from .support.samplers import needs_runner
+from testkit.envs import Rig
+from testkit.samplers import needs_runner
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,10 +9,10 @@ import threading
 import pytest
 
 from safe_external_env import play
+from testkit.clock import Call
+from testkit.envs import eventually, handle, lifecycle
+from testkit.samplers import needs_runner
 
-from .support.clock import Call
-from .support.envs import eventually, handle, lifecycle
-from .support.samplers import needs_runner
 from .test_docs import ROOT
 
 PATIENCE = 30

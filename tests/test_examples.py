@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from .support.samplers import needs_ray, needs_runner
+from testkit.samplers import needs_ray, needs_runner
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.timeout(300)

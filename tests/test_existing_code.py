@@ -17,11 +17,10 @@ from ray import cloudpickle
 
 from safe_external_env import ExternalEnv, ExternalEnvRunner, ExternalMultiAgentEnv, UnsupportedError
 from safe_external_env.rllib.versions import HAS_RUNNER, UpstreamEnv, UpstreamMultiAgentEnv
-
-from .support import samplers
-from .support.clock import Call
-from .support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, obs, waiting_steps
-from .support.samplers import configure, rows, sampling
+from testkit import samplers
+from testkit.clock import Call
+from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, obs, waiting_steps
+from testkit.samplers import configure, rows, sampling
 
 each_sampler = pytest.mark.parametrize("sampler", samplers.ALL)
 each_concurrent_sampler = pytest.mark.parametrize("sampler", samplers.CONCURRENT)

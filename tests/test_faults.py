@@ -2,8 +2,8 @@ import importlib.util
 
 import pytest
 
-from .support import samplers
-from .support.faults import inject
+from testkit import samplers
+from testkit.faults import inject
 
 ANY = ["raise", "wait", "evict"]
 LIMITS = {"play": ANY, "face": ["wait"], "base_env": ANY, "runner": ["raise", "evict"], "snapshot": ANY}

@@ -5,9 +5,8 @@ import pytest
 
 from safe_external_env import DriverStoppedError, SafeExternalEnv, play
 from safe_external_env.core.threads import RESERVE_SIZE
-
-from .support import samplers
-from .support.envs import ACTIONS, OBSERVATIONS, obs
+from testkit import samplers
+from testkit.envs import ACTIONS, OBSERVATIONS, obs
 
 
 class Crowd(SafeExternalEnv):

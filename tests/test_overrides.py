@@ -6,8 +6,7 @@ import pytest
 
 from safe_external_env import TooManyEpisodesError
 from safe_external_env.remote.server.remote_driver import RemoteDriver
-
-from .support.envs import Rig, obs, waiting_steps
+from testkit.envs import Rig, obs, waiting_steps
 
 
 def elsewhere(function, *args):

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 import safe_external_env
-
-from .support import loopback
-from .support.samplers import needs_ray
+from testkit import loopback
+from testkit.samplers import needs_ray
 
 ROOT = Path(__file__).parents[1]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -84,7 +83,7 @@ def test_the_skinny_distribution_lacks_only_what_training_needs():
 
 def test_the_import_loads_nothing_that_is_only_needed_later():
     later = {"greenlet", "matplotlib", "mcap", "msgpack", "onnx", "onnxruntime", "torch", "websockets"}
-    program = "import sys; sys.modules['ray'] = None; import safe_external_env; print(*sys.modules)"
+    program = "import sys; sys.modules['ray'] = None; from safe_external_env import ExternalEnv; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
     assert "safe_external_env.env" in loaded
     assert later & set(loaded) == set()

@@ -1,6 +1,6 @@
 import pytest
 
-from .support.envs import MultiRig, Rig, obs
+from testkit.envs import MultiRig, Rig, obs
 
 
 def test_upstreams_episode_object_gives_true_answers():

@@ -9,9 +9,10 @@ import sys
 
 import pytest
 
-from .support.clock import Call
-from .support.envs import eventually
-from .support.samplers import needs_runner
+from testkit.clock import Call
+from testkit.envs import eventually
+from testkit.samplers import needs_runner
+
 from .test_docs import ROOT
 from .test_examples import free_port
 

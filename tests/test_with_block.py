@@ -5,9 +5,8 @@ import sys
 import pytest
 
 from safe_external_env import EpisodeClosedError
-
-from .support.clock import Latch
-from .support.envs import Rig, obs
+from testkit.clock import Latch
+from testkit.envs import Rig, obs
 
 
 @pytest.mark.parametrize("error", [OSError("sensor"), KeyboardInterrupt(), SystemExit(), GeneratorExit()])

@@ -59,7 +59,7 @@ class _OpenEpisodes(Mapping[str, object]):
 class _EpisodeView:
     def __init__(self, handle: Any, episode: EpisodeState) -> None:
         # Through vars(), since __setattr__ refuses.
-        vars(self).update(_handle=handle, _record=episode, multiagent=handle.schema.multi_agent)
+        vars(self).update(_handle=handle, _state=episode, multiagent=handle.schema.multi_agent)
         vars(self).update(episode_id=episode.episode_id, training_enabled=episode.training_enabled)
 
     def __getattr__(self, name: str) -> Any:

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from safe_external_env import MultiAgentPolicyServer, PolicyClient, PolicyServer, SafeExternalEnvError
 from safe_external_env.core.capabilities import Capabilities
+from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, handle
 
 from ..conformance.linear_policy import linear_snapshot
-from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, handle
 from .programs import MOST_OPEN
 
 PATIENCE = 30
@@ -56,7 +56,7 @@ class Run:
 
     def over_a_connection(self, program, several_agents, mode, rigs_folder, servers_folder):
         server_class = MultiAgentPolicyServer if several_agents else PolicyServer
-        server = server_class(ACTIONS, OBSERVATIONS, handle=0, record=servers_folder)
+        server = server_class(ACTIONS, OBSERVATIONS, port=0, record=servers_folder)
         server.on_episode_closed = lambda report: self.trainers_reports.update({drivers_id(report.episode_id): report})
         with contextlib.closing(server):
             snapshot = linear_snapshot(OBSERVATIONS, ACTIONS, WEIGHTS_VERSION, scale=1) if mode == "local" else None

@@ -11,8 +11,8 @@ import pytest
 
 from safe_external_env import load_recording
 from safe_external_env.core.turns import REPEATED, SOLO
+from testkit.policies import needs
 
-from ..support.policies import needs
 from .programs import ProgramWriter, shortened
 from .running import ROUND_TRIP, WEIGHTS_VERSION, Run, drivers_id
 

@@ -11,12 +11,12 @@ import pytest
 from safe_external_env import EpisodeClosedError, PolicyClient, TooManyEpisodesError
 from safe_external_env.remote import tokens
 from safe_external_env.samplers.interface import handle_of
+from testkit import samplers
+from testkit.envs import eventually, obs
+from testkit.policies import needs
 
 from ..conformance.linear_policy import linear_snapshot
 from ..remote.ends import Server, answering
-from ..support import samplers
-from ..support.envs import eventually, obs
-from ..support.policies import needs
 from .commands import child, command, run, status_of
 
 NASTY = "left\x1b[2J\nforged\x9b"
@@ -156,7 +156,7 @@ def test_watching_goes_on_while_the_server_is_away_and_ends_at_ctrl_c():
 RIG = """
 import contextlib, time
 from safe_external_env import EpisodeClosedError, connect
-from tests.support.envs import Rig, obs
+from testkit.envs import Rig, obs
 
 def drive(env):
     for _ in range(100_000):

@@ -15,9 +15,9 @@ import pytest
 
 from safe_external_env import InvalidStepError, LinkError, PolicyClient, load_recording
 from safe_external_env.remote import tokens
+from testkit.envs import eventually
+from testkit.policies import SAMPLE, needs
 
-from ..support.envs import eventually
-from ..support.policies import SAMPLE, needs
 from .commands import ROOT, command, run, status_of
 
 pytestmark = needs("onnxruntime")

@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.conformance.places", "tests.support.conformance")
+pytest.register_assert_rewrite("tests.conformance.places", "testkit.conformance")

@@ -3,7 +3,8 @@
 import threading
 import time
 
-from ..support.envs import eventually, obs
+from testkit.envs import eventually, obs
+
 from .places import PATIENCE
 
 #: How long a test watches for something that must not happen. A busy machine can only make such a test pass.

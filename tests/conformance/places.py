@@ -24,11 +24,11 @@ from safe_external_env import (
     SafeExternalMultiAgentEnv,
     connect,
 )
+from testkit import samplers
+from testkit.clock import Call
+from testkit.envs import ACTIONS, OBSERVATIONS, eventually
+from testkit.policies import needs
 
-from ..support import samplers
-from ..support.clock import Call
-from ..support.envs import ACTIONS, OBSERVATIONS, eventually
-from ..support.policies import needs
 from . import trainers
 
 PATIENCE = 30

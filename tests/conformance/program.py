@@ -20,9 +20,9 @@ if "--no-ray" in sys.argv:
     sys.modules.update(ray=None, torch=None)
 
 from safe_external_env import EpisodeClosedError, PolicyClient, SafeExternalEnv, UnsupportedError, connect
+from testkit import samplers
+from testkit.envs import ACTIONS, OBSERVATIONS, obs
 
-from ..support import samplers
-from ..support.envs import ACTIONS, OBSERVATIONS, obs
 from .places import LINK_TIMEOUT, PLACES, RUNNER, SNAPSHOT, Driver
 
 LONGEST = 120  # No program outlives this, whatever becomes of its test.

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from safe_external_env import EnvClosedError
+from testkit.envs import eventually, obs
 
-from ..support.envs import eventually, obs
 from .driving import outcomes, play_episode, report_of
 from .places import CONCURRENT_EPISODES, PATIENCE, RUNNERS, everywhere
 

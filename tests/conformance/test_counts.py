@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from safe_external_env import EpisodeClosedError, TooManyEpisodesError
+from testkit.envs import eventually, obs
 
-from ..support.envs import eventually, obs
 from .driving import outcomes, play_episode, step
 from .places import LINKS, TRAINING, everywhere
 

@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from safe_external_env import EnvClosedError
+from testkit.clock import Call
+from testkit.envs import obs
 
-from ..support.clock import Call
-from ..support.envs import obs
 from .driving import HeldHook, outcomes, play_episode, report_of, step, wait_until_starved
 from .places import PATIENCE, everywhere
 

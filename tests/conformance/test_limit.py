@@ -7,9 +7,9 @@ import time
 import pytest
 
 from safe_external_env import EpisodeClosedError, TooManyEpisodesError
+from testkit.clock import Call
+from testkit.envs import eventually, obs
 
-from ..support.clock import Call
-from ..support.envs import eventually, obs
 from .driving import HeldHook, outcomes, still_blocked
 from .places import (
     CONCURRENT_EPISODES,

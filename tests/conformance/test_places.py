@@ -3,9 +3,9 @@
 import pytest
 
 from safe_external_env import UnsupportedError
+from testkit import samplers
+from testkit.envs import eventually, obs
 
-from ..support import samplers
-from ..support.envs import eventually, obs
 from . import places
 from .driving import outcomes, play_episode, step
 from .places import (

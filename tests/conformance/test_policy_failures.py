@@ -5,9 +5,9 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import SafeExternalEnvError
+from testkit.clock import Call
+from testkit.envs import obs
 
-from ..support.clock import Call
-from ..support.envs import obs
 from .driving import report_of
 from .places import CLIENT_REMOTE, CONNECT_LOCAL, PATIENCE, PLACES, RUNNER, SNAPSHOT, everywhere
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from ..support.envs import eventually
+from testkit.envs import eventually
+
 from .driving import outcomes, report_of
 from .places import (
     BASE_ENV,

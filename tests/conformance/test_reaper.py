@@ -6,9 +6,9 @@ import time
 import pytest
 
 from safe_external_env import EpisodeClosedError, InvalidStepError
+from testkit.clock import Call
+from testkit.envs import obs
 
-from ..support.clock import Call
-from ..support.envs import obs
 from .driving import outcomes, report_of, step
 from .places import (
     CONNECTS,

@@ -6,8 +6,8 @@ import logging
 import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError
+from testkit.envs import eventually, obs
 
-from ..support.envs import eventually, obs
 from .driving import report_of, step
 from .places import LINKS, RUNNERS, everywhere
 

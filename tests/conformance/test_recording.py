@@ -9,12 +9,12 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import LinkError, load_recording
+from testkit import conformance
+from testkit.conformance import Actor
+from testkit.envs import eventually, obs
 
 from ..recording.support import bits, stacked
 from ..remote.proxy import Proxy
-from ..support import conformance
-from ..support.conformance import Actor
-from ..support.envs import eventually, obs
 from .driving import report_of, step
 from .places import (
     CLIENT_LOCAL,

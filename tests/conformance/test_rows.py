@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from ..support import conformance, samplers
-from ..support.conformance import Actor
-from ..support.envs import ACTIONS
+from testkit import conformance, samplers
+from testkit.conformance import Actor
+from testkit.envs import ACTIONS
+
 from . import places
 from .places import BASE_ENV, CONNECT_LOCAL, CONNECT_REMOTE, FACE, LINKS, PLAY, RUNNER, SNAPSHOT, everywhere
 

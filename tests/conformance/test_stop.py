@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from safe_external_env import EnvClosedError, EpisodeClosedError, TooManyEpisodesError
+from testkit.clock import Call
+from testkit.envs import eventually, obs
 
-from ..support.clock import Call
-from ..support.envs import eventually, obs
 from .driving import outcomes, report_of, still_blocked
 from .places import PATIENCE, RUNNERS, everywhere
 

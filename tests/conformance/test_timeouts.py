@@ -11,9 +11,9 @@ import pytest
 from safe_external_env import ActionTimeoutError, EpisodeClosedError
 from safe_external_env.core import step_queue
 from safe_external_env.remote.client import relay
+from testkit.clock import Call
+from testkit.envs import eventually, obs
 
-from ..support.clock import Call
-from ..support.envs import eventually, obs
 from .driving import outcomes, play_episode, report_of, step, still_blocked
 from .places import (
     CLIENT_REMOTE,

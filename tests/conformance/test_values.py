@@ -7,10 +7,10 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import InvalidStepError
+from testkit import samplers
+from testkit.envs import ACTIONS, eventually, obs
+from testkit.samplers import plain
 
-from ..support import samplers
-from ..support.envs import ACTIONS, eventually, obs
-from ..support.samplers import plain
 from .driving import outcomes
 from .places import (
     BASE_ENV,

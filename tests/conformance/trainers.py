@@ -11,9 +11,9 @@ import numpy as np
 from safe_external_env import SafeExternalMultiAgentEnv, play
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.samplers.interface import STOPS, handle_of
+from testkit import samplers
+from testkit.samplers import Row, plain
 
-from ..support import samplers
-from ..support.samplers import Row, plain
 from .linear_policy import linear_snapshot
 
 FRAGMENT = 7

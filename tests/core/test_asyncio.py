@@ -12,10 +12,10 @@ from safe_external_env import ActionTimeoutError, EpisodeClosedError, TooManyEpi
 from safe_external_env.core import loop_hooks
 from safe_external_env.core.loop_waker import LoopWaker
 from safe_external_env.core.threads import RESERVE_SIZE
+from testkit.clock import Call
+from testkit.envs import MultiRig, Rig, answer, eventually, handle, obs, turns, waiting_steps
 
-from ..support.clock import Call
-from ..support.envs import MultiRig, Rig, answer, eventually, handle, obs, turns, waiting_steps
-from .test_port import Decider
+from ..samplers.test_interface import Decider
 from .test_races import reaper
 
 

@@ -8,8 +8,7 @@ from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidSte
 from safe_external_env.core import get_action, step_queue
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.core.turns import SOLO
-
-from ..support.envs import MultiRig, Rig, act, answer, catch_up, handle, obs, waiting_steps
+from testkit.envs import MultiRig, Rig, act, answer, catch_up, handle, obs, waiting_steps
 
 
 def late(env, clock, episode_id, observation, fallback=9, timeout=1):

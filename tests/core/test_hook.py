@@ -3,9 +3,8 @@ import re
 import pytest
 
 from safe_external_env import TooManyEpisodesError
-
-from ..support.clock import Latch
-from ..support.envs import Rig, obs
+from testkit.clock import Latch
+from testkit.envs import Rig, obs
 
 
 def test_the_slot_is_freed_only_when_the_hook_returns_and_the_lock_is_not_held(clock):

@@ -6,9 +6,8 @@ import pytest
 
 from safe_external_env import EpisodeClosedError, TooManyEpisodesError
 from safe_external_env.core import start
-
-from ..support.clock import Call, Latch
-from ..support.envs import Rig, act, obs
+from testkit.clock import Call, Latch
+from testkit.envs import Rig, act, obs
 
 
 def test_the_error_names_each_holder_and_the_ways_out(clock):

@@ -7,8 +7,7 @@ import pytest
 from safe_external_env import TooManyEpisodesError
 from safe_external_env.core.listeners import Listener
 from safe_external_env.core.turns import SOLO
-
-from ..support.envs import Rig, eventually, handle, obs, waiting_steps
+from testkit.envs import Rig, eventually, handle, obs, waiting_steps
 
 
 class Diary(Listener):

@@ -5,8 +5,7 @@ import contextlib
 import pytest
 
 from safe_external_env import LinkError, TooManyEpisodesError
-
-from ..support.envs import Rig, handle
+from testkit.envs import Rig, handle
 
 
 def fail(env, error=None):
@@ -42,7 +41,7 @@ def test_what_is_no_fault_neither_counts_nor_resets_the_count(clock):
         for error in (LinkError("lost"), KeyboardInterrupt(), SystemExit()):
             fail(env, error)
         env.start_episode("evicted"), env.start_episode("paused")
-        handle(env).lifecycle.abort_for_pause(wait=True)
+        handle(env).lifecycle.abort_for_pause(lambda episode: True, wait=True)
         assert not env.episode_stats().paused
         fail(env)
         assert env.episode_stats().paused

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, TooManyEpisodesError
-
-from ..support.clock import FakeClock
-from ..support.envs import Rig, answer, obs, waiting_steps
+from testkit.clock import FakeClock
+from testkit.envs import Rig, answer, obs, waiting_steps
 
 IDLE, TIMEOUT = 5, 3
 picks = st.integers(0, 50)

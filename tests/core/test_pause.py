@@ -8,9 +8,8 @@ from safe_external_env import EnvClosedError, EpisodeClosedError, TooManyEpisode
 from safe_external_env.core.listeners import Listener
 from safe_external_env.core.pauses import OWN_PAUSE
 from safe_external_env.remote.server.remote_driver import RemoteDriver
-
-from ..support.clock import Latch
-from ..support.envs import Rig, act, handle, obs, turns
+from testkit.clock import Latch
+from testkit.envs import Rig, act, handle, obs, turns
 
 
 @pytest.mark.parametrize("on_limit", ["raise", "wait", "evict"])
@@ -140,7 +139,7 @@ def test_a_subclass_may_own_the_new_names():
 
     with Own() as env:
         handle(env).lifecycle.set_pause(OWN_PAUSE, "a test")
-        handle(env).lifecycle.abort_for_pause()
+        handle(env).lifecycle.abort_for_pause(lambda episode: True, wait=False)
         handle(env).lifecycle.set_pause(OWN_PAUSE, None)
         env.end_episode(env.start_episode(), None)
         assert (env.paused, env.record, env.episode_stats().ended) == ("mine", "mine", 1)

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from ..support.clock import Latch
-from ..support.envs import Rig, eventually
+from testkit.clock import Latch
+from testkit.envs import Rig, eventually
 
 
 def before_each_hook_thread(monkeypatch, function):

@@ -6,9 +6,8 @@ import pytest
 
 from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, TooManyEpisodesError
 from safe_external_env.core import start, step_queue
-
-from ..support.clock import Call, Latch
-from ..support.envs import Rig, act, answer, eventually, lifecycle, obs, waiting_steps
+from testkit.clock import Call, Latch
+from testkit.envs import Rig, act, answer, eventually, lifecycle, obs, waiting_steps
 
 
 def reaper(clock):

@@ -5,8 +5,7 @@ import pytest
 from safe_external_env import EpisodeClosedError
 from safe_external_env.core import history, notices, turns
 from safe_external_env.core.capabilities import Capabilities
-
-from ..support.envs import MultiRig, Rig, act, answer, handle, obs, waiting_steps
+from testkit.envs import MultiRig, Rig, act, answer, handle, obs, waiting_steps
 
 
 def test_an_idle_episode_is_reaped_at_its_deadline_with_no_sampler(clock, caplog):

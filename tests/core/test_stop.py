@@ -10,9 +10,8 @@ import pytest
 from safe_external_env import EpisodeClosedError, TooManyEpisodesError
 from safe_external_env.core.hooks import HOOK_GRACE, HOOK_WAIT
 from safe_external_env.core.stops import LEAVE_GRACE, device_of
-
-from ..support.clock import Latch
-from ..support.envs import Rig, handle, lifecycle, turns
+from testkit.clock import Latch
+from testkit.envs import Rig, handle, lifecycle, turns
 
 
 class Motor:

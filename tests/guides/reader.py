@@ -5,7 +5,8 @@ import re
 import shlex
 import sys
 
-from ..support.terminal import Terminal
+from testkit.terminal import Terminal
+
 from ..test_docs import ROOT
 from ..test_examples import free_port
 

@@ -9,10 +9,10 @@ import signal
 import pytest
 
 from safe_external_env import load_recording
+from testkit.envs import eventually
+from testkit.samplers import needs_runner
+from testkit.terminal import PATIENCE
 
-from ..support.envs import eventually
-from ..support.samplers import needs_runner
-from ..support.terminal import PATIENCE
 from ..test_docs import ROOT
 from .reader import Reader
 

@@ -10,8 +10,7 @@ from safe_external_env import InvalidStepError
 from safe_external_env.core.turns import SOLO
 from safe_external_env.policies import Snapshot, SnapshotDecider
 from safe_external_env.values.converters import converter
-
-from ..support.policies import COMMANDS, MIXED, SAMPLE, assert_same, needs, sample_episode
+from testkit.policies import COMMANDS, MIXED, SAMPLE, assert_same, needs, sample_episode
 
 pytestmark = needs("onnxruntime")
 

@@ -15,10 +15,10 @@ from safe_external_env.core.notices import Notices
 from safe_external_env.policies import LoadedPolicy, Snapshot, file_format
 from safe_external_env.values.schema import MultiAgentSchema, Schema
 from safe_external_env.values.space_codec import space_from_json, space_to_json
+from testkit.envs import MultiRig, Rig
+from testkit.policies import COMMANDS, MIXED, SAMPLE, TORQUE, VECTOR, assert_same, needs, sample_episode
 
 from ..conformance.linear_policy import linear_snapshot
-from ..support.envs import MultiRig, Rig
-from ..support.policies import COMMANDS, MIXED, SAMPLE, TORQUE, VECTOR, assert_same, needs, sample_episode
 
 pytestmark = needs("onnxruntime")
 NOTICES = Notices(Clock())

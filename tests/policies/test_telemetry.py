@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from ..support.policies import SAMPLE
-from ..support.samplers import needs_runner
+from testkit.policies import SAMPLE
+from testkit.samplers import needs_runner
 
 # Reports the setting at the first search for one of these packages, and exits, so that none of them ever loads.
 WATCH = """

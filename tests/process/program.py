@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 
 from safe_external_env.process.device_lock import Claim
-
-from ..support.envs import eventually
+from testkit.envs import eventually
 
 ROOT = Path(__file__).parents[2]
 SAFE_STOP = ["busy", "idle", "closed"]

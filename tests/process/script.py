@@ -11,7 +11,7 @@ place, route, log = sys.argv[1:]
 if place in ("local", "play"):
     sys.modules["ray"] = None  # As on a rig that has none; and it takes seconds to import.
 
-from tests.support.envs import Rig, eventually, obs  # noqa: E402
+from testkit.envs import Rig, eventually, obs  # noqa: E402
 
 
 def note(text):
@@ -125,7 +125,7 @@ elif place in ("trial", "detached", "task of a detached actor"):
     owner = ray.remote(Owner).options(**options).remote()
     ray.get((owner.start_in_a_task if "task" in place else owner.start).remote())
 else:
-    from tests.support.samplers import configure
+    from testkit.samplers import configure
 
     sampler, _, where = place.partition(", ")
     config = configure("runner" if sampler == "realtime" else sampler, Device, runners=0 if where else 1)

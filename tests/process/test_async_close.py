@@ -8,8 +8,7 @@ import warnings
 import pytest
 
 from safe_external_env import DriverStoppedError, SafeExternalEnv, play
-
-from ..support.envs import ACTIONS, OBSERVATIONS, eventually, obs
+from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
 
 
 class Device(SafeExternalEnv):

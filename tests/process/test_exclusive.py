@@ -10,8 +10,7 @@ import pytest
 
 from safe_external_env import DeviceClaimedError
 from safe_external_env.process import device_lock
-
-from ..support.envs import Rig
+from testkit.envs import Rig
 
 
 @pytest.fixture
@@ -26,7 +25,7 @@ def holding(name, then="", **variables):
     program = f"""
 import os, sys
 sys.modules["ray"] = None
-from tests.support.envs import Rig
+from testkit.envs import Rig
 env = Rig(exclusive={name!r})
 env.start()
 print("held", flush=True)

@@ -11,7 +11,7 @@ START = """
 import sys, uuid
 sys.modules["ray"] = sys.modules["torch"] = None
 from safe_external_env import DeviceClaimedError, EpisodeClosedError, TooManyEpisodesError, play
-from tests.support.envs import Rig, eventually, obs
+from testkit.envs import Rig, eventually, obs
 
 def outcomes(script, **options):
     env = Rig(script, **options)

@@ -12,9 +12,8 @@ import pytest
 import ray
 
 from safe_external_env import SafeExternalEnv
-
-from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
-from ..support.samplers import built, configure, needs_runner, steps_sampled
+from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
+from testkit.samplers import built, configure, needs_runner, steps_sampled
 
 pytestmark = [needs_runner, pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(300)]
 

@@ -15,7 +15,7 @@ import asyncio, ctypes, os, signal, socket, sys, threading, time
 sys.modules["ray"] = None
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 from safe_external_env import close_all, play
-from tests.support.envs import Rig, endless, eventually
+from testkit.envs import Rig, endless, eventually
 
 def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
@@ -219,7 +219,7 @@ def test_an_exception_that_ends_the_script_is_the_reason_of_its_aborts():
 
 LISTENER = """
 from safe_external_env.core.listeners import Listener
-from tests.support.envs import handle
+from testkit.envs import handle
 
 class Recorder(Listener):
     def env_closed(self):
@@ -239,7 +239,7 @@ def test_a_listener_finishes_before_the_process_ends(ending, status):
 
 IN_A_HANDLER = """
 from safe_external_env.core.listeners import Listener
-from tests.support.envs import handle
+from testkit.envs import handle
 
 class Interrupter(Listener):
     def credited(self, *_):  # In the middle of log_returns, under the env's lock.
@@ -261,7 +261,7 @@ def test_close_all_in_a_signal_handler_lets_the_interrupted_call_finish():
 IN_A_CHILD = """
 import multiprocessing
 from safe_external_env import PolicyClient, PolicyServer
-from tests.support.envs import ACTIONS, OBSERVATIONS, obs
+from testkit.envs import ACTIONS, OBSERVATIONS, obs
 
 def child(address, way):
     global client
@@ -326,7 +326,7 @@ def test_close_all_clears_up_after_a_cell_that_ran_twice():
 
 BOTH_ENDS = """
 from safe_external_env import EnvClosedError, PolicyClient, PolicyServer
-from tests.support.envs import ACTIONS, OBSERVATIONS
+from testkit.envs import ACTIONS, OBSERVATIONS
 
 def serve(port):
     server = PolicyServer(ACTIONS, OBSERVATIONS, port=port)

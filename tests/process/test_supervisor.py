@@ -9,10 +9,9 @@ from safe_external_env import DriverStoppedError, EnvClosedError, SafeExternalEn
 from safe_external_env.core import hooks
 from safe_external_env.core.listeners import Listener
 from safe_external_env.process import supervisor
-
-from ..support.clock import Call, Latch
-from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, handle, obs
-from ..support.leaks import find_leaks
+from testkit.clock import Call, Latch
+from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, handle, obs
+from testkit.leaks import find_leaks
 
 
 @pytest.mark.parametrize("error", [None, OSError("cable"), SystemExit(3)])

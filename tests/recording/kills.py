@@ -5,8 +5,8 @@ import sys
 import time
 
 from safe_external_env import load_recording
+from testkit.envs import eventually
 
-from ..support.envs import eventually
 from .support import assert_driven
 
 # It notes in a file, which SIGKILL leaves whole, when each step was done. One episode is open all the while.

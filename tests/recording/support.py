@@ -6,9 +6,9 @@ import struct
 import numpy as np
 
 from safe_external_env import load_recording
+from testkit.envs import obs
 
 from ..conformance.places import PLAY
-from ..support.envs import obs
 
 
 @contextlib.contextmanager

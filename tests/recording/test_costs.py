@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from safe_external_env import cli, load_recording
 from safe_external_env.recording import blocks
+from testkit.envs import Rig, obs
 
-from ..support.envs import Rig, obs
 from .support import assert_driven, drive, recording
 
 

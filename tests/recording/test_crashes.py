@@ -9,8 +9,8 @@ from mcap.records import Message
 from mcap.stream_reader import StreamReader
 
 from safe_external_env import load_recording
+from testkit.envs import MultiRig, Rig, eventually, obs
 
-from ..support.envs import MultiRig, Rig, eventually, obs
 from .kills import kill_and_read
 from .support import assert_driven, drive, recording, steps_in
 

@@ -12,8 +12,8 @@ from gymnasium import spaces
 from mcap.reader import make_reader
 
 from safe_external_env import load_recording
+from testkit.envs import MultiRig, Rig, handle
 
-from ..support.envs import MultiRig, Rig, handle
 from .support import bits
 
 OBSERVATIONS = spaces.Dict(

@@ -11,8 +11,8 @@ from mcap.writer import Writer
 
 from safe_external_env import load_recording
 from safe_external_env.recording import blocks, events
+from testkit.envs import obs
 
-from ..support.envs import obs
 from .support import assert_driven, drive, recording, run_episode
 
 

@@ -12,8 +12,8 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import Recorder, load_recording, play
+from testkit.envs import Rig, endless, eventually, obs
 
-from ..support.envs import Rig, endless, eventually, obs
 from .support import assert_driven, drive, recording, run_episode, steps_in
 
 

@@ -11,8 +11,8 @@ from mcap.writer import CompressionType, IndexType, Writer
 
 from safe_external_env import load_recording
 from safe_external_env.recording import events
+from testkit.envs import obs
 
-from ..support.envs import obs
 from .support import assert_driven, drive, recording
 
 LENGTHS = [("long", 40), *((f"e{number}", 5) for number in range(8))]

@@ -16,8 +16,8 @@ from safe_external_env import cli, load_recording
 from safe_external_env.core.clock import Clock
 from safe_external_env.core.turns import SOLO
 from safe_external_env.recording import blocks, events
+from testkit.envs import MultiRig, Rig, eventually, handle, obs
 
-from ..support.envs import MultiRig, Rig, eventually, handle, obs
 from .support import drive
 
 BERLIN = "CET-1CEST,M3.5.0,M10.5.0/3"  # In 2026, the clocks change on March 29 and October 25.

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from safe_external_env import load_recording
 from safe_external_env.recording import json_values
 from safe_external_env.rllib import versions
+from testkit.envs import MultiRig, Rig, obs
 
-from ..support.envs import MultiRig, Rig, obs
 from .support import bits, stacked
 
 

@@ -13,7 +13,7 @@ import ray
 import tree
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from ..support.samplers import built, mean_return, needs_runner, steps_sampled
+from testkit.samplers import built, mean_return, needs_runner, steps_sampled
 
 ROOT = Path(__file__).parents[2]
 RELEASES = {"0.1.0": "0581990", "0.2.0": "c426505"}

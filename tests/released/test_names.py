@@ -11,8 +11,7 @@ import gymnasium
 import pytest
 
 import safe_external_env as library
-
-from ..support.samplers import needs_ray, needs_runner
+from testkit.samplers import needs_ray, needs_runner
 
 _EITHER_ENV = {
     "__init__": "action_space, observation_space, max_concurrent=None, *, on_limit='raise', idle_timeout=3600.0, "

@@ -12,9 +12,9 @@ import threading
 import time
 
 from safe_external_env import EpisodeClosedError, PolicyClient, connect
+from testkit.envs import Rig, obs
+from testkit.policies import COMMANDS, MIXED
 
-from ..support.envs import Rig, obs
-from ..support.policies import COMMANDS, MIXED
 from .ends import PATIENCE, READING, Server, local_server, say
 
 LONGEST = 3600  # No child outlives this, whatever becomes of its parent.

@@ -16,9 +16,8 @@ import pytest
 from safe_external_env import MultiAgentPolicyServer, PolicyServer
 from safe_external_env.core.turns import SOLO
 from safe_external_env.samplers.interface import STOPS, handle_of
-
-from ..support.envs import ACTIONS, OBSERVATIONS
-from ..support.policies import COMMANDS, MIXED, SAMPLE, needs
+from testkit.envs import ACTIONS, OBSERVATIONS
+from testkit.policies import COMMANDS, MIXED, SAMPLE, needs
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 30

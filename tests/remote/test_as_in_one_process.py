@@ -11,9 +11,9 @@ from gymnasium import spaces
 from safe_external_env import EpisodeClosedError, PolicyClient, SafeExternalEnv, SafeExternalMultiAgentEnv
 from safe_external_env.core.turns import SOLO
 from safe_external_env.samplers.interface import handle_of
+from testkit.clock import Call
+from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
 
-from ..support.clock import Call
-from ..support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from .ends import PATIENCE, MultiServer, Server, answering, echo
 
 

@@ -9,10 +9,10 @@ from safe_external_env import LinkError, PolicyClient, TooManyEpisodesError, con
 from safe_external_env.remote import tokens
 from safe_external_env.remote.server.client_session import ClientSession
 from safe_external_env.samplers.interface import handle_of
+from testkit.clock import Call
+from testkit.envs import Rig, eventually, obs
 
 from ..cli.commands import run, status_of
-from ..support.clock import Call
-from ..support.envs import Rig, eventually, obs
 from .ends import PATIENCE, Server, answering
 from .proxy import Proxy
 

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from safe_external_env import PolicyClient, TooManyEpisodesError, connect
+from testkit.clock import Call
+from testkit.envs import Rig, eventually, obs
 
-from ..support.clock import Call
-from ..support.envs import Rig, eventually, obs
 from .ends import Server, answering
 
 

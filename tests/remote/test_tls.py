@@ -14,9 +14,9 @@ import pytest
 
 from safe_external_env import LinkError, PolicyClient, PolicyServer, connect
 from safe_external_env.remote import tls, tokens
+from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
 
 from ..cli.commands import NO_RAY, ROOT, run
-from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
 from .ends import PATIENCE, Server, answering
 from .proxy import Proxy
 

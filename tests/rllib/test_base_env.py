@@ -14,11 +14,10 @@ from safe_external_env import DriverStoppedError, EpisodeClosedError, Unsupporte
 from safe_external_env.core import history
 from safe_external_env.rllib.old_stack import base_env
 from safe_external_env.rllib.versions import HAS_TRUNCATION
-
-from ..support import samplers
-from ..support.clock import Call
-from ..support.envs import MultiRig, Rig, endless, eventually, obs
-from ..support.samplers import rows, sampling
+from testkit import samplers
+from testkit.clock import Call
+from testkit.envs import MultiRig, Rig, endless, eventually, obs
+from testkit.samplers import rows, sampling
 
 SOLO = "agent0"
 each_sampler = pytest.mark.parametrize("sampler", samplers.BASE_ENVS)

@@ -1,18 +1,18 @@
 """What the old API stack's sampler is told by a look at its caller, on the installed Ray, and what happens without it.
 
-The other looks are tested with what they serve: actions of a space with a ``start`` in tests/samplers/test_face.py,
-and what ``gymnasium.make`` has built in test_choice.py.
+The other looks are tested with what they serve: actions of a space with a ``start`` in
+tests/samplers/test_gymnasium_env.py, and what ``gymnasium.make`` has built in test_choice.py.
 """
 
 import pytest
 
 from safe_external_env import EnvClosedError, PolicyServer
 from safe_external_env.rllib import callers
+from testkit import samplers
+from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
+from testkit.samplers import rows, sampling
 
 from ..remote.raw import greeted, last_messages
-from ..support import samplers
-from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
-from ..support.samplers import rows, sampling
 
 old_stacks = pytest.mark.parametrize("sampler", samplers.BASE_ENVS)
 

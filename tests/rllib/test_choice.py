@@ -12,11 +12,10 @@ from gymnasium.wrappers import TimeLimit
 
 import safe_external_env
 from safe_external_env import ExternalEnv, UnsupportedError
-
-from ..support import samplers
-from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, obs
-from ..support.runners import play_episode
-from ..support.samplers import chosen_runner, configure, rows, sampling
+from testkit import samplers
+from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, obs
+from testkit.runners import play_episode
+from testkit.samplers import chosen_runner, configure, rows, sampling
 
 if not samplers.HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

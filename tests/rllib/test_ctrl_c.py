@@ -9,10 +9,9 @@ import pytest
 
 from safe_external_env import EpisodeClosedError
 from safe_external_env.rllib.old_stack import stalls
-
-from ..support import samplers
-from ..support.envs import Rig, endless, eventually
-from ..support.samplers import needs_face, rows, sampling
+from testkit import samplers
+from testkit.envs import Rig, endless, eventually
+from testkit.samplers import needs_face, rows, sampling
 
 
 def persistent(env):

@@ -17,8 +17,7 @@ from scipy import stats
 
 from safe_external_env.policies.distributions import epsilon_greedy
 from safe_external_env.rllib.export.forward import best_action, numpy_distribution
-
-from ..support.policies import COMMANDS, TORQUE
+from testkit.policies import COMMANDS, TORQUE
 
 DRAWS = 20_000
 CASES = [(spaces.Discrete(4), None), (TORQUE, None), (COMMANDS, None), (TORQUE, TorchSquashedGaussian)]

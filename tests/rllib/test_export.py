@@ -38,10 +38,9 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from safe_external_env import InvalidPolicyError, UnsupportedError, export_policy, load_policy
 from safe_external_env.policies.preprocessing import Moments
-
-from ..support.envs import Rig
-from ..support.policies import COMMANDS, MIXED, TORQUE, VECTOR, assert_same, fix_the_outputs
-from ..support.samplers import built, configure
+from testkit.envs import Rig
+from testkit.policies import COMMANDS, MIXED, TORQUE, VECTOR, assert_same, fix_the_outputs
+from testkit.samplers import built, configure
 
 LENGTH = 12
 slow = pytest.mark.slow

@@ -15,10 +15,9 @@ from gymnasium.wrappers import TimeLimit
 
 from safe_external_env import DriverStoppedError, EpisodeClosedError, UnsupportedError
 from safe_external_env.samplers.interface import handle_of
-
-from ..support import samplers
-from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
-from ..support.samplers import built, configure, mean_return, needs_runner, steps_sampled
+from testkit import samplers
+from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
+from testkit.samplers import built, configure, mean_return, needs_runner, steps_sampled
 
 pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(400)]
 slow = pytest.mark.slow

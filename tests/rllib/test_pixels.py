@@ -16,11 +16,10 @@ from safe_external_env import (
     warm_start,
 )
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ..support.envs import MultiRig, Rig
-from ..support.policies import needs
-from ..support.runners import agents, column, config_for, for_agents, report, running
-from ..support.samplers import built, configure, mean_return
+from testkit.envs import MultiRig, Rig
+from testkit.policies import needs
+from testkit.runners import agents, column, config_for, for_agents, report, running
+from testkit.samplers import built, configure, mean_return
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

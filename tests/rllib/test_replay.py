@@ -11,8 +11,8 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import SafeExternalEnv
+from testkit.samplers import built, configure, needs_runner, rows, steps_sampled
 
-from ..support.samplers import built, configure, needs_runner, rows, steps_sampled
 from ..test_docs import ROOT, samples
 
 pytestmark = [needs_runner, pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(400)]

@@ -11,11 +11,10 @@ from gymnasium import spaces
 
 from safe_external_env import ActionTimeoutError, DriverStoppedError, UnsupportedError
 from safe_external_env.rllib.versions import RAY
-
-from ..support import samplers
-from ..support.drivers import Gearbox
-from ..support.envs import MultiRig, Rig, endless, eventually, obs
-from ..support.samplers import rows, sampling
+from testkit import samplers
+from testkit.drivers import Gearbox
+from testkit.envs import MultiRig, Rig, endless, eventually, obs
+from testkit.samplers import rows, sampling
 
 STOCK = [sampler for sampler in samplers.ALL if sampler != "runner"]
 GEARS = spaces.Discrete(3, start=-1)

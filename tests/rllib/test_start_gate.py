@@ -3,11 +3,10 @@
 import pytest
 
 from safe_external_env.samplers.interface import handle_of
-
-from ..support import samplers
-from ..support.envs import MultiRig, Rig, eventually, obs
-from ..support.runners import play_episode, running
-from ..support.samplers import needs_runner, rows, sampling
+from testkit import samplers
+from testkit.envs import MultiRig, Rig, eventually, obs
+from testkit.runners import play_episode, running
+from testkit.samplers import needs_runner, rows, sampling
 
 
 def one_at_a_time(env):

@@ -7,10 +7,9 @@ import sys
 import pytest
 
 from safe_external_env import ExternalEnvRunner, UnsupportedError
-
-from ..support.envs import Rig, endless
-from ..support.runners import config_for, running
-from ..support.samplers import configure, needs_runner, rows
+from testkit.envs import Rig, endless
+from testkit.runners import config_for, running
+from testkit.samplers import configure, needs_runner, rows
 
 pytestmark = needs_runner
 
@@ -19,8 +18,8 @@ import sys
 import ray.rllib
 sys.modules["ray.rllib.env.external_env"] = sys.modules["ray.rllib.env.external_multi_agent_env"] = None
 
-from tests.support.envs import MultiRig, Rig
-from tests.support.runners import play_episode, running
+from testkit.envs import MultiRig, Rig
+from testkit.runners import play_episode, running
 
 for rig in (Rig, MultiRig):
     with running(rig(lambda env: play_episode(env, 3))) as runner:

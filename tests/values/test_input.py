@@ -15,8 +15,7 @@ from safe_external_env import InvalidStepError, SafeExternalEnv
 from safe_external_env.rllib.versions import SPACES
 from safe_external_env.values.converters import converter
 from safe_external_env.values.spaces import translate
-
-from ..support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, obs, waiting_steps
+from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, obs, waiting_steps
 
 BOX = spaces.Box(-1, 1, (2,), np.float32)
 ONE = spaces.Box(-1, 1, (1,), np.float32)

@@ -9,7 +9,7 @@ import threading
 import time
 
 from safe_external_env import PolicyClient, connect, play
-from tests.support.envs import Rig, obs
+from testkit.envs import Rig, obs
 
 place, event, address = sys.argv[1:]
 moving = threading.Event()

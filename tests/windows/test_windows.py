@@ -14,8 +14,7 @@ import pytest
 
 from safe_external_env import ActionTimeoutError, DeviceClaimedError, PolicyServer, connect, load_recording, play
 from safe_external_env.core.clock import Clock
-
-from ..support.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
+from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows, or Wine")
 
@@ -83,7 +82,7 @@ def test_the_reaper_stops_a_frozen_driver():
 
 def test_exclusive_holds_between_processes_and_ends_with_a_killed_holder():
     name = uuid.uuid4().hex
-    program = f"from tests.support.envs import Rig; Rig(exclusive={name!r}).start(); print('held', flush=True); input()"
+    program = f"from testkit.envs import Rig; Rig(exclusive={name!r}).start(); print('held', flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, text=True, **pipes) as holder:
         try:

@@ -14,9 +14,9 @@ from collections import Counter
 
 from safe_external_env import EnvClosedError, EpisodeClosedError, LinkError, PolicyClient, connect
 from safe_external_env.process import shutdown
+from testkit.envs import Rig
+from testkit.policies import COMMANDS, MIXED
 
-from ...support.envs import Rig
-from ...support.policies import COMMANDS, MIXED
 from ..ends import PATIENCE, READING, say
 
 MOST_STEPS = 3  # In an episode of ``busy_rig``.

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from safe_external_env.core.turns import SOLO
+from testkit.envs import eventually
 
-from ...support.envs import eventually
 from ..ends import PATIENCE, Child, local_server, reserved_port
 from ..proxy import Proxy
 from .soak_rigs import rewards_of

@@ -30,8 +30,8 @@ from safe_external_env.remote.client import api as client_module
 from safe_external_env.remote.client import relay
 from safe_external_env.remote.client.dialer import Dialer
 from safe_external_env.samplers.interface import handle_of
+from testkit.envs import MultiRig, Rig, endless, eventually, obs
 
-from ...support.envs import MultiRig, Rig, endless, eventually, obs
 from ..ends import PATIENCE, MultiServer, Server, answering
 from .scripted import Scripted
 
@@ -454,3 +454,13 @@ def test_a_task_waits_for_the_server_without_holding_up_its_loop(port):
     with PolicyClient(f"127.0.0.1:{port}", "remote") as client:
         asyncio.run(main(client))
         assert client.episode_stats().started == client.episode_stats().ended == 1
+
+
+@pytest.mark.parametrize(("own", "servers", "holds"), [(None, 20, 20), (10, 20, 10), (30, 20, 20), (30, None, 30)])
+def test_the_shorter_of_the_envs_and_the_latest_servers_action_timeout_holds(port, own, servers, holds):
+    env = Rig(lambda env: handle_of(env).supervisor.stopped.wait(), action_timeout=own)
+    with ThreadPoolExecutor(1) as pool, env:
+        pool.submit(connect, env, f"127.0.0.1:{port}", inference_mode="remote")
+        for given, expected in [(5, 5), (servers, holds)]:
+            with answering(Server(port=port, action_timeout=given)):
+                eventually(lambda expected=expected: handle_of(env).lifecycle.action_timeout == expected)

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from ...support.envs import eventually
+from testkit.envs import eventually
+
 from ..ends import MODES, Child, local_server
 from ..proxy import Proxy
 

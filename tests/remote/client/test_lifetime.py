@@ -9,8 +9,8 @@ import time
 import pytest
 
 from safe_external_env import EnvClosedError, PolicyClient
+from testkit.envs import eventually, obs
 
-from ...support.envs import eventually, obs
 from ..ends import PATIENCE, Child, Server, answering
 
 

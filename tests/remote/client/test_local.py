@@ -18,10 +18,10 @@ from safe_external_env.policies import SnapshotDecider
 from safe_external_env.remote import wire
 from safe_external_env.remote.client import local, relay
 from safe_external_env.samplers.interface import handle_of
+from testkit.envs import eventually
+from testkit.policies import COMMANDS, MIXED, assert_same, needs, sample_episode
 
 from ...conformance.driving import drivers_id
-from ...support.envs import eventually
-from ...support.policies import COMMANDS, MIXED, assert_same, needs, sample_episode
 from ..ends import COMMAND, PATIENCE, READING, Child, local_server, sample_snapshot
 from ..proxy import Proxy
 from ..raw import greeted

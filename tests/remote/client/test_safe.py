@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from safe_external_env import PolicyClient, TooManyEpisodesError
+from testkit.envs import eventually
 
-from ...support.envs import eventually
 from ..ends import PATIENCE
 from .scripted import Scripted
 

@@ -14,8 +14,8 @@ from safe_external_env.core.listeners import Listener
 from safe_external_env.remote import tokens
 from safe_external_env.remote.client import link
 from safe_external_env.samplers.interface import handle_of
+from testkit.envs import Rig, eventually, obs
 
-from ...support.envs import Rig, eventually, obs
 from ..ends import PATIENCE, Child, Server, answering
 from .scripted import Scripted
 

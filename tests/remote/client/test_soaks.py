@@ -2,7 +2,8 @@
 
 import pytest
 
-from ...support.policies import needs
+from testkit.policies import needs
+
 from . import soaks
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), needs("onnxruntime")]

@@ -13,10 +13,10 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import EpisodeClosedError, LinkError, PolicyClient, PolicyServer
+from testkit import samplers
+from testkit.policies import needs
+from testkit.samplers import built, configure, mean_return, needs_ray, needs_runner, sampling, steps_sampled
 
-from ...support import samplers
-from ...support.policies import needs
-from ...support.samplers import built, configure, mean_return, needs_ray, needs_runner, sampling, steps_sampled
 from ..ends import ROOT, Child, MultiServer, Server, answering
 
 pytestmark = needs_ray

@@ -13,8 +13,8 @@ from websockets.exceptions import ConnectionClosed
 from safe_external_env import EnvClosedError
 from safe_external_env.core.turns import SOLO
 from safe_external_env.remote.server import client_session
+from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
 
-from ...support.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from ..ends import MultiServer, Server, answering
 from ..raw import greeted
 

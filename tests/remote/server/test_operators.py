@@ -11,8 +11,8 @@ from websockets.exceptions import ConnectionClosed
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.remote.server import rigs, server_socket
 from safe_external_env.samplers.interface import handle_of
+from testkit.envs import eventually, obs
 
-from ...support.envs import eventually, obs
 from ..ends import Server, answering
 from ..raw import connected, greeted
 

@@ -19,8 +19,8 @@ from safe_external_env.remote.server import server_socket as bounds
 from safe_external_env.remote.server.access import Access
 from safe_external_env.remote.server.requests import Requests
 from safe_external_env.remote.server.server_socket import ServerSocket
+from testkit.envs import ACTIONS, OBSERVATIONS, eventually
 
-from ...support.envs import ACTIONS, OBSERVATIONS, eventually
 from ..ends import Child, Server, answering
 from ..raw import PATIENCE, connected, greeted
 

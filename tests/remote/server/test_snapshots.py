@@ -10,9 +10,9 @@ from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.core.turns import SOLO
 from safe_external_env.remote import wire
 from safe_external_env.samplers.interface import handle_of
+from testkit.envs import eventually
+from testkit.policies import COMMANDS, MIXED
 
-from ...support.envs import eventually
-from ...support.policies import COMMANDS, MIXED
 from ..ends import COMMAND, READING, Server, answering, sample_snapshot
 from ..raw import PATIENCE
 

@@ -4,8 +4,9 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
+from testkit import samplers
+
 from ...process.program import SAFE_STOP, Program
-from ...support import samplers
 
 pytest.importorskip("torch")
 

@@ -7,9 +7,9 @@ import pytest
 import ray
 
 from safe_external_env.rllib.versions import RAY
+from testkit.envs import eventually
 
 from ...process.program import PATIENCE, SAFE_STOP, Program
-from ...support.envs import eventually
 
 slow = pytest.mark.slow
 idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 handles no signal")

@@ -46,7 +46,7 @@ hooks, client = vars(ray._private.worker).pop("_post_init_hooks"), vars(store).p
 import safe_external_env
 ray._private.worker._post_init_hooks, store.internal_kv_get_gcs_client = hooks, client
 
-from tests.support.envs import Rig
+from testkit.envs import Rig
 print("state", safe_external_env.play(Rig(lambda env: env.start_episode()), lambda observation: 0).aborted)
 """
 
@@ -65,7 +65,7 @@ def test_an_env_in_a_worker_still_runs_where_ray_has_moved_what_it_asks_for(ray_
 
         from safe_external_env import play
         from safe_external_env.rllib.exit import runner_side
-        from tests.support.envs import Rig
+        from testkit.envs import Rig
 
         def moved(*arguments):
             raise AttributeError("moved")

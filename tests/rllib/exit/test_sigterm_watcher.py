@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 from safe_external_env.rllib.exit import sigterm_watcher
-
-from ...support.envs import eventually
+from testkit.envs import eventually
 
 
 def catches_sigterm(process):

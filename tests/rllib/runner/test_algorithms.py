@@ -10,10 +10,9 @@ import pytest
 
 from safe_external_env import SafeExternalEnv, load_recording
 from safe_external_env.rllib.versions import RAY
-
-from ...support import drivers
-from ...support.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
-from ...support.samplers import built, configure, needs_runner, steps_sampled
+from testkit import drivers
+from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
+from testkit.samplers import built, configure, needs_runner, steps_sampled
 
 pytestmark = [needs_runner, pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(300)]
 

@@ -8,11 +8,10 @@ import tree
 from gymnasium import spaces
 
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.clock import Call
-from ...support.envs import MultiRig, Rig, obs
-from ...support.runners import agents, column, config_for, for_agents, play_episode, report, running
-from ...support.samplers import rows
+from testkit.clock import Call
+from testkit.envs import MultiRig, Rig, obs
+from testkit.runners import agents, column, config_for, for_agents, play_episode, report, running
+from testkit.samplers import rows
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

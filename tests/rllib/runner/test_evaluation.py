@@ -7,11 +7,10 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.clock import Call
-from ...support.envs import MultiRig, Rig, eventually, obs
-from ...support.runners import agents, built_on, column, config_for, for_agents, play_episode, report, running
-from ...support.samplers import built, configure, rows
+from testkit.clock import Call
+from testkit.envs import MultiRig, Rig, eventually, obs
+from testkit.runners import agents, built_on, column, config_for, for_agents, play_episode, report, running
+from testkit.samplers import built, configure, rows
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

@@ -12,11 +12,10 @@ import pytest
 
 from safe_external_env import EpisodeClosedError
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.clock import Call
-from ...support.envs import MultiRig, Rig, eventually, obs
-from ...support.runners import config_for, for_agents, report, running
-from ...support.samplers import built, configure, rows, steps_sampled
+from testkit.clock import Call
+from testkit.envs import MultiRig, Rig, eventually, obs
+from testkit.runners import config_for, for_agents, report, running
+from testkit.samplers import built, configure, rows, steps_sampled
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

@@ -7,10 +7,9 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.envs import Rig
-from ...support.runners import running
-from ...support.samplers import built, configure
+from testkit.envs import Rig
+from testkit.runners import running
+from testkit.samplers import built, configure
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

@@ -4,10 +4,9 @@ import pytest
 
 from safe_external_env.core.listeners import Listener
 from safe_external_env.samplers.interface import handle_of
-
-from ...support.envs import Rig, endless
-from ...support.runners import report, running
-from ...support.samplers import needs_runner
+from testkit.envs import Rig, endless
+from testkit.runners import report, running
+from testkit.samplers import needs_runner
 
 pytestmark = needs_runner
 

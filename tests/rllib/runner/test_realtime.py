@@ -8,10 +8,9 @@ import pytest
 
 from safe_external_env import DriverStoppedError
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.clock import Call
-from ...support.envs import MultiRig, Rig, endless, eventually, obs
-from ...support.samplers import configure, needs_runner, rows, sampling
+from testkit.clock import Call
+from testkit.envs import MultiRig, Rig, endless, eventually, obs
+from testkit.samplers import configure, needs_runner, rows, sampling
 
 pytestmark = needs_runner
 

@@ -19,11 +19,10 @@ from safe_external_env import (
     UnsupportedError,
 )
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.clock import Call
-from ...support.envs import MultiRig, Rig, endless, eventually, obs
-from ...support.runners import running
-from ...support.samplers import configure, rows, sampling
+from testkit.clock import Call
+from testkit.envs import MultiRig, Rig, endless, eventually, obs
+from testkit.runners import running
+from testkit.samplers import configure, rows, sampling
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

@@ -7,10 +7,9 @@ import pytest
 
 from safe_external_env import DriverStoppedError, ExternalEnvRunner, UnsupportedError
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, obs
-from ...support.runners import config_for, for_agents, play_episode, report, running
-from ...support.samplers import built, configure, rows, steps_sampled
+from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, obs
+from testkit.runners import config_for, for_agents, play_episode, report, running
+from testkit.samplers import built, configure, rows, steps_sampled
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

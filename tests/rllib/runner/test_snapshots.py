@@ -33,12 +33,11 @@ from safe_external_env import EpisodeClosedError, SafeExternalEnv
 from safe_external_env.policies.network import Network
 from safe_external_env.rllib.runner import snapshots
 from safe_external_env.samplers.interface import handle_of
-
-from ...support.clock import Call
-from ...support.envs import MultiRig, Rig, endless, eventually, obs
-from ...support.policies import MIXED, TORQUE, VECTOR, assert_same, fix_the_outputs
-from ...support.runners import column, config_for, for_agents, play_episode, report, running
-from ...support.samplers import built, configure
+from testkit.clock import Call
+from testkit.envs import MultiRig, Rig, endless, eventually, obs
+from testkit.policies import MIXED, TORQUE, VECTOR, assert_same, fix_the_outputs
+from testkit.runners import column, config_for, for_agents, play_episode, report, running
+from testkit.samplers import built, configure
 
 pytestmark = pytest.mark.usefixtures("with_snapshots")
 slow = pytest.mark.slow
@@ -477,7 +476,7 @@ def test_a_diverged_snapshot_moves_no_motor_and_fails_the_batch(realtime):
 def test_a_subscriber_hears_of_each_snapshot_once_and_of_each_pause():
     heard = []
     with serving(endless) as runner:
-        handle_of(runner.env.envs[0]).subscribe(lambda *news: heard.append(news))
+        handle_of(runner.env.envs[0]).snapshots.subscribe(lambda *news: heard.append(news))
         for version in (1, 1, 2):
             fill_weights(runner, version / 100, version)
             runner.sample(num_timesteps=1)

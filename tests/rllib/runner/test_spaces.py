@@ -7,10 +7,9 @@ from gymnasium import spaces
 
 from safe_external_env import UnsupportedError
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.envs import MultiRig, Rig, obs
-from ...support.runners import agents, column, config_for, for_agents, running
-from ...support.samplers import built, configure, rows
+from testkit.envs import MultiRig, Rig, obs
+from testkit.runners import agents, column, config_for, for_agents, running
+from testkit.samplers import built, configure, rows
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

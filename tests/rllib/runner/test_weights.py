@@ -9,12 +9,11 @@ import pytest
 
 from safe_external_env import EpisodeClosedError, PolicyClient, PolicyServer
 from safe_external_env.rllib.versions import HAS_RUNNER
-
-from ...support.clock import Call
-from ...support.envs import OBSERVATIONS, Rig, endless, eventually, obs
-from ...support.policies import TORQUE
-from ...support.runners import built_on, column, config_for, report, running
-from ...support.samplers import built, configure, steps_sampled
+from testkit.clock import Call
+from testkit.envs import OBSERVATIONS, Rig, endless, eventually, obs
+from testkit.policies import TORQUE
+from testkit.runners import built_on, column, config_for, report, running
+from testkit.samplers import built, configure, steps_sampled
 
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)

@@ -32,9 +32,8 @@ from safe_external_env.rllib.rollback import finish_updates, weights_version
 from safe_external_env.rllib.training import configs
 from safe_external_env.rllib.training.folder import Folder
 from safe_external_env.rllib.training.run import Plan, run
-
-from ...support.clock import Call
-from ...support.envs import eventually
+from testkit.clock import Call
+from testkit.envs import eventually
 
 LEVEL = Box(-1, 1, (1,), np.float32)
 LENGTH = 5

@@ -12,10 +12,10 @@ from gymnasium.spaces import Box
 
 from safe_external_env import DriverStoppedError, UnsupportedError, load_recording, play, train
 from safe_external_env.rllib.training.folder import Folder
+from testkit.clock import Call
+from testkit.envs import eventually
 
 from ...cli.commands import run
-from ...support.clock import Call
-from ...support.envs import eventually
 from .files import contents
 from .support import (
     MeanStdFilter,

@@ -10,7 +10,7 @@ from safe_external_env.rllib.versions import HAS_RUNNER
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for warm_start", allow_module_level=True)
 
-from ...support.samplers import configure
+from testkit.samplers import configure
 
 LENGTH = 8
 LEVEL = spaces.Box(-1, 1, (1,), np.float32)

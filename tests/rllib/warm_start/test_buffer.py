@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import RecordedEpisode, warm_start
+from testkit.samplers import built, rows, steps_sampled
 
-from ...support.samplers import built, rows, steps_sampled
 from .support import GEARS, config_for, gear_for, recorded
 
 # isort: split

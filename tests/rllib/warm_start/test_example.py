@@ -4,9 +4,9 @@ import pytest
 
 from examples.pendulum_simulation import advance
 from safe_external_env import load_policy
+from testkit.policies import needs
+from testkit.samplers import needs_runner
 
-from ...support.policies import needs
-from ...support.samplers import needs_runner
 from ...test_rig_examples import WITHOUT_RAY, example, output_of
 
 pytestmark = [needs_runner, needs("mcap", "onnxscript"), pytest.mark.slow, pytest.mark.timeout(600)]

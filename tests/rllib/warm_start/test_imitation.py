@@ -6,11 +6,11 @@ from gymnasium import spaces
 
 from safe_external_env import PolicyClient, PolicyServer, RecordedEpisode, export_policy, load_policy, play, warm_start
 from safe_external_env.recording import RecordedSteps
+from testkit.envs import MultiRig
+from testkit.policies import needs
+from testkit.runners import built_on
+from testkit.samplers import built, configure
 
-from ...support.envs import MultiRig
-from ...support.policies import needs
-from ...support.runners import built_on
-from ...support.samplers import built, configure
 from .support import (
     FLOW,
     GEARS,

@@ -5,9 +5,9 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import RecordedEpisode, UnsupportedError, warm_start
+from testkit.envs import MultiRig
+from testkit.samplers import built, configure
 
-from ...support.envs import MultiRig
-from ...support.samplers import built, configure
 from .support import FLOW, GEARS, LEVEL, Valve, config_for, recorded
 
 # isort: split

@@ -1,8 +1,7 @@
 import pytest
 
 from safe_external_env import UnsupportedError, warm_start
-
-from ...support.samplers import HAS_RAY, HAS_RUNNER
+from testkit.samplers import HAS_RAY, HAS_RUNNER
 
 
 @pytest.mark.skipif(HAS_RUNNER, reason="this Ray is served")

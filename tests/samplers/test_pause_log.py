@@ -6,12 +6,11 @@ import pytest
 
 from safe_external_env.samplers import pause_log as pauses
 from safe_external_env.samplers.interface import handle_of
-
-from ..support import samplers
-from ..support.clock import Call
-from ..support.envs import Rig, endless, eventually
-from ..support.runners import report, running
-from ..support.samplers import built, configure, needs_runner, rows, sampling, steps_sampled
+from testkit import samplers
+from testkit.clock import Call
+from testkit.envs import Rig, endless, eventually
+from testkit.runners import report, running
+from testkit.samplers import built, configure, needs_runner, rows, sampling, steps_sampled
 
 
 def explanations(caplog):

@@ -9,8 +9,7 @@ from safe_external_env import EpisodeClosedError, LinkError, TooManyEpisodesErro
 from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.core.turns import SOLO
 from safe_external_env.remote.server.remote_driver import RemoteDriver
-
-from .support.envs import Rig, handle, obs, waiting_steps
+from testkit.envs import Rig, handle, obs, waiting_steps
 
 
 def held(env, episode_id):

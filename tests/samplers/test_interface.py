@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from safe_external_env import ActionTimeoutError, EpisodeClosedError, InvalidStepError, UnsupportedError
+from safe_external_env import EpisodeClosedError, InvalidStepError, UnsupportedError
 from safe_external_env.core import step_queue
 from safe_external_env.core.capabilities import Capabilities, Feature
 from safe_external_env.core.get_action import ActionRequest
 from safe_external_env.core.turns import SOLO
-
-from ..support.clock import Latch
-from ..support.envs import Rig, answer, handle, lifecycle, obs, waiting_steps
+from testkit.clock import Latch
+from testkit.envs import Rig, answer, handle, lifecycle, obs, waiting_steps
 
 
 def test_a_step_that_was_taken_and_lost_is_aborted_by_the_next_take(clock):
@@ -152,13 +151,3 @@ def test_a_deciders_bad_action_aborts_the_episode_and_reaches_the_sampler():
         handle(env).set_decider(Decider(action=np.nan))
         pytest.raises(EpisodeClosedError, env.get_action, env.start_episode(), obs(0))
         pytest.raises(InvalidStepError, handle(env).take)
-
-
-@pytest.mark.parametrize(("own", "servers", "holds"), [(None, 2, 2), (1, 2, 1), (3, 2, 2), (3, None, 3)])
-def test_the_shorter_of_the_envs_and_the_latest_servers_action_timeout_holds(clock, own, servers, holds):
-    with Rig(action_timeout=own, clock=clock) as env:
-        handle(env).bound_action_timeout(0.5)
-        handle(env).bound_action_timeout(servers)
-        call = clock.call(env.get_action, env.start_episode(), obs(0))
-        clock.advance(holds)
-        pytest.raises(ActionTimeoutError, call.result).match(f"action_timeout={holds} s")

@@ -51,7 +51,7 @@ def fix_the_outputs(module, outputs):
 
 
 # PPO with an LSTM, FlattenObservations and MeanStdFilter, from MIXED to COMMANDS. It must load for ever.
-SAMPLE = Path(__file__).parents[1] / "policies" / "version_1.onnx"
+SAMPLE = Path(__file__).with_name("policy_version_1.onnx")
 
 
 def sample_episode():

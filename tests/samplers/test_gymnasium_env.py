@@ -11,11 +11,10 @@ from safe_external_env import DriverStoppedError, EnvClosedError, EpisodeClosedE
 from safe_external_env.rllib import versions
 from safe_external_env.rllib.versions import HAS_RUNNER, RAY
 from safe_external_env.samplers.interface import EnvHandle
-
-from ..support.clock import Call
-from ..support.drivers import Gearbox
-from ..support.envs import OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
-from ..support.samplers import built, configure, mean_return, needs_face, rows, sampling
+from testkit.clock import Call
+from testkit.drivers import Gearbox
+from testkit.envs import OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
+from testkit.samplers import built, configure, mean_return, needs_face, rows, sampling
 
 pytestmark = [needs_face] if RAY else []  # With no Ray, the face still serves any other Gymnasium trainer.
 WAY_OUT = "let the library's runner serve" if HAS_RUNNER or not RAY else r"config\.api_stack\("

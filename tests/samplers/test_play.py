@@ -5,8 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import EnvClosedError, EpisodeClosedError, InvalidStepError, play
-
-from .support.envs import MultiRig, Rig, endless, obs
+from testkit.envs import MultiRig, Rig, endless, obs
 
 BOX = spaces.Box(-1, 1, (1,), np.float32)
 

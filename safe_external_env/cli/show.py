@@ -1,4 +1,4 @@
-"""``show``: list a recording's episodes, or look at one."""
+"""``show``: list a recording's episodes, or look at one. ``show_saves`` lists a training folder."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..core.reports import Outcome
 from ..recording.extra import require
 from ..recording.index import IndexEntry, to_datetime
 from ..recording.reader import EpisodeReader, open_index
-from . import show_choice, show_steps
+from . import show_choice, show_saves, show_steps
 from .show_times import TypedTime
 from .text import plain, table
 
@@ -21,9 +21,9 @@ _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 
 def add_parser(commands: Any) -> None:
-    summary = "list the episodes of a recording, or print or plot one"
+    summary = "list the saves of a training folder or the episodes of a recording, or print or plot an episode"
     parser = commands.add_parser("show", help=summary, description=summary)
-    parser.add_argument("folder", metavar="FOLDER", help="what record= was given, or one file in it")
+    parser.add_argument("folder", metavar="FOLDER", help="what train() or record= was given, or a recorded file")
     parser.add_argument("--at", metavar="TIME", help="the episode at this time: local 03:12, or 2026-03-01T03:12:30Z")
     parser.add_argument("--episode", metavar="ID", help="the episode with this id, or with this as a part of its id")
     parser.add_argument("--rig", metavar="NAME", help="only this rig's episodes")
@@ -34,6 +34,8 @@ def add_parser(commands: Any) -> None:
 
 
 def show(options: argparse.Namespace) -> int:
+    if show_saves.is_training_folder(options.folder):
+        return show_saves.show(options)
     typed = None if options.at is None else TypedTime(options.at)
     if options.steps < 0:
         raise ValueError(f"--steps must be 0 or more, but it is {options.steps}.")

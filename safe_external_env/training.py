@@ -11,7 +11,7 @@ from .errors import UnsupportedError
 from .remote import tokens
 from .remote.server import MultiAgentPolicyServer, PolicyServer
 from .rllib import versions
-from .rllib.training.folder import Folder
+from .saves.folder import Folder
 from .values import arguments
 
 

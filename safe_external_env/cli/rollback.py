@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ..rllib.training.folder import Folder
+from ..saves.folder import Folder
 
 
 def add_parser(commands: Any) -> None:

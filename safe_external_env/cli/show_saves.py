@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from datetime import datetime
 
-from ..rllib.training.folder import Folder
-from ..rllib.training.index import Save
+from ..saves.folder import Folder
+from ..saves.index import Save
 from .text import plain, table
 
 _FOR_RECORDINGS = ("at", "episode", "rig", "failed", "plot")

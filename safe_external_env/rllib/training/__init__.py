@@ -1,1 +1,1 @@
-"""What ``train`` adds to RLlib's ``Algorithm``. The commands use ``folder``, which imports neither Ray nor PyTorch."""
+"""What ``train`` adds to RLlib's ``Algorithm``."""

@@ -15,10 +15,10 @@ import torch
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EPISODE_RETURN_MEAN
 
 from ...core.threads import start_thread
+from ...saves.folder import Folder
 from ..warm_start import warm_start
 from . import configs
 from .drivers import Drivers
-from .folder import Folder
 from .interruptions import Interruptions
 from .progress import Progress
 from .saver import Saver

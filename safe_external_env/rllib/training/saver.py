@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UnsupportedError
+from ...saves.folder import POLICY, Folder
+from ...saves.index import Save
 from .. import rollback
 from ..export import export_policy
 from . import layout, state
-from .folder import POLICY, Folder
-from .index import Save
 from .scores import Scorer
 
 # A killed trainer has given its rigs versions of the weights that no save tells of, and they must not be used again.

@@ -30,8 +30,8 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from safe_external_env import EpisodeClosedError, SafeExternalEnv, SafeExternalMultiAgentEnv, connect, train
 from safe_external_env.rllib.rollback import finish_updates, weights_version
 from safe_external_env.rllib.training import configs
-from safe_external_env.rllib.training.folder import Folder
 from safe_external_env.rllib.training.run import Plan, run
+from safe_external_env.saves.folder import Folder
 from testkit.clock import Call
 from testkit.envs import eventually
 

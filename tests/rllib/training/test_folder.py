@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from safe_external_env.rllib.training.folder import Folder
-from safe_external_env.rllib.training.index import Save
+from safe_external_env.saves.folder import Folder
+from safe_external_env.saves.index import Save
 
 from ...cli.commands import command, run
 from .files import contents

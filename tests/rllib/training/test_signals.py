@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from safe_external_env.rllib.training.folder import Folder
+from safe_external_env.saves.folder import Folder
 
 from ...cli.commands import run
 from .files import contents

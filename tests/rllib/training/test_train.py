@@ -11,7 +11,7 @@ import tree
 from gymnasium.spaces import Box
 
 from safe_external_env import DriverStoppedError, UnsupportedError, load_recording, play, train
-from safe_external_env.rllib.training.folder import Folder
+from safe_external_env.saves.folder import Folder
 from testkit.clock import Call
 from testkit.envs import eventually
 

@@ -1,7 +1,7 @@
 """A training folder on the disk. Whenever a process is killed or the power fails, it is left fit to resume from.
 
 training.json             the index, which is replaced in one step; a save counts once it is listed there
-saves/NAME/               RLlib's checkpoint, and what ``state`` adds to it
+saves/NAME/               RLlib's checkpoint, and what ``rllib.training.state`` adds to it
 latest.onnx, best.onnx    copies of two saves' ``policy.onnx``; with several modules, ``best.MODULE.onnx``
 """
 
@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable
 
-from ...process.machine_lock import MachineLock
+from ..process.machine_lock import MachineLock
 from . import index as index_file
 from .index import Index, Save
 

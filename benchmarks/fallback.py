@@ -15,8 +15,7 @@ import numpy as np
 from safe_external_env import DriverStoppedError, SafeExternalEnv, play
 from testkit import samplers
 from testkit.envs import ACTIONS, OBSERVATIONS, obs
-
-from .schedule import Schedule
+from testkit.schedule import Schedule
 
 HERTZ, TIMEOUT, STALL, STALL_EVERY, LENGTH = 100, 0.005, 0.05, 50, 100
 

@@ -5,9 +5,8 @@ import logging
 import time
 from collections import Counter
 
-from testkit.faults import inject
-from tests.rllib.test_base_env import sixteen_threads
-from tests.test_faults import CASES
+from testkit.crowds import sixteen_threads
+from testkit.faults import CASES, inject
 
 from . import motor
 

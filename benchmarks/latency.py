@@ -18,7 +18,7 @@ import time
 import numpy as np
 from gymnasium import spaces
 
-from .schedule import Schedule
+from testkit.schedule import Schedule
 
 LENGTH = 200  # Of an episode. A rig resets between two, so their start is timed apart from the ticks.
 OBSERVATIONS, ACTIONS = spaces.Box(-10, 10, (4,), np.float32), spaces.Box(-1, 1, (1,), np.float32)

@@ -16,7 +16,8 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 
-from .schedule import Schedule
+from testkit.schedule import Schedule
+
 from .side_by_side import race, report
 
 LENGTH = 200  # Of an episode.

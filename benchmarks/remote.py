@@ -20,6 +20,8 @@ import time
 import numpy as np
 from gymnasium import spaces
 
+from testkit.proxy import Proxy
+
 ACTIONS, OBSERVATIONS = spaces.Discrete(2), spaces.Box(-10, 10, (4,), np.float32)
 READING = np.zeros(4, np.float32)
 EPISODE = 200
@@ -228,8 +230,6 @@ def tls(port, rounds):
 
 
 def delay(port):
-    from tests.remote.proxy import Proxy
-
     with Proxy(port, delay=0.01) as proxy, child(sys.executable, client, "ours") as ours:
         hear(ours)
         through = int(proxy.address.rpartition(":")[2])

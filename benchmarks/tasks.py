@@ -2,7 +2,7 @@
 
 import time
 
-from tests.test_many_tasks import serve_a_crowd
+from testkit.crowds import serve_a_crowd
 
 STEPS = 5
 

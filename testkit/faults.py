@@ -6,6 +6,7 @@ applied action and the runner's best action each lie at a distance of their own 
 
 import asyncio
 import contextlib
+import importlib.util
 import itertools
 import os
 import random
@@ -29,11 +30,18 @@ from safe_external_env import (
 
 from .clock import Call
 from .envs import ACTIONS, OBSERVATIONS, handle
-from .samplers import configure, sampling
+from .samplers import ALL, HAS_RUNNER, configure, sampling
 
 IDLE_TIMEOUT, ACTION_TIMEOUT = 0.02, 0.04
 LONGEST = 3
 FALLBACK, APPLIED, BEST = 1, 2, 5
+
+_ANY = ["raise", "wait", "evict"]
+_LIMITS = {"play": _ANY, "face": ["wait"], "base_env": _ANY, "runner": ["raise", "evict"], "snapshot": _ANY}
+_CAN_EXPORT = HAS_RUNNER and all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript")))
+_AVAILABLE = ["play", *ALL, *(["snapshot"] if _CAN_EXPORT else [])]
+#: The pairs of ``sampler`` and ``on_limit`` that ``inject`` can be given with the installed Ray.
+CASES = [(sampler, on_limit) for sampler in _AVAILABLE for on_limit in _LIMITS.get(sampler, [])]
 
 
 class InjectedError(Exception):

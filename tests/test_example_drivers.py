@@ -2,8 +2,6 @@
 
 import contextlib
 import importlib
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -73,12 +71,3 @@ def test_a_fault_that_stays_switches_the_motor_on_ten_times(example, monkeypatch
     with playing(env):
         eventually(lambda: env.episode_stats().paused and env.episode_stats().waiting)
         assert env.episode_stats().started == 10 and not devices[0].on
-
-
-@pytest.mark.parametrize(("options", "status"), [([], 0), (["--without-second-call"], 1)])
-def test_the_benchmark_finds_a_motor_left_on_only_without_the_second_call(options, status):
-    code = "import sys; sys.modules['ray'] = None; from benchmarks.motor import main; main()"
-    command = [sys.executable, "-c", code, "--episodes", "480", *options]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
-    assert (done.returncode, "left on: 0;" in done.stdout) == (status, status == 0), done.stdout + done.stderr
-    assert done.stdout.startswith("480 faulted episodes")

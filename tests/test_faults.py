@@ -1,16 +1,9 @@
-import importlib.util
-
 import pytest
 
-from testkit import samplers
-from testkit.faults import inject
+from testkit import motor
+from testkit.faults import CASES, inject
 
-ANY = ["raise", "wait", "evict"]
-LIMITS = {"play": ANY, "face": ["wait"], "base_env": ANY, "runner": ["raise", "evict"], "snapshot": ANY}
-CAN_EXPORT = samplers.HAS_RUNNER and all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript")))
-AVAILABLE = ["play", *samplers.ALL, *(["snapshot"] if CAN_EXPORT else [])]
 SLOW = [("snapshot", "raise"), ("snapshot", "evict")]
-CASES = [(sampler, on_limit) for sampler in AVAILABLE for on_limit in LIMITS.get(sampler, [])]
 
 
 @pytest.mark.parametrize(
@@ -21,3 +14,10 @@ def test_the_promises_hold_under_a_mix_of_faults(sampler, on_limit):
     assert len(faults) >= 10
     assert outcomes["ended"] and outcomes["actions"]
     assert bool(outcomes["fallbacks"]) == (sampler in ("play", "runner", "snapshot"))
+
+
+@pytest.mark.parametrize("second_call", [True, False])
+def test_a_faulty_motor_is_left_on_only_if_it_ignores_the_second_call_of_stop(second_call):
+    events = motor.strike(episodes=240, motors=12, second_call=second_call)
+    assert all(events[fault] for fault in motor.FAULTS)
+    assert (events[motor.LEFT_ON] == 0, events[motor.STOPPED_UNAWARES]) == (second_call, 0)

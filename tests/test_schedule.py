@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.schedule import Schedule
+from testkit.schedule import Schedule
 
 
 class Time:

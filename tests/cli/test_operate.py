@@ -14,9 +14,9 @@ from safe_external_env.samplers.interface import handle_of
 from testkit import samplers
 from testkit.envs import eventually, obs
 from testkit.policies import needs
+from testkit.servers import Server, answering
 
 from ..conformance.linear_policy import linear_snapshot
-from ..remote.ends import Server, answering
 from .commands import child, command, run, status_of
 
 NASTY = "left\x1b[2J\nforged\x9b"

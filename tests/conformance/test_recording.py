@@ -12,9 +12,9 @@ from safe_external_env import LinkError, load_recording
 from testkit import conformance
 from testkit.conformance import Actor
 from testkit.envs import eventually, obs
+from testkit.proxy import Proxy
 
 from ..recording.support import bits, stacked
-from ..remote.proxy import Proxy
 from .driving import report_of, step
 from .places import (
     CLIENT_LOCAL,

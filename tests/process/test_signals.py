@@ -7,7 +7,8 @@ from signal import SIGHUP, SIGTERM
 
 import pytest
 
-from ..remote.ends import Server, answering
+from testkit.servers import Server, answering
+
 from .program import ROOT
 
 START = """

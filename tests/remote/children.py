@@ -12,10 +12,10 @@ import threading
 import time
 
 from safe_external_env import EpisodeClosedError, PolicyClient, connect
+from testkit.children import say
 from testkit.envs import Rig, obs
 from testkit.policies import COMMANDS, MIXED
-
-from .ends import PATIENCE, READING, Server, local_server, say
+from testkit.servers import PATIENCE, READING, Server, local_server
 
 LONGEST = 3600  # No child outlives this, whatever becomes of its parent.
 

@@ -4,8 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from safe_external_env.remote import tokens
-
-from .ends import reserved_port
+from testkit.servers import reserved_port
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,7 @@ from safe_external_env.core.turns import SOLO
 from safe_external_env.samplers.interface import handle_of
 from testkit.clock import Call
 from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
-
-from .ends import PATIENCE, MultiServer, Server, answering, echo
+from testkit.servers import PATIENCE, MultiServer, Server, answering, echo
 
 
 class Side(str, enum.Enum):

@@ -11,10 +11,10 @@ from safe_external_env.remote.server.client_session import ClientSession
 from safe_external_env.samplers.interface import handle_of
 from testkit.clock import Call
 from testkit.envs import Rig, eventually, obs
+from testkit.proxy import Proxy
+from testkit.servers import PATIENCE, Server, answering
 
 from ..cli.commands import run, status_of
-from .ends import PATIENCE, Server, answering
-from .proxy import Proxy
 
 
 @contextlib.contextmanager

@@ -7,8 +7,7 @@ import pytest
 from safe_external_env import PolicyClient, TooManyEpisodesError, connect
 from testkit.clock import Call
 from testkit.envs import Rig, eventually, obs
-
-from .ends import Server, answering
+from testkit.servers import Server, answering
 
 
 def test_a_hook_that_starts_an_episode_does_not_wait_for_its_own_slot():

@@ -15,10 +15,10 @@ import pytest
 from safe_external_env import LinkError, PolicyClient, PolicyServer, connect
 from safe_external_env.remote import tls, tokens
 from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
+from testkit.proxy import Proxy
+from testkit.servers import PATIENCE, Server, answering
 
 from ..cli.commands import NO_RAY, ROOT, run
-from .ends import PATIENCE, Server, answering
-from .proxy import Proxy
 
 TOKEN, OPERATORS = "the token of the clients", "the token of the operators"
 HANDSHAKE, CHANGE_CIPHER, ENCRYPTED = 22, 20, 23
@@ -194,7 +194,7 @@ def test_cryptography_is_not_needed_without_a_token():
     code = """
 sys.modules["cryptography"] = None
 from safe_external_env import PolicyClient
-from tests.remote.ends import Server, answering
+from testkit.servers import Server, answering
 with answering(Server()) as server, PolicyClient(server.address, "remote") as client:
     client.start_episode()
 """

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
-from benchmarks.fuzz_wire import fuzz
 from safe_external_env.remote import wire
 from safe_external_env.values import space_codec
+from testkit.fuzz import fuzz
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 dtypes = st.sampled_from(["?", "u1", "i2", ">i4", "u8", "f2", "f4", ">f8"])

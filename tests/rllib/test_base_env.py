@@ -16,6 +16,7 @@ from safe_external_env.rllib.old_stack import base_env
 from safe_external_env.rllib.versions import HAS_TRUNCATION
 from testkit import samplers
 from testkit.clock import Call
+from testkit.crowds import sixteen_threads
 from testkit.envs import MultiRig, Rig, endless, eventually, obs
 from testkit.samplers import rows, sampling
 
@@ -256,37 +257,6 @@ def test_an_error_that_ends_rllibs_sampler_for_good_closes_the_env(sampler, capl
 
 def test_sixteen_threads_lose_no_step_reward_or_ending():
     sixteen_threads(episodes=100)
-
-
-def sixteen_threads(episodes):
-    interval = sys.getswitchinterval()
-
-    def work(thread):
-        for number in range(thread * episodes, (thread + 1) * episodes):
-            with env.episode() as episode:
-                for _ in range(2):
-                    assert episode.get_action(obs(number)) == number % 10
-                    episode.log_returns(number)
-                episode.end(obs(number))
-
-    seen, earned, ended = Counter(), Counter(), Counter()
-    sys.setswitchinterval(1e-6)
-    try:
-        with Rig() as env:
-            adapter, calls = env.to_base_env(), [Call(work, thread) for thread in range(16)]
-            while len(ended) < 16 * episodes:
-                observations, rewards, dones, *_ = adapter.poll()
-                numbers = {env_id: int(by_agent[SOLO][0]) for env_id, by_agent in observations.items()}
-                for env_id, number in numbers.items():
-                    seen[number] += 1
-                    earned[number] += rewards[env_id][SOLO]
-                    ended.update([number] * dones[env_id]["__all__"])
-                adapter.send_actions({env_id: {SOLO: number % 10} for env_id, number in numbers.items()})
-            for call in calls:
-                call.result()
-    finally:
-        sys.setswitchinterval(interval)
-    assert all((seen[n], earned[n], ended[n]) == (3, 2 * n, 1) for n in range(16 * episodes))
 
 
 def test_an_overshoot_is_clipped():

@@ -9,8 +9,7 @@ from websockets.sync.server import serve
 from safe_external_env.remote import wire
 from safe_external_env.values.space_codec import describe
 from testkit.envs import ACTIONS, OBSERVATIONS
-
-from ..ends import PATIENCE
+from testkit.servers import PATIENCE
 
 
 class Scripted:

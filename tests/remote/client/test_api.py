@@ -31,8 +31,8 @@ from safe_external_env.remote.client import relay
 from safe_external_env.remote.client.dialer import Dialer
 from safe_external_env.samplers.interface import handle_of
 from testkit.envs import MultiRig, Rig, endless, eventually, obs
+from testkit.servers import PATIENCE, MultiServer, Server, answering
 
-from ..ends import PATIENCE, MultiServer, Server, answering
 from .scripted import Scripted
 
 

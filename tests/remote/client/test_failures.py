@@ -6,9 +6,10 @@ import time
 import pytest
 
 from testkit.envs import eventually
+from testkit.proxy import Proxy
+from testkit.servers import MODES, local_server
 
-from ..ends import MODES, Child, local_server
-from ..proxy import Proxy
+from ..child import Child
 
 LINK_TIMEOUT = 1.5
 FATES = ["killed", pytest.param("suspended", marks=pytest.mark.slow), pytest.param("cut off", marks=pytest.mark.slow)]

@@ -10,8 +10,9 @@ import pytest
 
 from safe_external_env import EnvClosedError, PolicyClient
 from testkit.envs import eventually, obs
+from testkit.servers import PATIENCE, Server, answering
 
-from ..ends import PATIENCE, Child, Server, answering
+from ..child import Child
 
 
 @pytest.fixture

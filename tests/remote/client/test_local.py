@@ -20,10 +20,11 @@ from safe_external_env.remote.client import local, relay
 from safe_external_env.samplers.interface import handle_of
 from testkit.envs import eventually
 from testkit.policies import COMMANDS, MIXED, assert_same, needs, sample_episode
+from testkit.proxy import Proxy
+from testkit.servers import COMMAND, PATIENCE, READING, local_server, sample_snapshot
 
 from ...conformance.driving import drivers_id
-from ..ends import COMMAND, PATIENCE, READING, Child, local_server, sample_snapshot
-from ..proxy import Proxy
+from ..child import Child
 from ..raw import greeted
 from .scripted import Scripted
 

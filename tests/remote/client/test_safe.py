@@ -11,8 +11,8 @@ import pytest
 
 from safe_external_env import PolicyClient, TooManyEpisodesError
 from testkit.envs import eventually
+from testkit.servers import PATIENCE
 
-from ..ends import PATIENCE
 from .scripted import Scripted
 
 

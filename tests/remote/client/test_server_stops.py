@@ -15,8 +15,9 @@ from safe_external_env.remote import tokens
 from safe_external_env.remote.client import link
 from safe_external_env.samplers.interface import handle_of
 from testkit.envs import Rig, eventually, obs
+from testkit.servers import PATIENCE, Server, answering
 
-from ..ends import PATIENCE, Child, Server, answering
+from ..child import Child
 from .scripted import Scripted
 
 

@@ -1,10 +1,9 @@
-"""Small versions of ``benchmarks.link_soak``."""
+"""Small versions of the benchmark ``connection_soak``."""
 
 import pytest
 
+from testkit import soaks
 from testkit.policies import needs
-
-from . import soaks
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), needs("onnxruntime")]
 
@@ -13,7 +12,7 @@ def test_no_rig_ends_when_the_trainer_stops_and_comes_back():
     assert set(soaks.restarts(5)) == set(soaks.STEADY_RIGS)
 
 
-def test_a_faulty_link_keeps_the_limit_and_the_servers_count_is_exact():
+def test_a_faulty_connection_keeps_the_limit_and_the_servers_count_is_exact():
     result = soaks.faults(episodes=1500, faultiness=15)
     assert result["counted_by_servers"] > 0 and result["faults"]["cut"] > 0
     assert result["most moving"] > soaks.LIMIT / 2

@@ -14,10 +14,12 @@ from gymnasium import spaces
 
 from safe_external_env import EpisodeClosedError, LinkError, PolicyClient, PolicyServer
 from testkit import samplers
+from testkit.children import ROOT
 from testkit.policies import needs
 from testkit.samplers import built, configure, mean_return, needs_ray, needs_runner, sampling, steps_sampled
+from testkit.servers import MultiServer, Server, answering
 
-from ..ends import ROOT, Child, MultiServer, Server, answering
+from ..child import Child
 
 pytestmark = needs_ray
 NEWEST = samplers.CONCURRENT[-1] if samplers.CONCURRENT else None

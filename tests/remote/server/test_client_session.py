@@ -14,8 +14,8 @@ from safe_external_env import EnvClosedError
 from safe_external_env.core.turns import SOLO
 from safe_external_env.remote.server import client_session
 from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
+from testkit.servers import MultiServer, Server, answering
 
-from ..ends import MultiServer, Server, answering
 from ..raw import greeted
 
 

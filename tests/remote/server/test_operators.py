@@ -12,8 +12,8 @@ from safe_external_env.core.capabilities import Capabilities
 from safe_external_env.remote.server import rigs, server_socket
 from safe_external_env.samplers.interface import handle_of
 from testkit.envs import eventually, obs
+from testkit.servers import Server, answering
 
-from ..ends import Server, answering
 from ..raw import connected, greeted
 
 TOKENS = {"token": "for clients", "operator_token": "for operators", "ssl": False}

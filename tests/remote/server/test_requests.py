@@ -14,8 +14,8 @@ from safe_external_env.remote import wire
 from safe_external_env.rllib import versions
 from safe_external_env.samplers.interface import handle_of
 from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
+from testkit.servers import MultiServer, Server, answering
 
-from ..ends import MultiServer, Server, answering
 from ..raw import PATIENCE, greeted
 
 

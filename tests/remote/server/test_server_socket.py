@@ -20,8 +20,9 @@ from safe_external_env.remote.server.access import Access
 from safe_external_env.remote.server.requests import Requests
 from safe_external_env.remote.server.server_socket import ServerSocket
 from testkit.envs import ACTIONS, OBSERVATIONS, eventually
+from testkit.servers import Server, answering
 
-from ..ends import Child, Server, answering
+from ..child import Child
 from ..raw import PATIENCE, connected, greeted
 
 TOKEN = "correct horse"

@@ -10,8 +10,8 @@ from safe_external_env.remote.server import episodes
 from safe_external_env.remote.server.remote_driver import RemoteDriver
 from safe_external_env.samplers.interface import handle_of
 from testkit.envs import eventually, obs
+from testkit.servers import Server, answering
 
-from ..ends import Server, answering
 from ..raw import greeted
 
 

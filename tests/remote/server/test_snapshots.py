@@ -12,8 +12,8 @@ from safe_external_env.remote import wire
 from safe_external_env.samplers.interface import handle_of
 from testkit.envs import eventually
 from testkit.policies import COMMANDS, MIXED
+from testkit.servers import COMMAND, READING, Server, answering, sample_snapshot
 
-from ..ends import COMMAND, READING, Server, answering, sample_snapshot
 from ..raw import PATIENCE
 
 pytest.importorskip("onnxruntime")

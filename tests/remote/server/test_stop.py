@@ -7,8 +7,8 @@ import pytest
 from safe_external_env import EnvClosedError, PolicyServer, play
 from safe_external_env.samplers.interface import handle_of
 from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
+from testkit.servers import Server, answering
 
-from ..ends import Server, answering
 from ..raw import PATIENCE, greeted, last_messages
 
 

@@ -1,4 +1,4 @@
-"""Two long trials of the link. The tests run them small, and ``benchmarks.link_soak`` at full size."""
+"""Two long trials of the connection. The tests run them small, and the benchmark ``connection_soak`` at full size."""
 
 import contextlib
 import itertools
@@ -10,10 +10,11 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from safe_external_env.core.turns import SOLO
-from testkit.envs import eventually
 
-from ..ends import PATIENCE, Child, local_server, reserved_port
-from ..proxy import Proxy
+from .children import ChildProcess
+from .envs import eventually
+from .proxy import Proxy
+from .servers import PATIENCE, local_server, reserved_port
 from .soak_rigs import rewards_of
 
 STEADY_RIGS = {
@@ -27,8 +28,8 @@ LIMIT, LINK_TIMEOUT, THREADS = 48, 1.0, 24
 LONG_PATIENCE = 10 * PATIENCE  # A full soak may have the lowest priority on a busy machine.
 
 
-class SoakRig(Child):
-    module = "tests.remote.client.soak_rigs"
+class SoakRig(ChildProcess):
+    module = "testkit.soak_rigs"
 
 
 def restarts(times, seed=0):
@@ -53,9 +54,9 @@ def restarts(times, seed=0):
         assert [rig.process.wait(LONG_PATIENCE) for rig in rigs] == [0] * len(rigs)
 
     for own in told.values():
-        assert set(own["errors"]) <= {"broken link"}, own
+        assert set(own["errors"]) <= {"lost connection"}, own
         assert own["hooks"] == [own["started"], 1], own
-    assert told["b"]["errors"]["broken link"] >= times <= told["d"]["errors"]["broken link"]
+    assert told["b"]["errors"]["lost connection"] >= times <= told["d"]["errors"]["lost connection"]
     return {name: {"episodes": own["started"], **own["errors"]} for name, own in told.items()}
 
 
@@ -180,7 +181,7 @@ def _check(trainer, journals, exact):
 
 
 def _most_moving(journals):
-    """The most episodes that were at once between their start and their hook's return, on links that were whole.
+    """The most episodes that were at once between their start and their hook's return, while connected.
 
     A connection is known to have been whole until the last start that it served was asked for.
     """

@@ -1,25 +1,18 @@
-"""The two ends of a link, in this process or in a child that cannot import Ray or PyTorch."""
+"""A ``PolicyServer`` on any free port, and a thread that answers its steps in place of a trainer."""
 
 import contextlib
-import json
-import os
-import queue
-import signal
 import socket
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
 from safe_external_env import MultiAgentPolicyServer, PolicyServer
 from safe_external_env.core.turns import SOLO
 from safe_external_env.samplers.interface import STOPS, handle_of
-from testkit.envs import ACTIONS, OBSERVATIONS
-from testkit.policies import COMMANDS, MIXED, SAMPLE, needs
 
-ROOT = Path(__file__).parents[2]
+from .envs import ACTIONS, OBSERVATIONS
+from .policies import COMMANDS, MIXED, SAMPLE, needs
+
 PATIENCE = 30
 MODES = ["remote", pytest.param("local", marks=needs("onnxruntime"))]
 READING = {"speed": [1, 2], "gear": 1, "arm": ([1, 2], [[0, 1], [2, 3]])}
@@ -101,59 +94,3 @@ def reserved_port():
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
-
-
-def say(**facts):
-    """From a child, to its ``hear``."""
-    sys.__stdout__.write(json.dumps(facts) + "\n")
-    sys.__stdout__.flush()
-
-
-class Child:
-    """Runs a function of ``module``."""
-
-    module = "tests.remote.children"
-
-    def __init__(self, function, *args, **kwargs):
-        code = (
-            f"import json, sys; sys.modules.update(ray=None, torch=None); "
-            f"import {self.module} as module; args, kwargs = json.loads(sys.argv[1]); "
-            f"module.{function}(*args, **kwargs)"
-        )
-        command = [sys.executable, "-c", code, json.dumps([args, kwargs])]
-        self.process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self._lines = queue.SimpleQueue()
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-
-    def hear(self, patience=PATIENCE):
-        facts = self._lines.get(timeout=patience)
-        assert facts is not None, f"the child ended with {self.process.wait()}"
-        return facts
-
-    def heard(self):
-        """What it has said so far."""
-        return [facts for facts in (self._lines.get() for _ in range(self._lines.qsize())) if facts]
-
-    def tell(self, line=""):
-        """Give it the line that it is waiting for."""
-        print(line, file=self.process.stdin, flush=True)
-
-    def signal(self, name):
-        os.kill(self.process.pid, getattr(signal, name))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self.process.kill()
-        self.process.wait()
-        self.process.stdin.close()
-        self._reader.join()
-
-    def _read(self):
-        with self.process.stdout as lines:
-            for line in lines:
-                if line.endswith("\n"):
-                    self._lines.put(json.loads(line))
-        self._lines.put(None)

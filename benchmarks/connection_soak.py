@@ -1,6 +1,6 @@
-"""The link's two soaks at full size. They need no Ray, and fail at the first broken promise.
+"""The two soaks of the connection, at full size. They need no Ray, and fail at the first broken promise.
 
-python -m benchmarks.link_soak [--restarts 200] [--episodes 100000]
+python -m benchmarks.connection_soak [--restarts 200] [--episodes 100000]
 """
 
 import argparse
@@ -17,7 +17,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     sys.modules.update(ray=None, torch=None)
-    from tests.remote.client import soaks
+    from testkit import soaks
 
     logging.getLogger("safe_external_env").setLevel(logging.ERROR)
     if options.restarts:

@@ -14,10 +14,11 @@ from collections import Counter
 
 from safe_external_env import EnvClosedError, EpisodeClosedError, LinkError, PolicyClient, connect
 from safe_external_env.process import shutdown
-from testkit.envs import Rig
-from testkit.policies import COMMANDS, MIXED
 
-from ..ends import PATIENCE, READING, say
+from .children import say
+from .envs import Rig
+from .policies import COMMANDS, MIXED
+from .servers import PATIENCE, READING
 
 MOST_STEPS = 3  # In an episode of ``busy_rig``.
 
@@ -36,7 +37,7 @@ def steady_rig(address, name, entry, mode, length):
                         time.sleep(0.001)
                     episode.end(READING)
             except EpisodeClosedError as error:
-                errors["broken link" if isinstance(error, ConnectionError) else str(error)] += 1
+                errors["lost connection" if isinstance(error, ConnectionError) else str(error)] += 1
 
     def hook(report):
         hooks[report.episode_id] += 1

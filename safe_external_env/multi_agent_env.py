@@ -35,7 +35,7 @@ class SafeExternalMultiAgentEnv(SafeExternalEnv, versions.UpstreamMultiAgentEnv)
         return actions  # type: ignore[no-any-return]
 
     def log_action(self, episode_id: str, observation_dict: ByAgent, action_dict: ByAgent) -> None:
-        """EpisodeState observations, and the action that the driver chose for each agent that is not done."""
+        """Record observations, and the action that the driver chose for each agent that is not done."""
         SafeExternalEnv.log_action(self, episode_id, observation_dict, action_dict)
 
     def log_returns(  # type: ignore[override]

@@ -51,4 +51,4 @@ def _live_actors() -> list[dict[str, Any]]:
 
 
 def _address(entry: dict[str, Any]) -> Address:
-    return entry["IPAddress"], entry["EnvHandle"]
+    return entry["IPAddress"], entry["Port"]

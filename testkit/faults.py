@@ -8,12 +8,10 @@ import asyncio
 import contextlib
 import importlib.util
 import itertools
-import os
 import random
 import threading
 import time
 from collections import Counter, deque
-from unittest import mock
 
 import numpy as np
 
@@ -330,8 +328,7 @@ def through_a_snapshot(env, learner):
             return {"action_dist_inputs": 100.0 * (right == torch.arange(10))}
 
     config = configure("runner").rl_module(rl_module_spec=RLModuleSpec(module_class=Module))
-    with mock.patch.dict(os.environ, SAFE_EXTERNAL_ENV_SNAPSHOTS="1"):
-        read_the_runner(env, learner, config, snapshot=True)
+    read_the_runner(env, learner, config, snapshot=True)
 
 
 def read_the_runner(env, learner, config, snapshot=False):

@@ -7,7 +7,6 @@ import pytest
 from testkit import loopback
 
 loopback.apply()  # Before Ray is imported, since it reads some of these settings then.
-os.environ.setdefault("SAFE_EXTERNAL_ENV_SNAPSHOTS", "0")  # An export takes seconds. Tests that want one unset this.
 os.environ.setdefault("RAY_worker_niceness", "0")  # By default, a busy machine starves the workers.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Or gRPC may abort a subprocess between its fork and its exec.
 pytest.register_assert_rewrite("tests.process.program")

@@ -179,7 +179,8 @@ class Rllib(Trainer):
         if adjust:
             adjust(config)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(os.environ, SAFE_EXTERNAL_ENV_SNAPSHOTS=str(int(snapshot))))
+            if not snapshot:
+                stack.enter_context(mock.patch.dict(os.environ, SAFE_EXTERNAL_ENV_SNAPSHOTS="0"))
             self.worker = stack.enter_context(samplers.sampling(sampler, env, config))
             self.release = stack.pop_all().close
 

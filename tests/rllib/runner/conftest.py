@@ -1,21 +1,17 @@
 import pytest
 
-SWITCH = "SAFE_EXTERNAL_ENV_SNAPSHOTS"
-
 
 @pytest.fixture
-def with_snapshots(monkeypatch):
+def with_snapshots():
     pytest.importorskip("onnxscript")
-    monkeypatch.delenv(SWITCH, raising=False)
 
 
-@pytest.fixture(params=["connectors", pytest.param("snapshot", marks=pytest.mark.slow)])
+@pytest.fixture(params=["snapshot", pytest.param("connectors", marks=pytest.mark.slow)])
 def either_path(request, monkeypatch):
-    """Runs a test with snapshots turned off, and again with them on. An export takes seconds, so that one is slow."""
-    if request.param == "connectors":
-        monkeypatch.setenv(SWITCH, "0")
-        return
-    callspec = request.node.callspec
-    if getattr(callspec.params.get("rig"), "__name__", "") == "MultiRig":
+    """Runs a test with snapshots, as is the default, and again with them turned off."""
+    if request.param == "snapshot":
+        request.getfixturevalue("with_snapshots")
+    elif getattr(request.node.callspec.params.get("rig"), "__name__", "") == "MultiRig":
         pytest.skip("several agents are always served by the connectors")
-    request.getfixturevalue("with_snapshots")
+    else:
+        monkeypatch.setenv("SAFE_EXTERNAL_ENV_SNAPSHOTS", "0")

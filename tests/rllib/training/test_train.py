@@ -178,7 +178,6 @@ def test_a_rollback_holds_at_the_next_start_and_keeps_the_buffer(tmp_path, no_ex
 @pytest.mark.slow
 def test_a_rollback_reaches_a_paused_rig_and_its_recording_leads_to_the_save(tmp_path, monkeypatch, capsys):
     """The trainer is waiting for steps then, and would not finish its iteration."""
-    monkeypatch.delenv("SAFE_EXTERNAL_ENV_SNAPSHOTS")
     monkeypatch.setenv("SAFE_EXTERNAL_ENV_TOKEN", "a token for the rigs")
     folder, address, algorithms = tmp_path / "run", free_address(), []
     config = config_of("SAC", log=tmp_path / "log").callbacks(on_algorithm_init=Keep(algorithms))

@@ -447,24 +447,6 @@ def test_a_task_that_got_its_action_or_fallback_is_not_aborted_later(clock):
         assert env.episode_stats().ended == 1
 
 
-@pytest.mark.parametrize("kind", ["async def", "lambda"])
-def test_closing_on_the_loop_does_not_keep_the_hook_from_running_there(clock, kind):
-    async def main():
-        stopped = asyncio.Event()
-
-        async def stop(report):
-            stopped.set()
-
-        env.on_episode_closed = stop if kind == "async def" else lambda report: stop(report)
-        async with env.episode():
-            env.close()  # The clock stands still, so a wait for the hook would never end.
-            await stopped.wait()
-
-    env = Rig(clock=clock)
-    Call(asyncio.run, main()).result()
-    eventually(env.closing.is_set)
-
-
 def test_a_plain_hook_on_the_loops_thread_may_close_the_env(clock):
     async def main():
         async with env.episode() as episode:

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 place, route, log = sys.argv[1:]
-if place in ("local", "play"):
+if place == "local":
     sys.modules["ray"] = None  # As on a rig that has none; and it takes seconds to import.
 
 from testkit.envs import Rig, eventually, obs  # noqa: E402
@@ -94,7 +94,7 @@ def carry_on():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_IGN if route == "nohup" else signal.SIG_DFL)
 algorithm = None
-if place not in ("local", "play"):
+if place != "local":
     import ray
 
     if "RAY_ADDRESS" in os.environ:
@@ -109,13 +109,6 @@ elif route == "os._exit at SIGTERM":
 
 if place in ("local", "local with ray"):
     env = None if route.startswith("trainer") else started()
-elif place == "play":
-    from safe_external_env import play
-
-    env = Device()
-    threading.Thread(target=lambda: (eventually(lambda: env.episode_stats().open == 2), note("ready"))).start()
-    play(env, lambda observation: 0)
-    time.sleep(60)
 elif place == "actor":
     [runner] = new_runner()
 elif place == "task":

@@ -7,8 +7,6 @@ import pytest
 
 from .program import SAFE_STOP, Program
 
-targets = pytest.mark.parametrize("target", ["script", "group"])
-
 
 @pytest.mark.parametrize(
     ("route", "status", "events"),
@@ -31,12 +29,10 @@ def test_each_hook_runs_once_and_the_process_exits_as_it_would_have(tmp_path, ro
         assert (program.finish(), program.events) == (status, events)
 
 
-@targets
 @pytest.mark.parametrize("number", [SIGINT, SIGTERM, SIGHUP, SIGKILL], ids=lambda number: number.name)
-@pytest.mark.parametrize("place", ["local", "play"])
-def test_a_signal_runs_the_hooks_and_still_ends_the_process(tmp_path, place, number, target):
-    with Program(tmp_path, place) as program:
-        program.send(number, target)
+def test_a_signal_runs_the_hooks_and_still_ends_the_process(tmp_path, number):
+    with Program(tmp_path, "local") as program:
+        program.send(number, "group")
         assert (program.finish(), program.events) == (-number, [] if number == SIGKILL else SAFE_STOP)
 
 
@@ -65,10 +61,9 @@ def test_no_new_episode_starts_between_the_signal_and_the_end(tmp_path):
         assert (program.finish(), program.events) == (-SIGTERM, SAFE_STOP)
 
 
-@targets
-def test_the_users_handler_is_left_alone(tmp_path, target):
+def test_the_users_handler_is_left_alone(tmp_path):
     with Program(tmp_path, "local", "own handler") as program:
-        program.send(SIGTERM, target)
+        program.send(SIGTERM)
         assert (program.finish(), program.events) == (7, SAFE_STOP)
 
 

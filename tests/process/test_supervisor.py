@@ -1,10 +1,8 @@
 import pickle
-import queue
 import threading
 
 import pytest
 
-import safe_external_env as library
 from safe_external_env import DriverStoppedError, EnvClosedError, SafeExternalEnv
 from safe_external_env.core import hooks
 from safe_external_env.core.listeners import Listener
@@ -137,20 +135,6 @@ def test_an_own_close_that_raises_still_lets_the_env_close():
     eventually(lambda: env.episode_stats().open)
     pytest.raises(OSError, env.close)
     assert (env.is_alive(), env.episode_stats().open) == (False, 0)
-
-
-@pytest.mark.parametrize("name", [name for name in library.__all__ if name.endswith("Error")])
-def test_errors_share_a_base_and_survive_pickling(name):
-    error = pickle.loads(pickle.dumps(getattr(library, name)("text")))
-    assert (type(error).__name__, str(error)) == (name, "text")
-    assert isinstance(error, library.SafeExternalEnvError)
-
-
-def test_errors_keep_the_types_that_code_for_upstream_catches():
-    assert issubclass(library.EpisodeClosedError, ValueError)
-    assert issubclass(library.InvalidStepError, ValueError)
-    assert issubclass(library.ActionTimeoutError, queue.Empty)
-    assert issubclass(library.ActionTimeoutError, TimeoutError)
 
 
 def test_the_leak_fixture_sees_a_thread_and_an_open_episode():

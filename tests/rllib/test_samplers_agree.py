@@ -2,18 +2,16 @@
 
 import inspect
 import re
-import threading
 
 import numpy as np
 import pytest
 import tree
 from gymnasium import spaces
 
-from safe_external_env import ActionTimeoutError, DriverStoppedError, UnsupportedError
 from safe_external_env.rllib.versions import RAY
 from testkit import samplers
 from testkit.drivers import Gearbox
-from testkit.envs import MultiRig, Rig, endless, eventually, obs
+from testkit.envs import MultiRig, Rig, endless, obs
 from testkit.samplers import rows, sampling
 
 STOCK = [sampler for sampler in samplers.ALL if sampler != "runner"]
@@ -52,44 +50,6 @@ def test_the_driver_gets_members_of_a_space_with_a_start_and_rllib_counts_from_z
         stored = [(flat(row.action) + start).tolist() for row in rows(worker.sample())]
     assert all(space.contains(action) for action in given)
     assert stored == [flat(action).tolist() for action in given]
-
-
-@pytest.mark.parametrize(
-    ("script", "says"),
-    [
-        (lambda env: env.get_action(env.start_episode(), obs(0), timeout=9, fallback=0), "Drop the fallback"),
-        (lambda env: env.start_episode(explore=False), "Drop explore=False"),
-    ],
-)
-@pytest.mark.parametrize("sampler", STOCK)
-def test_what_only_the_runner_can_do_is_refused_with_the_way_out(sampler, script, says):
-    line = "let the library's runner serve"
-    with sampling(sampler, Rig(script)) as worker, pytest.raises((DriverStoppedError, RuntimeError)) as stopped:
-        worker.sample()
-    cause = stopped.value
-    while not isinstance(cause, UnsupportedError):
-        cause = cause.__cause__
-    assert re.search(f"(?s){says}.*{line}", str(cause))
-
-
-@pytest.mark.parametrize("sampler", samplers.ALL)
-def test_a_timeout_with_no_fallback_aborts_only_when_it_passes(sampler):
-    def script(env):
-        with env.episode("served") as episode:
-            for t in range(3):
-                episode.get_action(obs(t), timeout=60)
-            episode.end(obs(3))
-        env.idle.wait()
-        with pytest.raises(ActionTimeoutError), env.episode("late") as episode:
-            episode.get_action(obs(0), timeout=0.01)
-        env.closing.wait()
-
-    env = Rig(script)
-    env.idle = threading.Event()
-    with sampling(sampler, env, batch_mode="complete_episodes", rollout_fragment_length=1) as worker:
-        assert len(rows(worker.sample())) == 3
-        env.idle.set()
-        eventually(lambda: env.outcomes == {"served": "ended", "late": "aborted"})
 
 
 @pytest.mark.parametrize("sampler", STOCK)

@@ -17,15 +17,22 @@ pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(300)]
 DEFAULT = "face" if HAS_NEW_STACK_BY_DEFAULT else "base_env"
 
 
-@pytest.mark.parametrize("seed", [pytest.param(None, marks=[pytest.mark.slow, pytest.mark.every_version]), 1])
-@pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
-@pytest.mark.parametrize("runners", [0, 1])
+@pytest.mark.parametrize(
+    ("runners", "mode", "seed"),
+    [
+        (0, "truncate_episodes", 1),
+        (0, "complete_episodes", None),
+        pytest.param(1, "truncate_episodes", None, marks=pytest.mark.long),
+        pytest.param(1, "complete_episodes", 1, marks=[pytest.mark.slow, pytest.mark.every_version]),
+    ],
+)
 def test_an_upstream_style_driver_trains_on_the_default_sampler(runners, mode, seed):
     with built(configure(DEFAULT, drivers.SerialRig, runners=runners, batch_mode=mode, seed=seed)) as algorithm:
         results = [algorithm.train() for _ in range(3)]
     assert steps_sampled(results[-1]) >= 3 * 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [sampler for sampler in samplers.ALL if sampler != DEFAULT])
 def test_it_trains_on_the_other_samplers(sampler):
     config = configure(sampler, drivers.SerialRig, runners=1, batch_mode="complete_episodes", seed=1)

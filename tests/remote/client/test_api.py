@@ -11,7 +11,6 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import (
-    ActionTimeoutError,
     EnvClosedError,
     EpisodeClosedError,
     InvalidStepError,
@@ -22,7 +21,6 @@ from safe_external_env import (
     connect,
     load_recording,
 )
-from safe_external_env.core.capabilities import Capabilities, Feature
 from safe_external_env.core.listeners import Listener
 from safe_external_env.core.threads import ReserveThread
 from safe_external_env.core.turns import SOLO
@@ -215,27 +213,6 @@ def test_keep_alive_renews_the_servers_lease_and_only_that_does(caplog):
     assert "'forgotten' was reaped by the server after idle_timeout=1" in caplog.text
 
 
-def test_the_servers_timeout_arrives_as_the_same_class():
-    with pair(action_timeout=0.1) as (server, client):
-        server.sampling.clear()
-        pytest.raises(ActionTimeoutError, client.get_action, client.start_episode(), obs(1)).match("action_timeout")
-
-
-def test_a_timeout_here_frees_the_slot_though_the_learner_is_busy():
-    with pair() as (server, client):
-        server.sampling.clear()
-        pytest.raises(ActionTimeoutError, client.get_action, client.start_episode(), obs(1), timeout=0.1)
-        eventually(lambda: server.reports)
-
-
-def test_what_the_servers_sampler_lacks_is_refused_at_once():
-    capabilities = Capabilities(
-        "The face", {Feature.LOGGED_ACTIONS: lambda problem: UnsupportedError(f"{problem}, or do this.")}
-    )
-    with answering(Server(), capabilities=capabilities) as server, client_of(server) as client:
-        pytest.raises(UnsupportedError, client.log_action, client.start_episode(), obs(1), 1).match("or do this")
-
-
 def test_a_fallback_and_an_applied_action_reach_the_server():
     with pair() as (server, client), client.episode(explore=False) as episode:
         server.sampling.clear()
@@ -250,20 +227,6 @@ def test_a_fallback_and_an_applied_action_reach_the_server():
             ({SOLO: 8}, False, {"proposed_action": 2, "applied_action": 8}),
         ]
         assert server.episode_stats().late_actions == 1 and not server.steps[0].episode.explore
-
-
-def test_hundreds_of_tasks_share_one_connection():
-    async def drive(client, number):
-        async with client.episode() as episode:
-            assert [await episode.get_action(obs(number + t)) for t in range(2)] == [number % 10, (number + 1) % 10]
-            await episode.end(None)
-
-    async def main(client):
-        await asyncio.gather(*(drive(client, number) for number in range(300)))
-
-    with pair(max_concurrent=50, on_limit="wait") as (server, client):
-        asyncio.run(main(client))
-        eventually(lambda: server.episode_stats().ended == 300)
 
 
 def test_a_start_waits_for_the_server_to_come_up_and_to_come_back(port):

@@ -12,16 +12,17 @@ pytest.importorskip("torch")
 
 DEFAULT = samplers.ALL[0]
 MOVING = "realtime" if "runner" in samplers.ALL else "base_env"
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+long = pytest.mark.long
 
 
 @pytest.mark.parametrize(
     ("place", "route", "afterwards"),
     [
-        pytest.param(DEFAULT, "end", [], marks=[slow, pytest.mark.every_version]),
-        pytest.param(DEFAULT, "stop", ["stopped"], marks=slow),
-        pytest.param(f"{DEFAULT}, local", "stop", ["stopped"], marks=slow),
-        pytest.param("realtime", "evaluate", [], marks=[slow, samplers.needs_runner]),
+        pytest.param(DEFAULT, "end", [], marks=pytest.mark.every_version),
+        pytest.param(DEFAULT, "stop", ["stopped"], marks=long),
+        pytest.param(f"{DEFAULT}, local", "stop", ["stopped"], marks=long),
+        pytest.param("realtime", "evaluate", [], marks=[long, samplers.needs_runner]),
     ],
 )
 def test_the_script_ends(tmp_path, place, route, afterwards):
@@ -29,12 +30,11 @@ def test_the_script_ends(tmp_path, place, route, afterwards):
         assert (program.finish(), program.events) == (0, [*SAFE_STOP, *afterwards])
 
 
-@slow
 @pytest.mark.parametrize(
     ("place", "route", "number", "target"),
     [
         (MOVING, "wait, then stop", SIGTERM, "group"),
-        (MOVING, "wait", SIGHUP, "group"),
+        pytest.param(MOVING, "wait", SIGHUP, "group", marks=long),
         (MOVING, "wait", SIGINT, "group"),
     ],
 )
@@ -44,7 +44,7 @@ def test_a_signal_in_the_middle_of_training(tmp_path, place, route, number, targ
         program.assert_hooks_run_soon()
 
 
-@slow
+@long
 def test_sigkill_in_the_middle_of_training_runs_the_hooks_unless_ray_ends_the_runner_first(tmp_path):
     with Program(tmp_path, DEFAULT, raylet_check=3600) as program:
         program.suspend_ray()

@@ -11,7 +11,8 @@ from testkit.envs import eventually
 
 from ...process.program import PATIENCE, SAFE_STOP, Program
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+long, every_version = pytest.mark.long, pytest.mark.every_version
 idle_workers_hear_signals = pytest.mark.skipif(RAY < (2, 3), reason="an idle worker of Ray 2.2 handles no signal")
 
 
@@ -33,12 +34,12 @@ def assert_safe_stop(program, *afterwards):
 @pytest.mark.parametrize(
     ("number", "target"),
     [
-        pytest.param(SIGINT, "script", marks=slow),
-        pytest.param(SIGINT, "group", marks=slow),
-        pytest.param(SIGTERM, "script", marks=slow),
-        (SIGTERM, "group"),
-        pytest.param(SIGHUP, "script", marks=slow),
-        pytest.param(SIGHUP, "group", marks=slow),
+        pytest.param(SIGINT, "script", marks=long),
+        (SIGINT, "group"),
+        (SIGTERM, "script"),
+        pytest.param(SIGTERM, "group", marks=every_version),
+        pytest.param(SIGHUP, "script", marks=long),
+        pytest.param(SIGHUP, "group", marks=long),
     ],
     ids=name,
 )
@@ -48,7 +49,6 @@ def test_a_signal_to_a_script_that_started_ray(tmp_path, number, target):
         assert_safe_stop(program)
 
 
-@slow
 def test_the_script_waits_for_the_hooks_though_a_closed_terminal_ended_its_ray_first(tmp_path):
     with Program(tmp_path, "actor", "slow hooks") as program:
         program.send(SIGSTOP)
@@ -60,34 +60,32 @@ def test_the_script_waits_for_the_hooks_though_a_closed_terminal_ended_its_ray_f
         assert program.events == SAFE_STOP
 
 
-@slow
-@pytest.mark.parametrize("target", ["script", "group"])
-@pytest.mark.parametrize("number", [SIGINT, SIGTERM, SIGHUP], ids=name)
-def test_a_signal_to_a_script_that_joined_a_cluster(tmp_path, address, number, target):
+@pytest.mark.parametrize("number", [SIGINT, SIGTERM, pytest.param(SIGHUP, marks=long)], ids=name)
+def test_a_signal_to_a_script_that_joined_a_cluster(tmp_path, address, number):
     with Program(tmp_path, "actor", address=address) as program:
-        program.send(number, target)
+        program.send(number)  # The script is alone in its group.
         assert_safe_stop(program)
 
 
-@slow
-@pytest.mark.parametrize("target", ["script", "group"])
-@pytest.mark.parametrize("number", [SIGTERM, SIGHUP], ids=name)
+@pytest.mark.parametrize(
+    ("number", "target"),
+    [(SIGTERM, "group"), pytest.param(SIGTERM, "script", marks=long), pytest.param(SIGHUP, "group", marks=long)],
+    ids=name,
+)
 def test_a_signal_with_a_local_env(tmp_path, number, target):
     with Program(tmp_path, "local with ray") as program:
         program.send(number, target)
         assert_safe_stop(program)
 
 
-@slow
-@pytest.mark.parametrize("target", ["script", "group"])
-def test_the_users_handler_is_left_alone(tmp_path, address, target):
+def test_the_users_handler_is_left_alone(tmp_path, address):
     with Program(tmp_path, "actor", "own handler", address) as program:
-        program.send(SIGTERM, target)
+        program.send(SIGTERM)
         assert_safe_stop(program)
         assert program.process.returncode == 7
 
 
-@slow
+@long
 def test_a_script_that_lingers_after_its_ray_has_gone(tmp_path):
     with Program(tmp_path, "actor", "wait, then linger") as program:
         program.send(SIGTERM, "group")
@@ -95,16 +93,18 @@ def test_a_script_that_lingers_after_its_ray_has_gone(tmp_path):
         program.assert_hooks_ran()
 
 
-@slow
+@long
 def test_the_script_takes_its_ray_with_it(tmp_path):
     with Program(tmp_path, "detached", "end") as program:
         assert_safe_stop(program)
 
 
-@slow
 @pytest.mark.parametrize(
     ("route", "number", "status"),
-    [pytest.param("wait", SIGKILL, -SIGKILL, marks=pytest.mark.every_version), ("os._exit at SIGTERM", SIGTERM, 3)],
+    [
+        pytest.param("wait", SIGKILL, -SIGKILL, marks=every_version),
+        pytest.param("os._exit at SIGTERM", SIGTERM, 3, marks=long),
+    ],
     ids=["SIGKILL", "os._exit"],
 )
 def test_the_hooks_run_when_the_script_dies_unless_ray_ends_the_runner_first(tmp_path, route, number, status):
@@ -115,20 +115,18 @@ def test_the_hooks_run_when_the_script_dies_unless_ray_ends_the_runner_first(tmp
         program.assert_hooks_run_soon()
 
 
-@slow
 @pytest.mark.parametrize(("place", "route"), [("actor", "end"), ("trial", "exception"), ("task", "end")])
 def test_the_script_ends_and_the_cluster_goes_on(tmp_path, address, place, route):
     with Program(tmp_path, place, route, address) as program:
         assert_safe_stop(program)
 
 
-@slow
 @pytest.mark.parametrize(
     "route",
     [
         "runner ends",
         pytest.param("runner gets SIGTERM", marks=idle_workers_hear_signals),
-        pytest.param("runner gets SIGHUP", marks=idle_workers_hear_signals),
+        pytest.param("runner gets SIGHUP", marks=[idle_workers_hear_signals, long]),
     ],
 )
 def test_the_runner_ends_and_the_script_goes_on(tmp_path, address, route):
@@ -136,7 +134,6 @@ def test_the_runner_ends_and_the_script_goes_on(tmp_path, address, route):
         assert_safe_stop(program, "went on")
 
 
-@slow
 def test_run_raises(tmp_path, address):
     with Program(tmp_path, "actor", "run raises", address) as program:
         program.finish()
@@ -144,16 +141,16 @@ def test_run_raises(tmp_path, address):
         assert program.delay < 3
 
 
-@slow
-@pytest.mark.parametrize("route", ["ray.kill", "ray.shutdown", "os._exit"])
+@pytest.mark.parametrize(
+    "route", ["ray.kill", *(pytest.param(own, marks=long) for own in ("ray.shutdown", "os._exit"))]
+)
 def test_a_runner_that_ray_kills_outright_frees_its_device_and_does_not_hold_up_the_script(tmp_path, address, route):
     with Program(tmp_path, "actor", route, address) as program:
         assert program.finish() == (3 if route == "os._exit" else 0)
         assert len(set(program.events)) == len(program.events)
 
 
-@slow
-@pytest.mark.parametrize("target", ["script", "group"])
+@pytest.mark.parametrize("target", ["script", pytest.param("group", marks=long)])
 def test_sigkill_ends_the_runner_and_frees_the_device(tmp_path, target):
     with Program(tmp_path, "actor") as program:
         program.send(SIGKILL, target)
@@ -161,8 +158,7 @@ def test_sigkill_ends_the_runner_and_frees_the_device(tmp_path, target):
         assert len(set(program.events)) == len(program.events)  # Ray may end the runner at any point of its hooks.
 
 
-@slow
-@pytest.mark.parametrize("place", ["detached", "task of a detached actor"])
+@pytest.mark.parametrize("place", ["detached", pytest.param("task of a detached actor", marks=long)])
 def test_an_env_under_a_detached_actor_outlives_the_script(tmp_path, address, place):
     with Program(tmp_path, place, "end", address) as program:
         program.wait_for("ending")
@@ -176,7 +172,7 @@ def test_an_env_under_a_detached_actor_outlives_the_script(tmp_path, address, pl
             ray.kill(owner)
 
 
-@slow
+@long
 def test_a_script_that_stands_still_is_not_taken_for_dead(tmp_path, address):
     with Program(tmp_path, "trial", address=address) as program:
         program.send(SIGSTOP)

@@ -15,7 +15,8 @@ from safe_external_env import SafeExternalEnv
 from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
 from testkit.samplers import built, configure, needs_runner, steps_sampled
 
-pytestmark = [needs_runner, pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(300)]
+pytestmark = [needs_runner, pytest.mark.slow, pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(300)]
+ON_THE_STOCK_RUNNER = pytest.param("face", marks=pytest.mark.long)
 
 
 class Device(Rig):
@@ -29,8 +30,7 @@ def remotely(algorithm, function):
     return algorithm.env_runner_group.foreach_env_runner(function, local_env_runner=False)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("sampler", ["face", pytest.param("runner", marks=pytest.mark.every_version)])
+@pytest.mark.parametrize("sampler", [ON_THE_STOCK_RUNNER, pytest.param("runner", marks=pytest.mark.every_version)])
 def test_a_runner_that_is_killed_in_mid_episode_is_restarted_and_claims_the_device_again(sampler):
     config = configure(sampler, Device, runners=1).environment(env_config={"name": uuid.uuid4().hex})
     with built(config.fault_tolerance(env_runner_health_probe_timeout_s=60)) as algorithm:
@@ -60,7 +60,7 @@ class Breaks(SafeExternalEnv):
         self.log.write_text(repr(report.error))
 
 
-@pytest.mark.parametrize("sampler", [pytest.param("face", marks=pytest.mark.slow), "runner"])
+@pytest.mark.parametrize("sampler", [ON_THE_STOCK_RUNNER, "runner"])
 def test_when_run_raises_remotely_the_hook_runs_and_the_user_sees_their_traceback(sampler, tmp_path, capfd):
     log = tmp_path / "hook"
     config = configure(sampler, Breaks, runners=1, sample_timeout_s=5).environment(env_config={"log": log})
@@ -79,7 +79,7 @@ def test_when_run_raises_remotely_the_hook_runs_and_the_user_sees_their_tracebac
         ray.kill(actor)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_twenty_trials_leave_no_thread_descriptor_or_claim():
     name, counts = uuid.uuid4().hex, []
     for trial in range(22):

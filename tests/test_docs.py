@@ -1,6 +1,7 @@
 import functools
 import logging
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,16 @@ GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))  # tests/guides/ runs t
 PAGES = [*REFERENCE, *GUIDES, ROOT / "CHANGELOG.md"]
 
 
-def samples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def page_of_release(version, name):
+    """Programs that users copied from an earlier manual must keep working."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("the release is taken from the repository's history")
+    commit = {"0.3.0": "5069b8b"}[version]
+    return subprocess.check_output(["git", "show", f"{commit}:docs/{name}.md"], cwd=ROOT, text=True)
+
+
+def samples(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture
@@ -43,9 +52,9 @@ def faults_of(monkeypatch, caplog):
 
 @needs_runner
 @pytest.mark.usefixtures("ray_cluster")
-@pytest.mark.parametrize("page", [page for page in REFERENCE if samples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in REFERENCE if samples(page.read_text())], ids=lambda page: page.name)
 def test_a_pages_samples_run_from_top_to_bottom(page, faults_of):
-    assert faults_of(samples(page), str(page)) == []
+    assert faults_of(samples(page.read_text()), str(page)) == []
 
 
 def test_a_sample_that_leaves_an_episode_open_or_whose_hook_fails_is_noticed(faults_of):

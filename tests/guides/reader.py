@@ -13,23 +13,26 @@ from ..test_examples import free_port
 NOT_RUN = ("pip install ", "cd ", "export ")  # The tests have their own install, folder and variables.
 
 
-def blocks(name, languages):
-    page = (ROOT / "docs" / "guides" / f"{name}.md").read_text()
+def guide(name):
+    return (ROOT / "docs" / "guides" / f"{name}.md").read_text()
+
+
+def blocks(page, languages):
     return re.findall(rf"^```({languages})\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
 
 
-def files_of(name):
+def files_of(page):
     """Each block of code, under the name in its first line. Of a diff, the side after the change."""
     files = {}
-    for language, code in blocks(name, r"(?!sh\n)\w+"):
+    for language, code in blocks(page, r"(?!sh\n)\w+"):
         if language == "diff":
             code = "".join(line[1:] + "\n" for line in code.splitlines() if not line.startswith("-"))
         files[re.match(r"(?:#|//) (\S+)\n", code)[1]] = code
     return files
 
 
-def commands_of(name):
-    return {line.partition("  # ")[0] for _, code in blocks(name, "sh") for line in code.splitlines()}
+def commands_of(page):
+    return {line.partition("  # ")[0] for _, code in blocks(page, "sh") for line in code.splitlines()}
 
 
 class Reader:
@@ -38,15 +41,14 @@ class Reader:
         self.commands, self.typed, self.terminals = set(), set(), []
         path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
         self.variables = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
-        self.variables.pop("SAFE_EXTERNAL_ENV_SNAPSHOTS", None)
 
-    def open(self, name, smaller):
+    def open(self, page, smaller):
         """Save a guide's files, with each key of ``smaller`` replaced by its value."""
-        files = files_of(name)
+        files = files_of(page)
         assert [old for old in smaller if old not in "".join(files.values())] == []
         for file, code in files.items():
             (self.folder / file).write_text(self.on_loopback(replaced(code, smaller)))
-        self.commands |= commands_of(name)
+        self.commands |= commands_of(page)
         assert [file for file in files if not self.is_used(file, files)] == []
 
     def is_used(self, file, files):

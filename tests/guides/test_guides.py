@@ -13,11 +13,12 @@ from testkit.envs import eventually
 from testkit.samplers import needs_runner
 from testkit.terminal import PATIENCE
 
-from ..test_docs import ROOT
-from .reader import Reader
+from ..test_docs import ROOT, page_of_release
+from .reader import Reader, files_of, guide
 
 pytestmark = [needs_runner, pytest.mark.slow, pytest.mark.timeout(900)]
 
+MAKE_TOKEN = 'python -c "import secrets; print(secrets.token_urlsafe())"'
 SMALL_UPDATES = {".build_algo()": ".training(num_epochs=1).build_algo()"}
 
 
@@ -32,7 +33,7 @@ def returns(output):
 
 
 def test_swap(reader):
-    reader.open("swap", {"range(10)": "range(2)", **SMALL_UPDATES})
+    reader.open(guide("swap"), {"range(10)": "range(2)", **SMALL_UPDATES})
     [mean] = returns(reader.run("python thermostat.py"))
     assert mean < 0
 
@@ -45,10 +46,12 @@ def test_swap(reader):
 
 
 def test_one_machine(reader):
-    reader.open("one-machine", {"episodes=10": "episodes=3", "range(10)": "range(1)", **SMALL_UPDATES})
+    smaller = {"episodes=10": "episodes=3", "steps=2560": "steps=256", "learner=256": "learner=256, num_epochs=1"}
+    reader.open(guide("one-machine"), smaller)
     assert "ended=3" in reader.run("python demonstrate.py")
     assert reader.run("safe-external-env show demonstrations").count("ended") >= 3
-    assert len(returns(reader.run("python train.py"))) == 1
+    assert "Warm start from 150 steps" in reader.run("python learn.py")
+    assert "latest, best" in reader.run("safe-external-env show arm-run")
     assert "ended=3" in reader.run("python deploy.py")
 
     reader.run("python filtered.py")
@@ -59,22 +62,29 @@ def test_one_machine(reader):
     assert reader.commands_left() == set()
 
 
-def test_own_computer_and_then_overnight(reader):
+def test_the_night_from_a_pid_to_a_deployed_policy_takes_at_most_15_lines():
+    files = files_of(guide("one-machine"))
+    lines = "".join(files[name] for name in ("demonstrate.py", "learn.py", "deploy.py")).splitlines()
+    assert len([line for line in lines if line and not line.startswith("#")]) <= 15
+
+
+def prepare_pendulum(reader, own_computer, smaller):
     for file in (ROOT / "examples").glob("pendulum*.py"):
         shutil.copy(file, reader.folder)
-    reader.open("own-computer", {"range(20)": "range(1)"})
-    reader.open("overnight", {"% 10": "% 1"})
-    make_token = 'python -c "import secrets; print(secrets.token_urlsafe())"'
-    reader.export("export SAFE_EXTERNAL_ENV_TOKEN=THAT_TOKEN", reader.run(make_token).strip())
+    reader.open(own_computer, smaller)
+    reader.export("export SAFE_EXTERNAL_ENV_TOKEN=THAT_TOKEN", reader.run(MAKE_TOKEN).strip())
+    return reader.start("python rig.py ws://trainer:9900 left")
 
-    # One rig outlasts all three trainers.
-    rig = reader.start("python rig.py ws://trainer:9900 left")
-    assert len(returns(reader.run("python trainer.py"))) == 1
-    assert "The deployed policy stayed upright" in reader.run("python pendulum.py --play pendulum.onnx")
 
-    reader.export("export SAFE_EXTERNAL_ENV_OPERATOR_TOKEN=ANOTHER_TOKEN", reader.run(make_token).strip())
+def test_own_computer_and_then_overnight(reader):
+    rig = prepare_pendulum(reader, guide("own-computer"), {"12_000": "600"})  # It outlasts all three trainers.
+    reader.open(guide("overnight"), {"save_every=300": "save_every=1"})
+    assert "Saved 0001" in reader.run("python trainer.py")
+    assert "The deployed policy stayed upright" in reader.run("python pendulum.py --play pendulum/best.onnx")
+
+    reader.export("export SAFE_EXTERNAL_ENV_OPERATOR_TOKEN=ANOTHER_TOKEN", reader.run(MAKE_TOKEN).strip())
     night = reader.start("python night.py")
-    first_save = night.wait_for(r"Saved (\S+)")[1]
+    night.wait_for("Saved 0001")
     watch = "safe-external-env status ws://trainer:9900 --watch"
     reader.start(watch).wait_for("left")
 
@@ -84,14 +94,20 @@ def test_own_computer_and_then_overnight(reader):
 
     reader.run("safe-external-env pause ws://trainer:9900 left --abort")
     assert paused_rigs() == ["left"]
+    night.send(signal.SIGKILL)
+    night.finish(code=-signal.SIGKILL)
+
+    night = reader.start("python night.py")
+    night.wait_for("Resumed from save")
+    reader.start(watch).wait_for("left")
+    assert paused_rigs() == ["left"]
     reader.run("safe-external-env resume ws://trainer:9900 left")
     assert paused_rigs() == []
-    night.wait_for(r"(?s)Saved .*Saved ")
-    night.send(signal.SIGKILL)
+    night.wait_for("Saved ")
 
-    save = {"20270114-020500-return480": first_save}
-    night = reader.start("python night.py saves/20270114-020500-return480", save)
-    night.wait_for(f"(?s)Resumed from {first_save} at iteration 1\n.*Saved \\S+-rollback\n.*Saved ")
+    assert "best" in reader.run("safe-external-env show night")
+    reader.run("safe-external-env rollback night best")
+    night.wait_for("Rolled back to save")
     night.send(signal.SIGKILL)
     rig.send(signal.SIGTERM)
     rig.finish(code=-signal.SIGTERM)
@@ -101,23 +117,28 @@ def test_own_computer_and_then_overnight(reader):
     reader.run("safe-external-env show runs --at 03:12 --plot crash.png", {"03:12": aborted.began.isoformat()})
     assert (reader.folder / "crash.png").read_bytes().startswith(b"\x89PNG")
     assert aborted.reason in reader.run("python aborts.py")
-
-    policy = reader.folder / "pendulum.onnx"
-    policy.unlink()
-    [export] = [command for command in reader.commands if "export_policy" in command]
-    reader.run(export, save)
-    assert policy.exists()
     assert reader.commands_left() == set()
+
+
+def test_the_save_loop_that_users_copied_from_release_0_3_0_still_runs(reader):
+    prepare_pendulum(reader, page_of_release("0.3.0", "guides/own-computer"), {})
+    reader.open(page_of_release("0.3.0", "guides/overnight"), {"% 10": "% 1"})
+    night = reader.start("python night.py")
+    first_save = night.wait_for(r"Saved (\S+)")[1]
+    night.send(signal.SIGKILL)
+    night.finish(code=-signal.SIGKILL)
+    night = reader.start("python night.py saves/20270114-020500-return480", {"20270114-020500-return480": first_save})
+    night.wait_for(f"(?s)Resumed from {first_save} at iteration 1\n.*Saved \\S+-rollback\n.*Saved ")
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
 def test_service(reader):
-    reader.open("service", {"range(10)": "range(3)"})
+    reader.open(guide("service"), {"steps=2560": "steps=768"})
     shop = reader.start("python shop.py")
-    assert len(returns(reader.run("python trainer.py"))) == 3
+    assert "Saved 0001" in reader.run("python trainer.py")
 
     before = len(shop.lines)
-    server = reader.start("safe-external-env serve offers.onnx --port 9900")
+    server = reader.start("safe-external-env serve offers/latest.onnx --port 9900")
     eventually(lambda: len(shop.lines) > before + 250 or server.process.poll() is not None, patience=PATIENCE)
     assert shop.lines[-200:].count("bought\n") > 140, "the late rewards taught it nothing"
     assert "offer 1" in reader.run("node --experimental-websocket visit.mjs")

@@ -1,4 +1,4 @@
-"""The recipe of docs/replay.md, taken from the page."""
+"""The recipe for saving a replay buffer that users copied from the manual of release 0.3.0."""
 
 import hashlib
 import os
@@ -13,14 +13,14 @@ from gymnasium import spaces
 from safe_external_env import SafeExternalEnv
 from testkit.samplers import built, configure, needs_runner, rows, steps_sampled
 
-from ..test_docs import ROOT, samples
+from ..test_docs import ROOT, page_of_release, samples
 
 pytestmark = [needs_runner, pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(400)]
 
 
 def recipes():
     names = {}
-    exec("\n".join(samples(ROOT / "docs" / "replay.md")), names)
+    exec("\n".join(samples(page_of_release("0.3.0", "replay"))), names)
     return SimpleNamespace(**names)
 
 

@@ -37,11 +37,11 @@ def whole(tmp_path, quick_writes):
     return path, path.read_bytes()
 
 
-def actions_that_mcap_finds(data):
+def messages_that_mcap_finds(data, containing=b""):
     count = 0
     try:
         for record in StreamReader(io.BytesIO(data), validate_crcs=True).records:
-            count += isinstance(record, Message) and b'"action"' in record.data
+            count += isinstance(record, Message) and containing in record.data
     except Exception:
         pass  # It has come to the cut.
     return count
@@ -61,7 +61,7 @@ def test_a_file_cut_at_any_byte_gives_all_that_is_whole(whole, stride):
         if episodes:
             assert len(recorded.at(episodes[0].began)) == len(episodes[0])
         totals.add(sum(map(len, episodes)))
-        assert sum(map(len, episodes)) == actions_that_mcap_finds(data[:size]), size
+        assert sum(map(len, episodes)) == messages_that_mcap_finds(data[:size], b'"action"'), size
     assert totals >= {0, 4, 8, 12}
 
 
@@ -87,10 +87,16 @@ def test_a_damaged_chunk_is_skipped_with_a_warning(whole, caplog):
 
 def record_in_stages(folder, env, stages):
     """Each stage is a function whose calls are written before the next begins, and so have a chunk of their own."""
+
+    def written():
+        return sum(messages_that_mcap_finds(path.read_bytes(), b'"step"') for path in folder.iterdir())
+
+    env.start_episode("e")
+    eventually(lambda: list(load_recording(folder)))
     for stage in stages:
-        before = sum(path.stat().st_size for path in folder.iterdir())
+        before = written()
         stage()
-        eventually(lambda: sum(path.stat().st_size for path in folder.iterdir()) > before)  # noqa: B023
+        eventually(lambda: written() > before)  # noqa: B023
     env.end_episode("e", None)
     env.close()
 
@@ -102,7 +108,7 @@ def late_rewards(tmp_path, quick_writes):
     def record():
         env = Rig(record=tmp_path)
         step = [lambda: env.log_action("e", obs(0), 0), lambda: env.log_returns("e", 100)]
-        record_in_stages(tmp_path, env, [lambda: env.start_episode("e"), *step * 3])
+        record_in_stages(tmp_path, env, step * 3)
 
     return record
 
@@ -135,11 +141,8 @@ def test_a_reward_in_a_file_that_is_gone_makes_its_step_missing(tmp_path, late_r
     before = load_recording(tmp_path)
     with_reward.unlink()
     for (episode,) in (before, load_recording(tmp_path)):
-        assert (episode.step_numbers.tolist(), episode.rewards.tolist(), episode.missing_steps) == (
-            [1, 2],
-            [100] * 2,
-            1,
-        )
+        assert (episode.step_numbers.tolist(), episode.missing_steps) == ([1, 2], 1)
+        assert episode.rewards.tolist() == [100, 100]
 
 
 def test_a_step_that_was_lost_takes_with_it_the_step_of_another_agent_whose_reward_it_held(tmp_path):

@@ -172,7 +172,7 @@ def long(folder, options):
 
 def kills(folder, options):
     """SIGKILL at random moments, of a driver at 100 Hz, at about 1 kHz, and flat out."""
-    from tests.recording.kills import kill_and_read
+    from testkit.recording import kill_and_read
 
     results = []
     for number in range(options.kills):

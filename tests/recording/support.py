@@ -31,17 +31,6 @@ def run_episode(env, steps, episode_id=None):
     env.end_episode(episode_id, obs(steps))
 
 
-def assert_driven(episode, whole_last_step=True):
-    """Each step that ``episode`` has is what ``drive`` did. A crash may have come before the last one's reward."""
-    numbers = episode.step_numbers.tolist()
-    assert episode.observations[: len(episode), 0].tolist() == numbers
-    assert episode.actions.tolist() == [number % 10 for number in numbers]
-    rewarded = len(numbers) if whole_last_step else len(numbers) - 1
-    assert episode.rewards[:rewarded].tolist() == numbers[:rewarded]
-    if len(episode.observations) > len(episode) > 0:
-        assert episode.observations[-1, 0] == numbers[-1] + 1
-
-
 def steps_in(folder):
     return sum(map(len, load_recording(folder)))
 

@@ -10,8 +10,9 @@ from gymnasium import spaces
 from safe_external_env import cli, load_recording
 from safe_external_env.recording import blocks
 from testkit.envs import Rig, obs
+from testkit.recording import assert_driven
 
-from .support import assert_driven, drive, recording
+from .support import drive, recording
 
 
 @pytest.mark.parametrize("most_chunks", [6, 4000], ids=["many files", "one file"])

@@ -10,9 +10,9 @@ from mcap.stream_reader import StreamReader
 
 from safe_external_env import load_recording
 from testkit.envs import MultiRig, Rig, eventually, obs
+from testkit.recording import assert_driven, kill_and_read
 
-from .kills import kill_and_read
-from .support import assert_driven, drive, recording, steps_in
+from .support import drive, recording, steps_in
 
 
 @pytest.mark.parametrize("pause", [0.01, pytest.param(0, marks=pytest.mark.slow)], ids=["paced", "flat out"])

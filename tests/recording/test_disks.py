@@ -12,8 +12,9 @@ import pytest
 from safe_external_env import load_recording
 from safe_external_env.recording import output_file, syncer, writer
 from testkit.envs import eventually, obs
+from testkit.recording import assert_driven
 
-from .support import assert_driven, drive, recording, run_episode, steps_in
+from .support import drive, recording, run_episode, steps_in
 
 pytestmark = pytest.mark.usefixtures("quick_writes")
 

@@ -12,8 +12,9 @@ from mcap.writer import Writer
 from safe_external_env import load_recording
 from safe_external_env.recording import blocks, events
 from testkit.envs import obs
+from testkit.recording import assert_driven
 
-from .support import assert_driven, drive, recording, run_episode
+from .support import drive, recording, run_episode
 
 
 def lengths(path):

@@ -13,8 +13,9 @@ from gymnasium import spaces
 
 from safe_external_env import Recorder, load_recording, play
 from testkit.envs import Rig, endless, eventually, obs
+from testkit.recording import assert_driven
 
-from .support import assert_driven, drive, recording, run_episode, steps_in
+from .support import drive, recording, run_episode, steps_in
 
 
 def test_an_env_that_never_runs_leaves_no_file_and_no_thread(tmp_path):

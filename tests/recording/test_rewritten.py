@@ -12,8 +12,9 @@ from mcap.writer import CompressionType, IndexType, Writer
 from safe_external_env import load_recording
 from safe_external_env.recording import events
 from testkit.envs import obs
+from testkit.recording import assert_driven
 
-from .support import assert_driven, drive, recording
+from .support import drive, recording
 
 LENGTHS = [("long", 40), *((f"e{number}", 5) for number in range(8))]
 

@@ -5,9 +5,8 @@ import sys
 import time
 
 from safe_external_env import load_recording
-from testkit.envs import eventually
 
-from .support import assert_driven
+from .envs import eventually
 
 # It notes in a file, which SIGKILL leaves whole, when each step was done. One episode is open all the while.
 DRIVER = """
@@ -37,6 +36,21 @@ class Driver(SafeExternalEnv):
 
 play(Driver(spaces.Discrete(10), spaces.Box(-1e6, 1e6, (3,))), lambda seen: int(seen[0]) % 10, record=folder)
 """
+
+
+def assert_driven(episode, whole_last_step=True):
+    """Each step's number is its observation and its reward, and the number's last digit is its action.
+
+    Args:
+        whole_last_step: False if a crash may have come before the last reward.
+    """
+    numbers = episode.step_numbers.tolist()
+    assert episode.observations[: len(episode), 0].tolist() == numbers
+    assert episode.actions.tolist() == [number % 10 for number in numbers]
+    rewarded = len(numbers) if whole_last_step else len(numbers) - 1
+    assert episode.rewards[:rewarded].tolist() == numbers[:rewarded]
+    if len(episode.observations) > len(episode) > 0:
+        assert episode.observations[-1, 0] == numbers[-1] + 1
 
 
 def kill_and_read(folder, after, pause):

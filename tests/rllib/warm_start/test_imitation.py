@@ -35,6 +35,8 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.connectors.env_to_module.observation_preprocessor import SingleAgentObservationPreprocessor
 
+from safe_external_env import ExternalEnvRunner
+
 slow = pytest.mark.slow
 pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(400)]
 
@@ -52,18 +54,25 @@ def filter_of(runner):
     return connector._filters[None].running_stats
 
 
-def pressure_config(**settings):
+def pressure_config(runner=ExternalEnvRunner, **settings):
+    """Unless ours is named, RLlib's runner serves a space with a ``start`` that the user's connectors read."""
     env = {"observations": PRESSURE, "show": as_pressure}
-    return config_for(env=env, connectors=[FlattenObservations, MeanStdFilter], **settings)
+    config = config_for(env=env, connectors=[FlattenObservations, MeanStdFilter], **settings)
+    return config.env_runners(env_runner_cls=runner)
 
 
 @pytest.mark.every_version
-def test_ppo_takes_on_the_actions_values_and_statistics_without_starting_the_rig(capsys):
+@pytest.mark.parametrize(
+    ("runner_class", "lowest_gear"),  # RLlib's runner does not count from 0, so its one-hot of -1 is the last.
+    [(ExternalEnvRunner, [1, 0, 0]), pytest.param(None, [0, 0, 1], marks=slow)],
+    ids=["our runner", "RLlib's runner"],
+)
+def test_ppo_takes_on_the_actions_values_and_statistics_without_starting_the_rig(runner_class, lowest_gear, capsys):
     episodes = recorded(show=as_pressure, observation_space=PRESSURE, action_space=FLOW)
     for episode in episodes:
         episode.actions[::4], episode.chosen_by[::4] = 0, "fallback"
     untrained = recorded(lambda levels: 0 * levels, as_pressure, training_enabled=False)
-    with built(pressure_config(gamma=0.5)) as algorithm:
+    with built(pressure_config(runner_class, gamma=0.5)) as algorithm:
         runner, random = algorithm.env_runner, torch.get_rng_state()
         report = warm_start(algorithm, iter(episodes + untrained))
         assert not valve_of(runner).began
@@ -80,7 +89,7 @@ def test_ppo_takes_on_the_actions_values_and_statistics_without_starting_the_rig
         pressures = np.concatenate([episode.observations["pressure"] for episode in episodes])
         statistic = filter_of(runner)
         assert statistic.n == len(pressures)
-        np.testing.assert_allclose(statistic.mean, [1, 0, 0, pressures.mean()], rtol=1e-5)
+        np.testing.assert_allclose(statistic.mean, [*lowest_gear, pressures.mean()], rtol=1e-5)
         values = algorithm.learner_group._learner.module["default_policy"].compute_values({"obs": torch.zeros(1, 4)})
         assert values.item() == pytest.approx(returns.mean(), abs=0.15)
 

@@ -31,9 +31,13 @@ class Scripted:
         for socket in self._sockets:
             socket.close()
 
+    def receive(self):
+        """The client's next message that is not ignored."""
+        return self._received.get(timeout=PATIENCE)
+
     def expect(self, kind):
-        """The client's next message that is not ignored, which must be of that type."""
-        message = self._received.get(timeout=PATIENCE)
+        """As ``receive``, and it must be of that type."""
+        message = self.receive()
         assert message["type"] == kind, message
         return message
 

@@ -54,7 +54,7 @@ def server_with(clients, steps):
         try:
             yield address
         finally:
-            server.stdin.close()  # It closes first, or it would warn of lost links.
+            server.stdin.close()  # It closes first, or it would warn of lost connections.
             server.wait()
 
 

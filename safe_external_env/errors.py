@@ -30,7 +30,7 @@ class EpisodeClosedError(SafeExternalEnvError, ValueError):
 
 
 class LinkLostError(EpisodeClosedError, ConnectionError):
-    """The episode was aborted because its link broke. Programs written for RLlib's client catch ``ConnectionError``."""
+    """The episode was aborted by a lost connection. Programs written for RLlib's client catch ``ConnectionError``."""
 
 
 class InvalidStepError(SafeExternalEnvError, ValueError):

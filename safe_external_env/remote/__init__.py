@@ -1,1 +1,1 @@
-"""A driver on another machine: the server is an env, and the client's link is a sampler."""
+"""A driver on another machine: the server is an env, and the client is a sampler."""

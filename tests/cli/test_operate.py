@@ -215,7 +215,7 @@ def test_three_rigs_that_train_are_shown_during_an_update_after_a_kill_and_after
         processes["b"].kill()
         eventually(lambda: not rigs()["b"]["connected"] and rigs()["b"]["last_abort"])
         killed = rigs()["b"]
-        assert killed["open_episodes"] == 0 and "link" in killed["last_abort"]["reason"]
+        assert killed["open_episodes"] == 0 and "is lost" in killed["last_abort"]["reason"]
         assert [rig["connected"] for rig in rigs().values()] == [True, False, True]
 
         go_on.set()

@@ -81,4 +81,4 @@ def test_a_server_that_closes_is_a_lost_link(place):
         site.env.close()
         assert isinstance(report_of(site.driver, "a").error, ConnectionError)
         lost = pytest.raises(EpisodeClosedError, episode.get_action, obs(0))
-        assert isinstance(lost.value, ConnectionError) and "link" in str(lost.value)
+        assert isinstance(lost.value, ConnectionError) and "connection to the" in str(lost.value)

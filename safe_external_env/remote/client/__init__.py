@@ -1,4 +1,4 @@
-"""The rig's end of the link: a sampler that passes an env's steps to a server."""
+"""The rig's end of a connection: a sampler that passes an env's steps to a server."""
 
 from .api import PolicyClient, connect
 

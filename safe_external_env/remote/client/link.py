@@ -1,4 +1,4 @@
-"""A client's link: it connects, connects again after each loss, and at the end sends what is left."""
+"""``Link`` keeps a client connected: it connects again after each loss, and at the end sends what is left."""
 
 from __future__ import annotations
 
@@ -251,7 +251,7 @@ class Link:
             raise connection.refusal
         if not self._hanging_up:
             text = f"{self._loss(connection)} Open episodes are aborted, and a start waits for it to come back."
-            relay.handle.notices.rationed("link", text)
+            relay.handle.notices.rationed("connection", text)
 
     def _lose(self, relay: Relay, connection: ClientConnection, lost: asyncio.Future[None]) -> None:
         """The connection calls this as it ends, so that the hooks wait for nothing else."""
@@ -262,7 +262,9 @@ class Link:
         finish(lost)
 
     def _loss(self, connection: ClientConnection) -> LinkError:
-        return LinkError(f"The link to the server at {self._dialer.name} is lost: {connection.reason.rstrip('.')}.")
+        return LinkError(
+            f"The connection to the server at {self._dialer.name} is lost: {connection.reason.rstrip('.')}."
+        )
 
     def _build_env(self, welcome: Message) -> Relay:
         assert not isinstance(self._env, EnvHandle)
@@ -285,8 +287,8 @@ class Link:
         """asyncio would log an error in a callback and go on, with episodes open that nothing serves."""
         error = context.get("exception")
         if isinstance(error, Exception) and not isinstance(error, OSError):
-            logger.error("The link failed, so its episodes are aborted.", exc_info=error)
-            self._fail(LinkError(f"The link to the server at {self._dialer.name} failed: {error!r}"))
+            logger.error("The connection failed, so its episodes are aborted.", exc_info=error)
+            self._fail(LinkError(f"The connection to the server at {self._dialer.name} failed: {error!r}"))
 
     def _fail(self, error: BaseException) -> None:
         if self.failure is not None:
@@ -302,7 +304,7 @@ class Link:
                 relay.handle.abort(None, error)
                 relay.fail_starts(error)
             if relay.connection is not None:
-                relay.connection.close("the link failed")
+                relay.connection.close("the client failed")
         self._ready.set()
         self.finished.set()
 

@@ -84,7 +84,7 @@ class Relay:
         self._steps_at_last_batch = 0
         self._wake = LoopWaker(loop, self.forward).wake
         self.events = EnvEvents(self._wake)
-        self._capabilities = Capabilities("The link", overlapping=True, episodes=episodes, admit=self._admit)
+        self._capabilities = Capabilities("The client", overlapping=True, episodes=episodes, admit=self._admit)
         self.pauses = ClientPauses(handle, loop)
         handle.lifecycle.listen(self.events)
         handle.attach(self._capabilities)

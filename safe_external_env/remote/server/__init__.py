@@ -1,4 +1,4 @@
-"""The trainer's end of the link: an env whose episodes are driven by clients."""
+"""The trainer's end of a connection: an env whose episodes are driven by clients."""
 
 from .env import MultiAgentPolicyServer, PolicyServer
 

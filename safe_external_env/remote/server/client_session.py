@@ -72,7 +72,7 @@ class ClientSession:
         on_lost: Called with the reason, once the episodes are aborted.
 
     Attributes:
-        steps_received: Requests with a reward. The client counts the same, so the difference is what a link lost.
+        steps_received: Requests with a reward. The client counts the same, so the difference is what was lost.
         holds_pauses: The client wants to hear of each pause, and tells of its own.
     """
 
@@ -154,9 +154,9 @@ class ClientSession:
         episodes = list(self._episodes.values())
         self._episodes.clear()
         states = [episode.state for episode in episodes if episode.state and not episode.state.report]
-        text = f"The link to the {self} is lost: {reason}."
+        text = f"The connection to the {self} is lost: {reason}."
         self._handle.abort(states, LinkError(text))
-        for state in self._held_slots.values():  # The client makes its device safe when it finds the link lost.
+        for state in self._held_slots.values():  # The client makes its device safe when it notices the loss.
             self._shared.driver.release_slot(state)
         self._held_slots.clear()
         for episode in episodes:
@@ -167,7 +167,7 @@ class ClientSession:
         self._shared.snapshots.forget(self.connection)
         self._on_lost(self, reason)
         if states and not self._shared.stopped:
-            self._handle.notices.rationed("link", f"{text} Its open episodes ({len(states)}) are aborted.")
+            self._handle.notices.rationed("connection", f"{text} Its open episodes ({len(states)}) are aborted.")
 
     def episode_closed(self, episode: ClientEpisode, state: EpisodeState) -> None:
         assert state.ending is not None
@@ -345,7 +345,7 @@ class ClientSession:
         self.rig.open_episodes += 1
         self._shared.owners[state] = (self, episode)
         if self.connection.ended:  # It ended while an override ran on its thread.
-            self._handle.abort([state], LinkError(f"The link to the {self} is lost."))
+            self._handle.abort([state], LinkError(f"The connection to the {self} is lost."))
         if self.connection.ended or episode.safe:
             self._shared.driver.release_slot(state)
         elif self._holds_slots:

@@ -121,4 +121,4 @@ class _Permission:
         return self._given
 
     def cancel(self, error: BaseException) -> None:
-        """Only a lost link cancels a wait, and its session's tables go with it."""
+        """Only a lost connection cancels a wait, and its session's tables go with it."""

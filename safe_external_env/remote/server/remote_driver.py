@@ -85,7 +85,7 @@ class RemoteDriver:
                     self.release_slot(state)
 
     def release_slot(self, state: EpisodeState) -> None:
-        """The client's hook has returned, or its link is lost. It may come before the close, and more than once."""
+        """The client's hook has returned, or the client is gone. It may come before the close, and more than once."""
         self._lifecycle.release_slot(state)
 
     def recheck_starts(self) -> None:

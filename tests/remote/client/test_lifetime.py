@@ -51,7 +51,7 @@ def test_a_with_block_holds_its_client(server):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("connected", [False, True])
-def test_a_forked_child_is_refused_and_leaves_the_parents_link_whole(port, connected):
+def test_a_forked_child_is_refused_and_leaves_the_parents_connection_whole(port, connected):
     with Child("forks", f"127.0.0.1:{port}", connected) as client:
         errors = None if connected else client.hear()
         with answering(Server(port=port)):

@@ -35,7 +35,7 @@ def test_a_lost_server_is_a_closed_episode_and_a_connection_error():
         assert "is lost" in str(error) and ".." not in str(error)
 
 
-def test_a_step_that_a_lost_link_never_answered_leaves_the_port():
+def test_a_step_that_a_lost_connection_never_answered_leaves_the_port():
     class Id(str):
         """Lives for as long as the episode's steps do."""
 

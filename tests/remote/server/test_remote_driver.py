@@ -84,21 +84,21 @@ def test_a_start_that_is_aborted_while_it_waits_asks_to_be_admitted_again(clock)
         handle(env).attach(Capabilities(admit=Admitted))
         env.start_episode("a")
         start = clock.call(env.start_episode, "b")
-        handle(env).abort(admitted[1:], LinkError("The link is lost."))
+        handle(env).abort(admitted[1:], LinkError("The connection is lost."))
         env.end_episode("a", None)
         clock.settle()
         assert (start.result(), env.outcomes) == ("b", {"a": "ended"})
         assert [record.opened_at is not None for record in admitted] == [True, False, True]
 
 
-def test_an_episode_that_lost_its_link_raises_a_connection_error_that_carries_its_data(clock):
+def test_an_episode_that_lost_its_connection_raises_a_connection_error_that_carries_its_data(clock):
     with Rig(clock=clock) as env:
         record = held(env, "a")
         waiting = clock.call(env.get_action, "a", obs(0))
-        handle(env).abort([record], LinkError("The link is lost."))
+        handle(env).abort([record], LinkError("The connection is lost."))
         for call in (waiting.result, lambda: env.log_returns("a", 1)):
             error = pickle.loads(pickle.dumps(pytest.raises(EpisodeClosedError, call).value))
             assert isinstance(error, ConnectionError) and ".." not in str(error)
-            assert (error.episode_id, error.outcome) == ("a", "aborted") and "link is lost" in error.reason
+            assert (error.episode_id, error.outcome) == ("a", "aborted") and "connection is lost" in error.reason
         env.end_episode(env.start_episode("b"), None)
         assert not isinstance(pytest.raises(EpisodeClosedError, env.log_returns, "b", 1).value, ConnectionError)

@@ -61,7 +61,7 @@ def test_an_override_may_hold_a_lock_while_it_waits():
         assert (first.read()["action"], second.read()["action"]) == (1, 2)
 
 
-def test_a_lost_link_takes_an_overridden_start_out_of_the_line():
+def test_a_lost_connection_takes_an_overridden_start_out_of_the_line():
     server = Locked(max_concurrent=1, on_limit="wait")
     with started(server):
         with greeted(server.address) as second:
@@ -72,7 +72,7 @@ def test_a_lost_link_takes_an_overridden_start_out_of_the_line():
 
 
 @pytest.mark.parametrize("opens_first", [True, False])
-def test_a_link_that_is_lost_inside_an_overridden_start_leaves_no_slot_taken(opens_first, caplog):
+def test_a_connection_that_is_lost_inside_an_overridden_start_leaves_no_slot_taken(opens_first, caplog):
     inside, go_on = threading.Event(), threading.Event()
 
     class Slow(Server):

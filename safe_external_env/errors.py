@@ -34,7 +34,12 @@ class LinkLostError(EpisodeClosedError, ConnectionError):
 
 
 class InvalidStepError(SafeExternalEnvError, ValueError):
-    """The call was refused as a whole. The episode is as it was, and can go on."""
+    """The call was refused as a whole. The episode is as it was, and can go on.
+
+    There are two exceptions. A step that a server refuses aborts its episode, since later ones may be on their way.
+    And the trainer or ``play`` raises this if the policy gave NaN or a malformed action, which aborts the episode and
+    is not delivered. Then lower the learning rate, or scale the observations.
+    """
 
 
 class ActionTimeoutError(SafeExternalEnvError, queue.Empty, TimeoutError):

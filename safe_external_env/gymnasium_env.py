@@ -58,7 +58,12 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
         return handle.sampler.reset()  # type: ignore[no-any-return]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Give the driver ``action``, and wait for its next observation."""
+        """Give the driver ``action``, and wait for its next observation.
+
+        If the episode had closed before the action came, the step is truncated, and its info has
+        ``"action_applied": False``. Ctrl-C here aborts the episode, and RLlib's own runner then fails an assertion
+        until you call its ``sample(force_reset=True)``.
+        """
         handle = self._safe_external_env
         sampler = handle.sampler
         if sampler is None or sampler.waiting is None:

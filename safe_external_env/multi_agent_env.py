@@ -16,7 +16,8 @@ class SafeExternalMultiAgentEnv(SafeExternalEnv, versions.UpstreamMultiAgentEnv)
     """A ``SafeExternalEnv`` whose observations, actions, rewards and infos are dicts by agent id.
 
     Agents may join, take turns and finish early. Each space is either one that all agents share, or a
-    dict with one for each agent.
+    dict with one for each agent. Two ``Dict`` spaces with the same keys count as such dicts. A connector with a state
+    for each agent, such as ``MeanStdFilter``, needs those, or the agents' ids in the attribute ``possible_agents``.
     """
 
     def get_action(

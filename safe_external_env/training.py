@@ -29,7 +29,11 @@ def train(
     """Train, save in ``folder``, and resume from there when called again. Returns the last iteration's result.
 
     At Ctrl-C, SIGTERM or SIGHUP it stops the drivers, saves, and then lets the signal have its usual effect. So Ctrl-C
-    raises ``KeyboardInterrupt``, and the script does not go on to whatever would move the rig next.
+    raises ``KeyboardInterrupt``, and the script does not go on to whatever would move the rig next. A handler of your
+    own is called only then. A second Ctrl-C skips the save.
+
+    A save's score counts only the episodes that ended, and not those that were aborted or reaped. ``latest.onnx`` and
+    ``best.onnx`` need the extra ``onnx``, and a policy that ``export_policy`` takes.
 
     Args:
         config: An algorithm's config, on RLlib's new API stack. It is not changed.
@@ -37,7 +41,8 @@ def train(
         steps: End once the run has so many env steps, those before a resume included. None trains until a signal.
         demonstrations: What ``warm_start`` takes. It is used only while the folder has no save.
         listen: ``"HOST:PORT"``. The env is not run here; rigs ``connect`` to a server that has its spaces. The tokens
-            are read from ``SAFE_EXTERNAL_ENV_TOKEN`` and ``SAFE_EXTERNAL_ENV_OPERATOR_TOKEN``.
+            are read from ``SAFE_EXTERNAL_ENV_TOKEN`` and ``SAFE_EXTERNAL_ENV_OPERATOR_TOKEN``. For other settings,
+            such as ``ssl=False``, leave this out, and give the config a ``PolicyServer`` as its env.
         drivers: How many copies of the env run, each in a process of its own, whatever ``num_env_runners`` says.
         save_every: Seconds from one save to the next. None saves only at the end.
         keep: How many of the newest saves are kept, beside the best one.

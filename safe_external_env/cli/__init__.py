@@ -30,7 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A rig's name may be one that this terminal cannot encode.
             stream.reconfigure(errors="backslashreplace")
-    parser = _Parser(prog=NAME, description="See, pause and serve rigs, read recordings, and roll back saves.")
+    parser = _Parser(
+        prog=NAME,
+        description="See, pause and serve rigs, read recordings, and roll back saves.",
+        epilog=f"The exit status is {UNREACHABLE} if the server or a rig cannot be reached, or the token is refused, "
+        f"and {BAD_INPUT} for bad input. `python -m safe_external_env` is the same command.",
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (operate, serve, show, rollback):

@@ -24,26 +24,43 @@ _COLUMNS = ("rig", "state", "address", "mode", "open", "last step", "steps/s", "
 
 
 def add_parser(commands: Any) -> None:
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
+    def add(name: str, summary: str, details: str) -> argparse.ArgumentParser:
         epilog = f"A server with a token needs its operator's token, in the variable {tokens.OPERATOR}."
-        parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
+        parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=details, epilog=epilog)
         parser.add_argument("address", metavar="ADDRESS", help="the server's, such as ws://trainer:9900")
         tls = parser.add_mutually_exclusive_group()
         tls.add_argument("--no-tls", action="store_true", help="send the token in the clear, for ssl=False")
         tls.add_argument("--ca-file", metavar="FILE", help="for a wss:// address, trust the certificates in this file")
         return parser
 
-    status = add("status", "show a server and its rigs")
-    status.add_argument("--watch", action="store_true", help="show it again each second, until Ctrl-C")
-    status.add_argument("--json", action="store_true", help="print the server's reply as one line of JSON")
+    status = add(
+        "status",
+        "show a server and its rigs",
+        "Show a server, and each rig that is connected or has lately gone. A rig is the clients with one name, and a "
+        "client without one is unnamed-N. A late step got its fallback, a lost one never reached the server, and the "
+        "driver of a reaped episode had gone silent. Steps/s is over the last 10 seconds, and the latency is the "
+        "median and the worst of the last 100 actions. If the weights grow old, the trainer may have hung.",
+    )
+    status.add_argument("--watch", action="store_true", help="show it again each second, through restarts too")
+    status.add_argument("--json", action="store_true", help="print one line of JSON, with its times in seconds")
     status.set_defaults(run=_status)
 
-    pause = add("pause", "let open episodes finish, and hold the next")
+    pause = add(
+        "pause",
+        "let open episodes finish, and hold the next",
+        "Let open episodes finish, and hold the next. The pause outlasts a restart of the trainer or of the rig, but "
+        "not of both at once. It is no lock-out: cut the power before you reach in.",
+    )
     pause.add_argument("rig", metavar="RIG", nargs="?", help="a name that status shows (default: all rigs)")
     pause.add_argument("--abort", action="store_true", help="close the open episodes now, which runs their hooks")
     pause.set_defaults(run=_pause)
 
-    resume = add("resume", "end a pause, the server's or a rig's own")
+    resume = add(
+        "resume",
+        "end a pause, the server's or a rig's own",
+        "End a pause: the server's, or one that a connected rig has made itself, as after max_aborts. A rig that you "
+        "name goes on even while all others stay paused.",
+    )
     resume.add_argument("rig", metavar="RIG", nargs="?", help="a name that status shows (default: all rigs)")
     resume.set_defaults(run=_resume)
 

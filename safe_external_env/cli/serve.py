@@ -26,7 +26,12 @@ def add_parser(commands: Any) -> None:
         f"Any host but loopback needs a token for clients, in the variable {tokens.CLIENT}. With one, status, pause "
         f"and resume need another, in {tokens.OPERATOR}."
     )
-    parser = commands.add_parser("serve", help=summary, description=summary, epilog=epilog)
+    details = (
+        "Serve a policy file to clients, with no training. With one agent, clients that infer locally get the file. "
+        "If it is replaced, new episodes take it up within a second; a bad one is refused, and the old one goes on. "
+        "An action that is NaN aborts only its own episode."
+    )
+    parser = commands.add_parser("serve", help=summary, description=details, epilog=epilog)
     parser.add_argument("policy", metavar="POLICY", help="a file from export_policy; replace it to update the policy")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen at (default: %(default)s)")
     parser.add_argument("--port", type=int, default=9900, help="0 takes any free one (default: %(default)s)")

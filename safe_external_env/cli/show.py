@@ -22,13 +22,17 @@ _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 def add_parser(commands: Any) -> None:
     summary = "list the saves of a training folder or the episodes of a recording, or print or plot an episode"
-    parser = commands.add_parser("show", help=summary, description=summary)
+    epilog = (
+        "With --at, 03:12 means that whole minute, and 03:12:30 that second. Of the episodes that were open then, one "
+        "that failed then comes first. If none was open, the nearest is shown."
+    )
+    parser = commands.add_parser("show", help=summary, description=summary, epilog=epilog)
     parser.add_argument("folder", metavar="FOLDER", help="what train() or record= was given, or a recorded file")
     parser.add_argument("--at", metavar="TIME", help="the episode at this time: local 03:12, or 2026-03-01T03:12:30Z")
     parser.add_argument("--episode", metavar="ID", help="the episode with this id, or with this as a part of its id")
     parser.add_argument("--rig", metavar="NAME", help="only this rig's episodes")
     parser.add_argument("--failed", action="store_true", help="list only the episodes that did not end")
-    parser.add_argument("--steps", metavar="N", type=int, default=20, help="how many of its last steps to print")
+    parser.add_argument("--steps", metavar="N", type=int, default=20, help="print its last N steps (default: 20)")
     parser.add_argument("--plot", metavar="FILE", help="draw the episode in this .png, .svg or .pdf")
     parser.set_defaults(run=show)
 

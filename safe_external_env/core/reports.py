@@ -7,7 +7,11 @@ from dataclasses import dataclass
 
 
 class Outcome(str, enum.Enum):
-    """How an episode closed. Each member equals its string, and prints as it."""
+    """How an episode closed. Each member equals its string, and prints as it.
+
+    The driver has *ended* it; or it was *reaped* after ``idle_timeout``, or *evicted* by a start that took its slot.
+    Every other close, as by an error, a late action or the env's own close, has *aborted* it.
+    """
 
     ENDED = "ended"
     ABORTED = "aborted"
@@ -29,7 +33,7 @@ class EpisodeReport:
         steps: The calls that were given an action, or logged one.
         total_reward: All that was logged, summed over the agents.
         duration: Seconds from the start to the close.
-        error: The exception that aborted the episode, if one did.
+        error: The exception that aborted the episode, if one did. After SIGTERM and the like, it names the signal.
         started_at: The ``file:line`` of the user's code that started it.
     """
 
@@ -47,11 +51,13 @@ class EpisodeStats:
     """Counts at one instant. ``started == open + ended + aborted + reaped + evicted`` always holds.
 
     Attributes:
+        ended, aborted, reaped, evicted: Episodes that have closed, by their ``Outcome``.
         rejected: Starts that were refused with ``TooManyEpisodesError``.
         waiting: Starts that are waiting for a slot, or for the end of a pause.
         unread_steps: Steps that the sampler has not read yet.
         late_actions: Calls that returned their fallback.
-        lost_steps: Steps that a broken link did not carry.
+        lost_steps: Steps that a broken connection did not carry. The server's count is exact once the client is back.
+            The client's also has the steps that may have arrived, but were never confirmed.
         unrecorded_steps: Steps that are missing from the recording, as when its disk was slow or full.
         paused: Whether the env as a whole is paused.
     """

@@ -19,8 +19,18 @@ from .snapshot import Snapshot
 def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
     """Read a file that ``export_policy`` wrote. It needs ONNX Runtime, and neither Ray nor PyTorch.
 
+    Returns:
+        A policy to give to ``play``, or to call as ``policy(observation)``. It has ``observation_space`` and
+        ``action_space``. It gives its best action, clipped to the bounds, and its filter no longer learns. It computes
+        in the caller's thread, on one core. A call checks the observation, and raises rather than return NaN.
+
+        Under ``play``, it plays every agent, with a recurrent state for each episode and agent. If you call it
+        yourself, as from a function that plays several files, pass ``policy(observation, agent_id)`` for that agent's
+        own state and filter, and call ``policy.reset()`` between episodes.
+
     Raises:
-        InvalidPolicyError: The file is damaged, foreign or too new, or it refers to other files.
+        InvalidPolicyError: The file is damaged, foreign or too new, or it refers to other files. Its checksum is no
+            signature, so a file that was changed on purpose may pass.
     """
     if os.path.isdir(path):
         raise InvalidPolicyError(f"{path} is a directory. If it is a checkpoint, make a file of it with export_policy.")

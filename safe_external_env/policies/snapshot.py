@@ -1,4 +1,16 @@
-"""All that turns a raw observation into a command, frozen at one version of the weights."""
+"""All that turns a raw observation into a command, frozen at one version of the weights.
+
+``to_bytes`` writes it as a policy file. Beyond what ``docs/formats.md`` says, a reader of the description needs this:
+
+- An infinity in an array is the text ``"inf"`` or ``"-inf"``. A Box has the arrays ``low`` and ``high``, and a Dict has
+  its ``spaces`` as pairs of a key and a space.
+- ``normalize`` has ``moments`` for each leaf, and leaves a leaf alone where they are null. Its square root counts as 0
+  while ``count`` is under 2. A null ``clip`` clips nothing, and the result is cast back to the leaf's type.
+- ``unsquash`` acts only on a Box whose bounds are all finite. To one of integers it only adds ``low``.
+- ``within_bounds`` says that an action is clipped to its Box even where ``scaling`` would not do so.
+- Only a client that trains uses the rest. ``explore`` says whether to draw actions, ``epsilon`` is DQN's chance of a
+  random one, as points of ``[steps, chance]``, and a stage's ``running`` says that new observations update it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Hears the signals that would end the process at once, and only those that nobody else handles."""
+"""Hears the signals that would end the process at once, and only those that nobody else handles.
+
+That works while the main thread is stuck in C code, unless the code holds the GIL, or asyncio or the user has called
+``signal.set_wakeup_fd``. Ctrl-C is left to Python, and so needs the main thread. So does SIGTERM after ``ray.init()``,
+whose handler calls ``sys.exit()``: the hooks then run at exit, and Ray may abort with status 134 after them.
+"""
 
 from __future__ import annotations
 

@@ -15,24 +15,7 @@ _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
 @dataclass(eq=False, repr=False)
 class RecordedSteps:
-    """What one agent saw and did. Values are arrays with time first, nested in dicts and tuples as the space is.
-
-    ``len()`` is the number of steps. To build one by hand, give the first three; the rest default to steps that the
-    driver chose.
-
-    Attributes:
-        observations: One for each step, and one more if one followed the last action.
-        actions: What the device got, so a fallback or an applied action where there was one.
-        rewards: The sum of what was logged after each action.
-        infos: A list of dicts: what was logged after each action, merged.
-        times: Seconds from the start of the episode to each step's observation.
-        latencies: Seconds that the driver waited for each action; 0 for one that it chose.
-        chosen_by: ``"policy"``, ``"driver"`` or ``"fallback"`` for each step.
-        weights_versions: An integer for each step, or None where no versioned weights chose the action.
-        step_numbers: Each step's place in the episode, from 0. Agents that acted together have the same number.
-        initial_info: What was logged before the first observation.
-        terminated: Whether the task came to its end. False if it was truncated or aborted, or is still open.
-    """
+    """What one agent saw and did. ``RecordedEpisode``, which is the class that users know, describes the fields."""
 
     observations: Any = None
     actions: Any = None
@@ -70,7 +53,26 @@ class RecordedSteps:
 class RecordedEpisode(RecordedSteps):
     """One episode of a recording. With one agent it has the steps itself; with several, ``agents[id]`` has them.
 
+    ``len()`` is the number of steps. Their values are arrays with time first, nested in dicts and tuples as the space
+    is; those of Text and such spaces are arrays of objects. To build an episode yourself, as for ``warm_start``, give
+    ``observations``, ``actions`` and ``rewards``. The rest default to steps that the driver chose.
+
     Attributes:
+        observations: One for each step, and one more if one followed the last action.
+        actions: What the device got, so a fallback or an applied action where there was one.
+        rewards: The sum of what was logged after each action.
+        infos: A list of dicts: what was logged after each action, merged. A NumPy scalar in them has become Python's,
+            and an object that is not plain data its ``repr``.
+        initial_info: What was logged before the first observation.
+        times: Seconds from the start of the episode to each step's observation.
+        latencies: Seconds that the driver waited for each action; 0 for one that it chose.
+        chosen_by: ``"policy"``, ``"driver"`` or ``"fallback"`` for each step. An action that ``log_applied`` has
+            changed is the driver's.
+        weights_versions: An integer for each step, or None where no versioned weights chose the action.
+        step_numbers: Each step's place in the episode, from 0. Agents that acted together have the same number.
+        terminated: Whether the task came to its end. False if it was truncated or aborted, or is still open.
+        agents: None for a single-agent env. Otherwise each agent has all the fields above. As in training, nothing
+            counts that was logged after its last observation.
         rig: The name that the rig was given, if any.
         began: When it started, in this machine's time zone.
         outcome: How it closed. None if it never did: it is still open, or its process was killed.
@@ -78,7 +80,6 @@ class RecordedEpisode(RecordedSteps):
         duration: Seconds from the start to the close, or to the last that was recorded of it.
         missing_steps: Steps that the files lack, as after a full disk. Where there are any, an observation may
             not be the one that followed the action before it: see ``step_numbers``.
-        agents: None for a single-agent env.
         observation_space: The env's, in Gymnasium's classes. None if it is of a kind that is not stored, such as Text.
     """
 

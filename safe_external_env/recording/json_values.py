@@ -1,4 +1,8 @@
-"""Values of any type, such as infos, as JSON and back. What JSON lacks is an object with a key like ``$tuple``."""
+"""Values of any type, such as infos, as JSON and back. What JSON lacks is an object with a key like ``$tuple``.
+
+``$float`` holds NaN or an infinity as text, ``$bytes`` base64, ``$tuple`` and ``$set`` a list, and ``$dict`` a list of
+pairs. ``$array`` holds NumPy's code for the dtype, beside ``shape`` and either the flat ``values`` or ``base64``.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""How an env's observations and actions appear in a recording's messages, and the JSON Schemas that say so."""
+"""How an env's observations and actions appear in a recording's messages, and the JSON Schemas that say so.
+
+A file is MCAP, with zstd chunks. Its timestamps, and ``began``, are nanoseconds since 1970. Beyond what
+``docs/formats.md`` says, a reader needs this:
+
+- The metadata record also has ``writer``, an id that the files of one env share; ``part``, the file's number among
+  those; and ``began``. A writer's numbers for its episodes are unique over all its files, while an ``id`` may recur.
+- Each file repeats the opening message, with ``continued``, of every episode that is still open. The closing message
+  is the one with an ``outcome``. ``lost`` lists ranges of steps that were not written whole, and must be ignored.
+- With several agents, a step's message has an ``agent``. Only an agent with spaces of its own has its own channel.
+- A Dict or a Tuple is an object with its parts in the space's order. ``json_values`` has the form of all other values.
+"""
 
 from __future__ import annotations
 

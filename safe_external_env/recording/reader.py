@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 def load_recording(folder_or_file: str | os.PathLike[str]) -> Recording:
     """Open what ``record=`` wrote: a folder's ``.mcap`` files, or one of them. It reads only their headers.
 
+    A file that is cut short, damaged or still being written gives all that is whole in it. Hidden files and subfolders
+    are ignored, and of several copies of one file, only the fullest is read.
+
     Raises:
         FileNotFoundError: There is no such folder or file.
         ValueError: One of the files is not a recording, or is of a later version. The message names it.

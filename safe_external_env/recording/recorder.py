@@ -19,10 +19,14 @@ if TYPE_CHECKING:
 class Recorder:
     """Where to record, and how much to keep. Pass it as ``record=``. It can be pickled, and shared by several envs.
 
+    A folder that cannot be written raises ``OSError`` before ``run()`` starts. If the disk later is full, slow or gone,
+    the driver goes on, and ``episode_stats().unrecorded_steps`` counts what is lost.
+
     Args:
         folder: It is made if need be. Other recorders, and other runs, may write to it too.
         max_bytes: The most that this recorder's files may take; beyond it, its oldest are deleted. Files that
-            other recorders or earlier runs wrote are neither counted nor deleted. None deletes nothing.
+            other recorders or earlier runs wrote are neither counted nor deleted. None deletes nothing. A copy in
+            another process, as on each of RLlib's runners, has the whole bound to itself.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, max_bytes: int | None = None) -> None:

@@ -26,8 +26,8 @@ def play(env: Any, policy: Callable[[Any], Any], *, episodes: int | None = None,
 
     Args:
         policy: A function from an observation to an action (for several agents, from dict to dict), or what
-            ``load_policy`` returns.
-        episodes: Return when so many have closed. None plays until ``run()`` returns.
+            ``load_policy`` returns. A function's action outside its Box is clipped, with a warning.
+        episodes: Return when so many have closed, and start no further one. None plays until ``run()`` returns.
         record: A folder, or a ``Recorder``, in which to keep every step.
 
     Raises:

@@ -38,15 +38,24 @@ def connect(
 ) -> EpisodeStats:
     """Run the env's ``run()`` for the ``PolicyServer`` at ``address``, and close the env whatever happens.
 
-    It returns when ``run()`` does, or when a server with ``dismiss_clients`` closes.
+    It returns when ``run()`` does, or when a server with ``dismiss_clients`` closes. It first waits up to 10 s for
+    the server to take the last steps, or 1 s after an error or a signal.
+
+    When the connection breaks, the open episodes are aborted, with a ``LinkError`` as ``report.error``. Their calls
+    raise an ``EpisodeClosedError`` that is also a ``ConnectionError``. No step is sent twice. Infos travel as plain
+    data, so a tuple or a set arrives as a list, and an object of your own as its ``repr``.
 
     Args:
-        inference_mode: ``"remote"`` asks the server for each action. ``"local"`` runs its policy here.
+        inference_mode: ``"remote"`` asks the server for each action. ``"local"`` runs its policy here, which needs
+            ONNX Runtime here and a snapshot there; otherwise the client warns, and asks the server. The driver then
+            waits only if it gets 256 steps ahead of the learner, or 4,096 ahead of a ``realtime`` server. In both
+            modes, a start takes a round trip.
         token: The server's. By default it is read from ``SAFE_EXTERNAL_ENV_TOKEN``. With a ``ws://`` address it also
             keys TLS, so that only a server that knows it can drive the env.
         ssl: False turns that TLS off, as the server's ``ssl=False`` does. For a ``wss://`` address, a context that
             trusts the server's certificate.
-        link_timeout: Seconds of silence after which both ends abort the open episodes.
+        link_timeout: Seconds of silence after which both ends abort the open episodes. Code that holds the GIL for so
+            long makes this end silent.
         episodes: Also return when so many have closed.
         name: The rig's, in the server's status and log, in recordings, and for a pause.
         record: A folder, or a ``Recorder``, for every step of this env.
@@ -85,12 +94,16 @@ def connect(
 class PolicyClient:
     """RLlib's client, for a ``PolicyServer``. It connects in the background, and any thread may call it.
 
-    Its methods are those of ``SafeExternalEnv``, or of the multi-agent class if the server is one. If ``close`` is
-    never called, it closes when nothing refers to it any more, or when the program ends.
+    Its methods are those of ``SafeExternalEnv``, or of the multi-agent class if the server is one, and it takes its
+    spaces and timeouts from the server. What ``connect`` says of the connection holds here too. If ``close`` is never
+    called, it closes when nothing refers to it any more, or when the program ends.
+
+    Unlike RLlib's client, it uses no proxy variable such as ``HTTP_PROXY``, and raises no error of ``requests``. Catch
+    Python's own ``ConnectionError``, and not the class of that name in ``requests``.
 
     Args:
-        update_interval: None, False or 0 keeps the weights until ``update_policy_weights``. Otherwise each version is
-            taken as it comes.
+        update_interval: None, False or 0 keeps the weights until ``update_policy_weights`` or a new connection.
+            Otherwise each version is taken as it comes.
         session: Not used.
         token: As for ``connect``, and so are ``ssl`` and ``link_timeout``.
         on_episode_closed: Makes the device safe. It is given the ``EpisodeReport`` of each episode, once.

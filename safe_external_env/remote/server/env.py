@@ -28,14 +28,19 @@ class PolicyServer(SafeExternalEnv):
     """An env that serves ``connect``, ``PolicyClient`` and clients in other languages.
 
     It listens from the moment that a sampler first needs a step, so a copy that RLlib builds only for its spaces
-    takes no port. ``max_concurrent`` holds over all clients. A subclass's overrides of the driver's methods see each
-    client's calls, on several threads at once.
+    takes no port. ``max_concurrent`` holds over all clients, and a slot stays taken until its client's hook has
+    returned or the connection is lost. ``action_timeout`` binds the clients too. In reports and logs, an episode's id
+    begins with its connection's number, as in ``client-3/``.
+
+    A subclass's overrides of the driver's methods see each client's calls, on several threads at once. They may block,
+    and must guard what they share. Steps of local inference come through ``log_action``, and count as the driver's if
+    an override changes them.
 
     Args:
         host: The address to listen at. Any but loopback needs a ``token``.
         port: 0 takes any that is free; ``address`` then tells which.
         token: The secret that clients must have. It also keys TLS, so whoever has it can pose as this server. Any
-            host but loopback needs 16 characters or more.
+            host but loopback needs 16 characters or more. Unlike the clients, the server reads no variable for it.
         operator_token: The secret for the commands ``status``, ``pause`` and ``resume``. A server that has a ``token``
             refuses them without it.
         ssl: False turns TLS off, for a proxy in front or for clients in other languages. A context with your own
@@ -96,7 +101,7 @@ class PolicyServer(SafeExternalEnv):
     def pause(self, *, abort: bool = False, rig: str | None = None) -> None:
         """Have each start wait for ``resume``, up to its ``timeout``. Open episodes may finish.
 
-        The rigs hold the pause too, so it outlasts a restart of the trainer.
+        The rigs hold the pause too, so it outlasts a restart of the trainer or of a rig, but not of both at once.
 
         Args:
             abort: Abort the open episodes now. Each client runs its hooks when it hears of that.

@@ -7,7 +7,16 @@ Ray kills such runners outright, and a call to one would queue behind its ``samp
   to close, through Ray's key-value store, and waits. It also waits if the Ray that it started has died already.
 - A Ray that gets the script's SIGTERM too is suspended until they have closed, by ``sigterm_watcher``.
 
-Importing this module sets up the script's part, since the script may build no env of its own.
+Importing this module sets up the script's part, since the script may build no env of its own. So the script must
+import the package, and must not be connected by ``ray://``. A restart of Ray's head closes the envs too.
+
+Ray may still kill a runner before its hook has run, in these cases:
+
+- SIGTERM reaches a Ray that the script did not start, as with ``ray stop``. End the script first.
+- The script is killed outright. Use SIGTERM, or run the driver with ``connect``.
+- At a SIGTERM to the group, Ray runs before it is suspended. Signal the script alone, with ``timeout --foreground``,
+  systemd's ``KillMode=mixed`` or Slurm's ``--signal=B:TERM@60``.
+- A wrapper script exits while Ray is suspended, and the system then sends Ray SIGHUP. Have it ``exec python``.
 """
 
 from .runner_side import follow, in_worker

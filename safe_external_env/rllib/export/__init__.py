@@ -16,15 +16,19 @@ from .. import versions
 def export_policy(algorithm_or_checkpoint: Any, path: str | os.PathLike[str], *, module_id: str | None = None) -> None:
     """Write a trained policy to one file, for ``load_policy``.
 
-    The file is checked against the real module and connectors before it takes the place of one at ``path``.
+    The file is checked against the real module and connectors before it takes the place of one at ``path``. That
+    happens in one step, and keeps the old file's mode and any symbolic link to it. It needs Ray 2.53 or later, RLlib's
+    new API stack, and the extra ``onnx``. The spaces may be Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple.
 
     Args:
-        algorithm_or_checkpoint: An algorithm, or the directory that it was saved to. A checkpoint needs no cluster,
-            and its env is not built. It holds pickles, so it must be one that you trust.
+        algorithm_or_checkpoint: An algorithm, the directory that it was saved to, or what ``algorithm.save()`` or Tune
+            returned. A checkpoint needs no cluster, and its env is not built. It holds pickles, so you must trust it.
         module_id: Which module, where the algorithm has several.
 
     Raises:
-        UnsupportedError: A part of the policy cannot be exported. The message names it.
+        UnsupportedError: A part of the policy cannot be exported. The message names it. The usual causes are a
+            connector of your own, a Python ``if`` on a tensor's value, noise in ``forward_inference``, and weights that
+            hold NaN or infinity.
     """
     if not versions.HAS_RUNNER:
         raise UnsupportedError(

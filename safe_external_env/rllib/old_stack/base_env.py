@@ -2,6 +2,7 @@
 
 RLlib keeps every step of an open episode that it does not train on, and every agent of any open episode, so an endless
 one would fill the memory. Such an episode is cut into segments, and RLlib is shown each as an episode of its own.
+No step is lost by that, but the remaining agents are truncated, and their recurrent state and returns start again.
 """
 
 from __future__ import annotations
@@ -209,6 +210,7 @@ class ExternalBaseEnv(BaseEnv):
             env_id = segmented.present.env_id
             self._unanswered[env_id] = step
             if step.actions is not None:
+                # RLlib stores these on the env's scale, with the log-probability of the policy's own action.
                 poll.logged[env_id] = self._shifted(step.actions, to_zero) if self._has_start else dict(step.actions)
 
     def _shifted(self, actions: ByAgent, shift: Callable[[Any, Any], Any]) -> dict[AgentId, Any]:

@@ -51,12 +51,9 @@ logger = logging.getLogger("safe_external_env")
 class _ExternalRunner:
     """What the two runners share. It goes in front of RLlib's class, whose other methods remain."""
 
-    #: With ``realtime=True``, the most steps kept for the next batch. None is this runner's share of a
-    #: train batch, or ``REPLAY_BACKLOG`` for an algorithm with a replay buffer.
+    # For subclasses to set. The docstring of ``ExternalEnvRunner`` describes them.
     max_backlog_steps: int | None = None
-    #: The same in bytes. It also bounds one episode's ``prev_episode_chunks``, and an episode that is wanted whole.
     max_backlog_bytes = 128_000_000
-    #: False serves every action through the connectors, even where a snapshot would give the same data.
     use_snapshots = True
 
     serves_external_env = True
@@ -455,14 +452,86 @@ class _ExternalRunner:
 
 
 class ExternalEnvRunner(_ExternalRunner, SingleAgentEnvRunner):
-    """Serves a ``SafeExternalEnv``. RLlib gets it by itself, unless the config's ``env_runner_cls`` names another."""
+    """Serves a ``SafeExternalEnv``. RLlib gets it by itself, unless the config's ``env_runner_cls`` names another.
+
+    Each row holds the action that the device got, on the policy's scale and with its own log-probability. A
+    ``Discrete`` is counted from 0 there, whatever its ``start``. A batch may exceed its size by one forward pass. A
+    remote runner returns what it has at three quarters of ``sample_timeout_s``, so a slow driver loses nothing; but
+    before Ray 2.61, APPO and IMPALA cannot take an empty batch, and their runner waits for a step.
+
+    An episode with ``training_enabled=False`` still reaches the callbacks. RLlib's evaluation counts every episode that
+    the present weights have played. With no evaluation runner, it drops the training steps that wait on the local one.
+
+    Under ``realtime=True``, SAC's and DQN's ``training_intensity`` counts updates for each sample, however many steps
+    that holds. What follows dropped steps is a new RLlib episode. The runner calls ``gc.freeze()`` while it serves.
+
+    A snapshot takes each runner a few seconds and about 160 MB to set up. The module's Python code then runs only to
+    check new weights, and ``on_episode_start`` may come eight actions late. The module still serves calls from asyncio,
+    and those whose ``timeout`` is under ten times the snapshot's usual time.
+
+    These settings of RLlib's differ:
+        num_envs_per_env_runner: It must be 1. Open more episodes, or add runners.
+        gym_env_vectorize_mode, disable_env_checking: They have no effect, and nor has ``sample(force_reset=True)``.
+        restart_failed_sub_environments: If ``run()`` raises, the env is built anew, up to ten times without a step.
+        restart_failed_env_runners: With False, ``train()`` raises a remote driver's error. By default it does so only
+            if no driver has ever given a step, and otherwise RLlib restarts the runner a minute later.
+        output: Parquet files go under ``<env class>/run-<index>/``, in a folder or at an address such as
+            ``s3://bucket/folder``. They hold observations after the connectors, so leave out a ``MeanStdFilter``.
+            ``output_write_episodes=False``, or another ``output_write_method``, goes through Ray Data, which needs a
+            free CPU and is much slower. To read episodes, ``BCConfig`` needs the spaces and ``input_read_episodes``.
+        Connectors: A pass holds only the episodes that have a new step. In ``actions``, a new episode has None, or
+            ``{}`` with several agents. ``shared_data`` lasts as long as the env.
+
+    A subclass may set these attributes:
+        max_backlog_steps: Under ``realtime=True``, the most steps that are kept for the next batch. None is this
+            runner's share of a train batch, or 10,000 for an algorithm with a replay buffer.
+        max_backlog_bytes: The same in bytes. It also bounds an episode's ``prev_episode_chunks``, and an episode under
+            ``complete_episodes``, which then comes in truncated pieces.
+        use_snapshots: False has the module and the connectors serve every action.
+
+    The metrics are under ``result["env_runners"]["external_env"]``, and counts are totals over all runners:
+        episodes_started, episodes_ended, episodes_aborted, episodes_reaped, episodes_evicted, starts_rejected,
+        late_actions, steps_lost, steps_unrecorded: As in ``EpisodeStats``.
+        steps_dropped: Steps that were meant for training and reached no batch, as when the backlog overflowed or
+            ``sample()`` raised.
+        episodes_open: The mean over the iteration. If it keeps rising, the driver forgets ``end_episode``.
+        longest_idle_s: Of the idlest open episode, under the ``file:line`` that started it. For all open episodes, call
+            ``runner.env.open_episodes()`` through ``foreach_env_runner``.
+        leaked_at: Reaped and evicted episodes, by the ``file:line`` that started them, for the first 100 such lines.
+        action_latency_p50_ms, action_latency_p99_ms, action_latency_max_ms: Since a runner's last report, or of its
+            last 1,000 actions, those of local clients included. Percentiles are averaged over the reports.
+        evaluation_episodes: Of those with ``training_enabled=False`` and ``explore=False``: ``count``,
+            ``return_latest``, ``return_mean``, ``length_mean``, and with several agents ``module_returns_mean``. The
+            returns are NaN in an iteration in which none has finished.
+        driver_episodes: The same, of those with only logged actions and fallbacks. Neither of the two kinds counts in
+            RLlib's ``episode_return_mean``.
+        ended_totals: The sums from which ``train`` scores its saves.
+        actions_from_snapshot, actions_from_connectors: How many steps each of the two has decided.
+        no_snapshot: It has one of the keys below while no snapshot serves. The log says the same at INFO.
+
+    The keys of ``no_snapshot``:
+        no_extra: The extra ``onnx`` is not installed.
+        not_exportable: A connector is your own; or the module cannot be traced, no longer agrees with its snapshot, or
+            overrides a forward method for exploration or inference (define only ``_forward``).
+        not_finite: The weights hold NaN or infinity.
+        step_callback: ``on_episode_step`` must run before each action.
+        several_agents: The env is multi-agent.
+        one_step_batches: Each action waits for new weights anyway, as by default with SAC and DQN without ``realtime``.
+        random_actions: RLlib has asked for them.
+        turned_off: ``use_snapshots`` is False, or the variable ``SAFE_EXTERNAL_ENV_SNAPSHOTS`` is 0.
+    """
 
     __module__ = "safe_external_env"  # As checkpoints name it.
     _multi_agent = False
 
 
 class ExternalMultiAgentEnvRunner(_ExternalRunner, MultiAgentEnvRunner):
-    """Serves a ``SafeExternalMultiAgentEnv``, under a config with ``multi_agent(policies=...)``."""
+    """Serves a ``SafeExternalMultiAgentEnv``, under a config with ``multi_agent(policies=...)``.
+
+    Its settings and metrics are those of ``ExternalEnvRunner``. In RLlib's own metrics, undeclared agents after the
+    first 100 are summed under ``other_agents``. On Ray 2.53, RLlib's multi-agent replay buffer joins chunks
+    only if every agent acts at every step, and its prioritized buffer raises if it evicts an unfinished episode.
+    """
 
     __module__ = "safe_external_env"  # As checkpoints name it.
     _multi_agent = True

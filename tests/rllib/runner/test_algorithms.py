@@ -34,7 +34,7 @@ def trains(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("realtime", [False, True])
+@pytest.mark.parametrize("realtime", [pytest.param(False, marks=pytest.mark.long), True])
 def test_appo(realtime):
     from ray.rllib.algorithms.appo import APPOConfig
 
@@ -45,7 +45,7 @@ def test_appo(realtime):
         assert np.isfinite(next(result["total_loss"] for result in trained if "total_loss" in result))
 
 
-@pytest.mark.parametrize("realtime", [False, True])
+@pytest.mark.parametrize("realtime", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_dqn_with_prioritized_replay_on_interleaved_and_logged_steps(realtime):
     from ray.rllib.algorithms.dqn import DQNConfig
 
@@ -57,6 +57,7 @@ def test_dqn_with_prioritized_replay_on_interleaved_and_logged_steps(realtime):
     assert trains(config.training(replay_buffer_config=buffer))
 
 
+@pytest.mark.slow
 def test_sac_with_random_warm_up():
     from ray.rllib.algorithms.sac import SACConfig
 
@@ -65,6 +66,7 @@ def test_sac_with_random_warm_up():
 
 
 @pytest.mark.parametrize("multi", [False, True])
+@pytest.mark.slow
 def test_ppo_with_an_lstm(multi):
     policies = {"policies": {"p"}} if multi else {}
     config = configure("runner", drivers.Echo if multi else drivers.Recall, rollout_fragment_length=7, **policies)
@@ -91,7 +93,7 @@ def test_a_restored_checkpoint_trains_on(tmp_path):
         restored.stop()
 
 
-@pytest.mark.parametrize("runners", [0, 1])
+@pytest.mark.parametrize("runners", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_evaluation(runners):
     config = configure("runner", lambda config: Rig(lambda env: endless(env, 4, reward=2)))
     config.evaluation(evaluation_interval=1, evaluation_duration=3, evaluation_num_env_runners=runners)
@@ -116,6 +118,7 @@ class Forgetful(SafeExternalEnv):
                 episode.get_action(obs(self.worker))
 
 
+@pytest.mark.slow
 def test_two_runners_share_a_recording_and_their_metrics_add_up_name_the_leak_and_reach_tensorboard(tmp_path):
     from ray.tune.logger import TBXLoggerCallback
 
@@ -154,6 +157,7 @@ def test_two_runners_share_a_recording_and_their_metrics_add_up_name_the_leak_an
     assert b"ray/tune/env_runners/external_env/action_latency_p99_ms" in events.read_bytes()
 
 
+@pytest.mark.slow
 def test_with_realtime_ppo_trains_on_data_at_most_two_updates_old():
     ages = []
 

@@ -79,6 +79,7 @@ def test_multi_agent_overflow():
         assert times == list(range(198 - len(times), 198))
 
 
+@pytest.mark.usefixtures("without_snapshots")
 def test_inference_never_sees_half_loaded_weights(monkeypatch):
     with started() as (env, runner):
         loading, finish, events = threading.Event(), threading.Event(), []

@@ -44,7 +44,12 @@ class Nothing(ConnectorV2):
 
 
 PIPELINES = {"env_to_module_connector": lambda env, spaces, device: Nothing()}
-both_paths = pytest.mark.parametrize("path", [{}, PIPELINES], ids=["direct", "pipelines"])
+by_connectors = pytest.mark.usefixtures("without_snapshots")
+
+
+def both_paths(test):
+    """The two ways in which the connector path runs the module."""
+    return by_connectors(pytest.mark.parametrize("path", [{}, PIPELINES], ids=["direct", "pipelines"])(test))
 
 
 class Spy(TorchRLModule):
@@ -91,6 +96,7 @@ def test_requests_that_wait_together_share_one_forward_pass(path):
 
 @pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.Box(0, 10, (2,)), spaces.MultiDiscrete([2, 3])], ids=str)
 @pytest.mark.parametrize("explore", [True, False])
+@by_connectors
 def test_standing_in_for_the_default_connectors_gives_what_they_give(space, explore):
     def sampled(path):
         given = []
@@ -197,6 +203,7 @@ def test_a_seed_repeats_the_actions(path):
     assert actions(1) == actions(1) != actions(2)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_a_filter_sees_every_observation_once_the_last_included():
     connector = {"env_to_module_connector": lambda env, spaces, device: MeanStdFilter()}
     with serving(lambda env: [one_episode(env) for _ in range(3)], **connector) as runner:
@@ -235,6 +242,7 @@ def test_frames_are_stacked_for_each_episode_across_cuts():
 
 
 @pytest.mark.parametrize("multi", [False, True])
+@by_connectors
 def test_recurrent_state_follows_each_episode_and_agent_across_cuts(multi):
     """Two streams see the same observations in turn, so their states must be equal step for step."""
 
@@ -366,6 +374,7 @@ def test_steps_are_delivered_before_the_drivers_error():
 
 
 @pytest.mark.parametrize("realtime", [False, True])
+@by_connectors
 def test_a_policy_that_raises_makes_the_device_safe_and_loses_no_step(realtime):
     with serving(None, options={"realtime": realtime}, module=Spy) as runner:
         env = runner.env.envs[0]

@@ -485,7 +485,7 @@ def test_a_subscriber_hears_of_each_snapshot_once_and_of_each_pause():
     assert [snapshot.version for snapshot in dict.fromkeys(s for s, _ in heard[1:])] == [1, 2]
 
 
-@slow
+@pytest.mark.long
 def test_memory_stays_flat_over_a_thousand_swaps():
     with serving(endless, hidden=(256, 256)) as runner:  # Each copy of the weights is 0.27 MB.
         sizes = []

@@ -80,6 +80,11 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     pytest.raises(ImportError, load_recording, tmp_path).match(r"extra \[record\]")
 
 
+def test_an_mcap_that_would_record_nothing_is_refused_before_the_driver_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.4.0")
+    pytest.raises(ImportError, Rig, record=tmp_path).match(r"mcap>=1\.5, but 1\.4\.0 is installed.*pip install")
+
+
 def test_with_a_bound_only_its_own_oldest_files_go(tmp_path):
     with recording(tmp_path) as env:
         run_episode(env, 5, "of another recorder")

@@ -61,12 +61,14 @@ class InputFile:
 
     Attributes:
         part: Its number among the files of its ``writer``.
+        follows: The ``part`` of the file that was written before it. None in a file of release 0.3.0.
         began: The time of its first event, in nanoseconds since 1970.
     """
 
     path: Path
     writer: str
     part: int
+    follows: int | None
     began: int
     layout: Layout
 
@@ -149,7 +151,8 @@ def open_file(path: Path) -> InputFile | None:
             f"{VERSION}. Upgrade safe_external_env."
         )
     try:
-        return InputFile(path, header["writer"], int(header["part"]), int(header["began"]), _layout(header["spaces"]))
+        part, follows = int(header["part"]), int(header["follows"]) if "follows" in header else None
+        return InputFile(path, header["writer"], part, follows, int(header["began"]), _layout(header["spaces"]))
     except Exception as error:
         raise _unreadable(path, f"its header is damaged ({error!r})") from None
 

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any, Callable, cast
+from typing import IO, Any, Callable, NamedTuple, cast
 
 from mcap.writer import Writer
 
@@ -22,6 +22,21 @@ from .syncer import Syncer
 # The writer keeps a file's index in memory, and a reader looks through all of it to find one episode.
 MOST_CHUNKS = 4000
 MOST_EPISODES = 2000
+
+
+class FileIdentity(NamedTuple):
+    """What a file's header says of its place in the recording.
+
+    Attributes:
+        writer: What it shares with the other files of its writer, among which it is number ``part``.
+        follows: The ``part`` of the file before it, or 0. By this a reader knows whether a file is gone.
+        began: The timestamp of its first event.
+    """
+
+    writer: str
+    part: int
+    follows: int
+    began: int
 
 
 class _Buffer:
@@ -43,18 +58,11 @@ class _Buffer:
 
 
 class OutputFile:
-    """It is opened anew for each write. A handle would go on writing, with no error, to a file that was deleted.
+    """It is opened anew for each write. A handle would go on writing, with no error, to a file that was deleted."""
 
-    Args:
-        writer_id: What this file shares with the others of its writer, among which it is number ``part``.
-        began: The timestamp of its first event.
-    """
-
-    def __init__(
-        self, folder: Path, quota: Quota, syncer: Syncer, layout: Layout, writer_id: str, part: int, began: int
-    ) -> None:
-        when = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(began // 10**9))
-        self._path = folder / f"{when}_{writer_id}_{part:04}.mcap"
+    def __init__(self, folder: Path, quota: Quota, syncer: Syncer, layout: Layout, identity: FileIdentity) -> None:
+        when = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(identity.began // 10**9))
+        self._path = folder / f"{when}_{identity.writer}_{identity.part:04}.mcap"
         self._quota = quota
         self._syncer = syncer
         self._size = self._chunks = self._episodes = 0
@@ -63,9 +71,7 @@ class OutputFile:
         self._mcap.start()
         header = {
             "version": str(VERSION),
-            "writer": writer_id,
-            "part": str(part),
-            "began": str(began),
+            **{name: str(value) for name, value in identity._asdict().items()},
             "spaces": json_values.dumps(json_values.store(layout.description)).decode(),
         }
         self._mcap.add_metadata(HEADER_NAME, header)

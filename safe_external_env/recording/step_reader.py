@@ -42,7 +42,7 @@ class StepReader:
             if position in kept:
                 yield from kept.pop(position)
             elif position.byte < 0:
-                yield from self._between_files(entry)
+                yield from self._gap_before(position.file, entry)
             else:
                 yield from self._own(position.file, self._files[position.file].step_block(int(position.byte)))
         while self._next <= entry.end and self._next.file < len(self._files):
@@ -66,7 +66,7 @@ class StepReader:
             if self._is_followed_by_a_gap(file):
                 self._gaps.append(Position(file + 1, -1))
                 if self._next <= entry.end:
-                    yield from self._between_files(entry)
+                    yield from self._gap_before(file + 1, entry)
             return
         self._next, position = Position(file, block.end), Position(file, block.start)
         if block.steps is None:
@@ -77,12 +77,15 @@ class StepReader:
         yield from self._own(file, block)
 
     def _is_followed_by_a_gap(self, file: int) -> bool:
-        this, following = self._files[file], self._files[file + 1 : file + 2]
-        return bool(following) and (following[0].part != this.part + 1 or not this.path.exists())
+        if file + 1 == len(self._files):
+            return False
+        this, following = self._files[file : file + 2]
+        expected = following.part - 1 if following.follows is None else following.follows
+        return this.part != expected or not this.path.exists()
 
-    def _between_files(self, entry: IndexEntry) -> list[None]:
-        """A write that fails leaves out a file's number too. The episode then says exactly which steps it lost."""
-        return [] if "lost" in entry.facts else [None]
+    def _gap_before(self, file: int, entry: IndexEntry) -> list[None]:
+        """Without ``follows``, a failed write looks like a file that is gone. But its episodes list what they lost."""
+        return [] if self._files[file].follows is None and "lost" in entry.facts else [None]
 
     def _own(self, file: int, block: StepBlock | None) -> list[StepMessage] | list[None]:
         """The block's messages of the present episode. Those of later ones are kept, as far as there is room."""

@@ -19,7 +19,7 @@ from ..core.threads import start_thread
 from .batch import Batch
 from .events import Boundary, LiveEpisode, StepPart
 from .layout import Layout
-from .output_file import OutputFile
+from .output_file import FileIdentity, OutputFile
 from .quota import Quota
 from .syncer import Syncer
 
@@ -92,6 +92,7 @@ class BackgroundWriter:
         self._pauses = _Pauses(lambda: self._bytes_put)
         self._id = uuid.uuid4().hex[:12]
         self._files_begun = 0
+        self._last_part_written = 0  # A file whose first write fails uses up a number, and is not kept.
         self._file: OutputFile | None = None
 
     @property
@@ -268,16 +269,10 @@ class BackgroundWriter:
                 return self._write_to(self._file, new=False)
         assert self._batch.first_timestamp is not None
         self._files_begun += 1
-        self._file = OutputFile(
-            self._folder,
-            self._quota,
-            self._syncer,
-            self._layout,
-            self._id,
-            self._files_begun,
-            self._batch.first_timestamp,
-        )
-        return self._write_to(self._file, new=True)
+        identity = FileIdentity(self._id, self._files_begun, self._last_part_written, self._batch.first_timestamp)
+        self._file = OutputFile(self._folder, self._quota, self._syncer, self._layout, identity)
+        self._write_to(self._file, new=True)
+        self._last_part_written = identity.part
 
     def _write_to(self, file: OutputFile, new: bool) -> None:
         batch = self._batch

@@ -109,6 +109,36 @@ def test_a_close_that_could_not_be_written_is_tried_again_though_nothing_follows
     assert (episode.reason, episode.missing_steps) == ("by OSError: overcurrent", 3)
 
 
+def test_a_write_that_fails_costs_no_step_of_an_episode_that_had_none_in_it(tmp_path, disk):
+    with recording(tmp_path) as env:
+        drive(env, env.start_episode("quiet"), 2)
+        wait_until_written(tmp_path, 2)
+        disk.full = True
+        env.log_action(env.start_episode("other"), obs(0), 0)
+        eventually(lambda: unrecorded(env) == 1)
+        disk.full = False
+    quiet, _ = load_recording(tmp_path)
+    assert (quiet.rewards.tolist(), quiet.missing_steps) == ([0, 1], 0)
+
+
+def test_a_file_that_is_gone_is_noticed_in_an_episode_that_has_lost_steps_to_the_disk(tmp_path, disk, small_files):
+    with recording(tmp_path) as env:
+        disk.full = True
+        env.log_action(env.start_episode("e"), obs(0), 0)
+        eventually(lambda: unrecorded(env) == 1)
+        disk.full = False
+        env.log_action("e", obs(1), 1)
+        eventually(lambda: steps_in(tmp_path) == 1)
+        earlier = set(tmp_path.iterdir())
+        env.log_returns("e", 1.0)
+        wait_until_written(tmp_path, 2)
+        (with_reward,) = set(tmp_path.iterdir()) - earlier
+        drive(env, "e", 1, first=2)
+    with_reward.unlink()
+    (episode,) = load_recording(tmp_path)
+    assert (episode.rewards.tolist(), episode.missing_steps) == ([2], 2)
+
+
 def test_a_disk_that_hangs_holds_up_neither_the_driver_nor_the_hook(tmp_path, disk, monkeypatch, caplog):
     monkeypatch.setattr(writer, "MAX_BACKLOG", 50_000)
     disk.ready.clear()

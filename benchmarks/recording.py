@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import functools
+import io
+import logging
 import multiprocessing
 import random
 import statistics
@@ -10,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
+from datetime import datetime, timezone
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +26,10 @@ from .side_by_side import race, report
 
 LENGTH = 200  # Of an episode.
 SMALL, CAMERA = spaces.Box(-10, 10, (4,), np.float32), spaces.Box(0, 255, (480, 640, 3), np.uint8)
+THUMBNAIL = spaces.Box(0, 255, (84, 84, 3), np.uint8)
 ACTIONS = spaces.Box(-1, 1, (1,), np.float32)
 READINGS = np.random.default_rng(0).normal(size=(9973, 4)).astype(np.float32)  # All digits, as a sensor's have.
+ZSTD_FRAME = b"\x28\xb5\x2f\xfd"  # How the data of each chunk begins.
 COMMAND = "import sys; sys.modules['ray'] = None; from safe_external_env.cli import main; sys.exit(main())"
 
 
@@ -170,6 +176,82 @@ def long(folder, options):
         report(race(contenders, 3), f"{name}, whole", f"{name}, short", 3)
 
 
+def write_episodes(folder, lengths, space, readings, pause):
+    """Every tenth episode, from the first on, is abandoned. Those never close, as if the process had been killed."""
+    from safe_external_env import SafeExternalEnv, play
+
+    class Rig(SafeExternalEnv):
+        def run(self):
+            for number, length in enumerate(lengths):
+                episode = self.start_episode()
+                for count in range(length):
+                    self.log_action(episode, readings[(number * length + count) % len(readings)], [0.5])
+                    self.log_returns(episode, 1.0)
+                    if pause:
+                        time.sleep(pause)
+                if number % 10:
+                    self.end_episode(episode, readings[0])
+
+    env = Rig(ACTIONS, space, max_concurrent=len(lengths), idle_timeout=None, record=folder)
+    assert play(env, lambda seen: [0.0]).unrecorded_steps == 0
+    with max(folder.iterdir()).open("r+b") as file:
+        file.truncate(file.read().rindex(ZSTD_FRAME))  # In the last chunk, where the env's close aborts them.
+
+
+def cost(job):
+    """Its CPU seconds, and its peak megabytes in a second run, since tracing them takes time."""
+    began = time.process_time()
+    job()
+    seconds = time.process_time() - began
+    tracemalloc.start()
+    job()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak / 1e6
+
+
+def reading_costs(folder, lengths, whole_episodes):
+    from safe_external_env import cli, load_recording
+
+    def read_all():
+        assert list(map(len, load_recording(folder))) == lengths
+
+    def show(*arguments):
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert cli.main(["show", str(folder), *arguments]) == 0
+
+    show()  # What it imports is not to be counted.
+    moment = datetime.fromtimestamp(max(folder.iterdir()).stat().st_mtime, timezone.utc).isoformat()
+    jobs = {"show": show, "show --at": functools.partial(show, "--at", moment)}
+    return {name: cost(job) for name, job in ({"every episode": read_all, **jobs} if whole_episodes else jobs).items()}
+
+
+def reading(folder, options):
+    """Time and memory at a usual size and at ten times it. Memory may grow by what the reader reads ahead."""
+    logging.disable(logging.WARNING)  # Each abandoned episode is logged.
+    noise = np.random.default_rng(0).integers(0, 256, (7, *THUMBNAIL.shape), np.uint8)
+    flat = [np.full(CAMERA.shape, shade, np.uint8) for shade in range(7)]
+    kinds = {
+        "200 episodes of 50 small steps": (lambda times: [50] * 200 * times, SMALL, READINGS, 0),
+        "50 episodes of 10 frames, 84x84": (lambda times: [10] * 50 * times, THUMBNAIL, noise, 0.001),
+        "1 episode of 45 frames, 640x480": (lambda times: [45 * times], CAMERA, flat, 1 / 30),
+    }
+    for kind, (lengths, *what) in kinds.items():
+        print(f"{kind}, and ten times as many:")
+        costs = []
+        for times in (1, 10):
+            with tempfile.TemporaryDirectory(dir=folder) as own:
+                write_episodes(Path(own), lengths(times), *what)
+                costs.append(reading_costs(Path(own), lengths(times), whole_episodes=len(lengths(times)) > 1))
+        for job in costs[0]:
+            (seconds, peak), (more_seconds, more_peak) = (each[job] for each in costs)
+            ratio = more_seconds / seconds
+            print(f"  {job}: {seconds:.3f} and {more_seconds:.3f} s of CPU, ratio {ratio:.1f}, ", end="")
+            print(f"target 15: {verdict(ratio <= 15)}; peak {peak:.1f} and {more_peak:.1f} MB, ", end="")
+            print(f"target 32 more: {verdict(more_peak <= peak + 32)}", flush=True)
+    logging.disable(logging.NOTSET)
+
+
 def kills(folder, options):
     """SIGKILL at random moments, of a driver at 100 Hz, at about 1 kHz, and flat out."""
     from testkit.recording import kill_and_read
@@ -183,7 +265,7 @@ def kills(folder, options):
     print(f"{statistics.median(ages):.2f} s old at the median, {max(ages):.2f} at worst: {verdict(max(ages) < 1)}")
 
 
-PARTS = {part.__name__: part for part in (step, runner, late, camera, long, kills)}
+PARTS = {part.__name__: part for part in (step, runner, late, camera, long, reading, kills)}
 
 
 def main():

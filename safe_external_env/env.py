@@ -211,14 +211,7 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         schema = handle.schema
         if not isinstance(observations, Mapping):
             raise refusal("observations", "a dict by episode id", observations, "Pass {episode_id: observation}.")
-        converted = {}
-        for episode_id, observation in observations.items():
-            try:
-                converted[episode_id] = schema.observations(observation)
-            except InvalidStepError as error:
-                for each in observations:
-                    handle.lifecycle.keep_alive(each)
-                raise InvalidStepError(f"Episode {episode_id!r}: {error}") from None
+        converted = schema.observations_at_once(observations) or _one_by_one(handle, observations)
         actions = ActionRequest(handle.lifecycle, converted).wait()
         for episode_id, by_agent in actions.items():
             actions[episode_id] = schema.for_driver(by_agent)
@@ -334,6 +327,19 @@ def _own_hook(env: SafeExternalEnv) -> Hook | None:
 
 
 _NO_HOOK = SafeExternalEnv.on_episode_closed
+
+
+def _one_by_one(handle: EnvHandle, observations: Mapping[str, Any]) -> dict[str, Any]:
+    """The converted observations of ``get_actions``. An error names the episode."""
+    schema, converted = handle.schema, {}
+    for episode_id, observation in observations.items():
+        try:
+            converted[episode_id] = schema.observations(observation)
+        except InvalidStepError as error:
+            for each in observations:
+                handle.lifecycle.keep_alive(each)
+            raise InvalidStepError(f"Episode {episode_id!r}: {error}") from None
+    return converted
 
 
 def _fallback(schema: Schema, fallback: Any, timeout: float | None) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
 import reprlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Callable
 
 import numpy as np
@@ -21,6 +22,8 @@ OnOvershoot = Callable[[str, Any, Any], None]
 
 _INTEGERS = (int, np.integer)
 _LOOP_UP_TO = 24  # Up to this size, Python checks bounds faster than NumPy does.
+# To check values as one array is slower than one by one if they are fewer than this, or each has more numbers.
+_FEWEST_AT_ONCE, _LARGEST_AT_ONCE = 8, 256
 
 
 def converter(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
@@ -41,6 +44,32 @@ def converter(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
     if space_kind == "Sequence" and not getattr(space, "stack", False):
         return _sequence(space, name, on_overshoot)
     return _unknown(space, name)
+
+
+def batch_converter(space: Any) -> Callable[[Collection[Any]], list[Any] | None]:
+    """A faster way to convert many arrays for a Box, which checks them as one.
+
+    It returns None unless all are within the bounds. The caller must then give each value to the space's
+    ``converter``, which knows what else to accept, and what to say of the rest.
+    """
+    if kind(space) != "Box" or math.prod(space.shape) > _LARGEST_AT_ONCE:
+        return lambda values: None
+    dtype, shape, dtypes = np.dtype(space.dtype), tuple(space.shape), _dtypes_safe_within_bounds(space)
+    low, high = _finite_bounds(space)
+
+    def convert(values: Collection[Any]) -> list[Any] | None:
+        if len(values) < _FEWEST_AT_ONCE:
+            return None
+        # Not rows of the batch: a single step that is kept would keep all of that alive.
+        copies = [v.copy() for v in values if type(v) is np.ndarray and v.dtype in dtypes and v.shape == shape]
+        if len(copies) < len(values):
+            return None
+        batch = np.array(copies)
+        if not ((batch >= low) & (batch <= high)).all():
+            return None
+        return [own if own.dtype is dtype else own.astype(dtype) for own in copies]
+
+    return convert
 
 
 def clip(value: Any, space: Any) -> Any:
@@ -107,27 +136,39 @@ def _array(value: Any, space: Any, name: str) -> Any:
 
 
 def _box(space: Any, name: str, on_overshoot: OnOvershoot) -> Converter:
-    dtype, shape = np.dtype(space.dtype), tuple(space.shape)
-    within = _bounds_test(space.low, space.high, dtype)
+    dtype, shape, dtypes = np.dtype(space.dtype), tuple(space.shape), _dtypes_safe_within_bounds(space)
+    within = _bounds_test(*_finite_bounds(space), dtype)
 
     def convert(value: Any) -> Any:
-        if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
-            array = value.copy()
-        else:
-            array = _array(value, space, name)
+        if type(value) is np.ndarray and value.dtype in dtypes and value.shape == shape:
+            array = value.copy()  # Before the check, since another thread may be writing to it.
+            if within(array):
+                return array if array.dtype is dtype else array.astype(dtype)
+        array = _array(value, space, name)
         if not within(array):
-            _array(array, space, name)  # Raises if the cause is NaN or infinity.
             on_overshoot(name, array, space)
         return array
 
     return convert
 
 
+def _dtypes_safe_within_bounds(space: Any) -> tuple[np.dtype[Any], ...]:
+    """Those whose cast to the Box's own needs no check but of the bounds. A float may be rounded."""
+    dtype = np.dtype(space.dtype)
+    return (dtype, np.dtype(np.float64), np.dtype(np.float32)) if dtype.kind == "f" else (dtype,)
+
+
+def _finite_bounds(space: Any) -> tuple[Any, Any]:
+    """The bounds of a Box, narrowed so that infinity is never within them. NaN fails every comparison anyway."""
+    if np.dtype(space.dtype).kind != "f":
+        return space.low, space.high
+    limits = np.finfo(space.dtype)
+    return np.maximum(space.low, limits.min), np.minimum(space.high, limits.max)
+
+
 def _bounds_test(low: Any, high: Any, dtype: np.dtype[Any]) -> Callable[[Any], bool]:
-    """A function that says whether an array is within the bounds. NaN and infinity never are."""
-    if dtype.kind == "f":
-        low, high = np.maximum(low, np.finfo(dtype).min), np.minimum(high, np.finfo(dtype).max)
-    elif dtype.kind in "iu" and (low == np.iinfo(dtype).min).all() and (high == np.iinfo(dtype).max).all():
+    """A function that says whether an array is within the bounds."""
+    if dtype.kind in "iu" and (low == np.iinfo(dtype).min).all() and (high == np.iinfo(dtype).max).all():
         return lambda array: True
     if low.size > _LOOP_UP_TO:
         return lambda array: bool(((array >= low) & (array <= high)).all())
@@ -150,7 +191,7 @@ def _discrete(space: Any, name: str) -> Converter:
         if not first <= number <= last:
             expected = f"an integer from {first} to {last}, for {space}"
             raise refusal(name, expected, value, "Map it into that range, or widen the space.")
-        return scalar(number)
+        return value if type(value) is scalar else scalar(number)
 
     return convert
 

@@ -13,7 +13,7 @@ from ..core.notices import Notices
 from ..core.turns import EVERYONE, SOLO, AgentId
 from ..errors import InvalidStepError
 from . import spaces
-from .converters import Converter, OnOvershoot, as_numbers, clip, converter, refusal
+from .converters import Converter, OnOvershoot, as_numbers, batch_converter, clip, converter, refusal
 from .infos import InfoCopier
 
 _LARGEST = 3.4e38  # RLlib trains on float32, in which a larger number is infinite.
@@ -85,9 +85,15 @@ class Schema:
         if not self.multi_agent:
             self._observation, self._action = self.observation.converter(SOLO), self.action.converter(SOLO)
             self._policy_action = self.policy_action.converter(SOLO)
+            self._observation_batch = batch_converter(observation_space)
 
     def observations(self, observation: Any) -> dict[AgentId, Any]:
         return {SOLO: self._observation(observation)}
+
+    def observations_at_once(self, by_episode: Mapping[str, Any]) -> dict[str, dict[AgentId, Any]] | None:
+        """As ``observations`` for each episode, but faster. None if they have to go through that one by one."""
+        converted = None if self.multi_agent else self._observation_batch(by_episode.values())
+        return None if converted is None else {key: {SOLO: own} for key, own in zip(by_episode, converted)}
 
     def last_observations(self, observation: Any) -> dict[AgentId, Any]:
         return {} if observation is None else self.observations(observation)

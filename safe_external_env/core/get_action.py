@@ -157,7 +157,7 @@ class ActionRequest:
     def _make_steps(self) -> list[Step]:
         lifecycle, chosen = self._lifecycle, self._chosen
         steps = []
-        for episode in self._checked_records():
+        for episode in self._checked_episodes():
             observations = self._observations[episode.episode_id]
             self._result[episode.episode_id] = {}
             for listener in lifecycle.listeners:
@@ -166,7 +166,10 @@ class ActionRequest:
             if not turns:  # Each agent that was observed is done, so nobody acts.
                 continue
             previous = episode.last_action
-            step = Step(episode, turns, episode.progress.made, applied=previous.applied, late=previous.late)
+            if previous.applied is None:  # The usual case. With keywords, a Step takes twice as long to make.
+                step = Step(episode, turns, episode.progress.made)
+            else:
+                step = Step(episode, turns, episode.progress.made, applied=previous.applied, late=previous.late)
             if chosen is not None:
                 step = step.with_actions(chosen.actions, chosen.chooser, chosen.decisions)
             steps.append(step)
@@ -174,7 +177,7 @@ class ActionRequest:
             previous.reported()
         return steps
 
-    def _checked_records(self) -> list[EpisodeState]:
+    def _checked_episodes(self) -> list[EpisodeState]:
         """All is checked before anything changes, so that a call that is refused has no effect."""
         lifecycle = self._lifecycle
         logged = None if self._chosen is None else self._chosen.actions

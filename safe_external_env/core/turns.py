@@ -142,7 +142,7 @@ class TurnBuffer:
             if agent.terminated is not None:  # It is leaving, and this is its last observation.
                 agent.observed_since_action = True
                 continue
-            turns[agent_id] = Turn(observation, agent.reward, agent.info, first=not agent.acted)
+            turns[agent_id] = Turn(observation, agent.reward, agent.info, not agent.acted)
             agent.begin_next_turn()
         if turns and self._leaving:
             turns.update(self._let_leave())

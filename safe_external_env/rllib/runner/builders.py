@@ -14,7 +14,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
-from ...core.episode_state import EpisodeState, Step, weigh
+from ...core.episode_state import EpisodeState, Step
 from ...core.turns import SOLO, AgentId, Turn
 from .gaps import Renumbering
 from .metrics import AgentNames, EpisodeTotals, TotalsByAgent
@@ -41,10 +41,13 @@ class SnapshotRows(NamedTuple):
     """Steps that a snapshot decided, and what to store for them, by column."""
 
     steps: Sequence[Step]
+    observations: list[Any]  # As the module saw them.
+    rewards: list[float]
+    infos: list[dict[Any, Any]]
+    sizes: list[int]  # Each step's ``nbytes``.
     actions: list[Any]
     extras: dict[str, list[Any]]
-    observations: list[Any] | None  # As the module saw them. None if that is how the driver gave them.
-    observation_space: Any
+    observation_space: Any  # None if the observations are as the driver gave them.
 
     def decision(self, row: int) -> AgentDecision:
         return AgentDecision(self.actions[row], None, {name: values[row] for name, values in self.extras.items()})
@@ -172,13 +175,9 @@ class SingleAgentBuilder(EpisodeBuilder):
         None of the rows may be a first step, or have an action that was replaced.
         """
         episode, count = self.episode, stop - start
-        turns = [step.turns[SOLO] for step in rows.steps[start:stop]]
-        if rows.observations is None:
-            episode.observations.data += [turn.observation for turn in turns]
-        else:
-            episode.observations.data += rows.observations[start:stop]
-        episode.rewards.data += [turn.reward for turn in turns]
-        episode.infos.data += [turn.info for turn in turns]
+        episode.observations.data += rows.observations[start:stop]
+        episode.rewards.data += rows.rewards[start:stop]
+        episode.infos.data += rows.infos[start:stop]
         # Each observation completes the action before it, so the actions lag by one row.
         pending = self.decisions[SOLO]
         episode.actions.data += [pending.action, *rows.actions[start : stop - 1]]
@@ -193,12 +192,11 @@ class SingleAgentBuilder(EpisodeBuilder):
         self.steps_written += count
         self.chosen_by_policy += count
         self.has_rows = True
-        self.nbytes += count * (weigh(turns[0].observation) + ROW_BYTES)
-        self.nbytes += sum(weigh(turn.info) for turn in turns if turn.info)
+        self.nbytes += sum(rows.sizes[start:stop]) + count * ROW_BYTES
 
     def set_decision(self, rows: SnapshotRows, row: int) -> None:
         """Give the step that was just written the observation and the decision of its snapshot."""
-        if rows.observations is not None:
+        if rows.observation_space is not None:
             self.episode.observations.data[-1] = rows.observations[row]
             self.episode.observation_space = rows.observation_space
         self.decisions = {SOLO: rows.decision(row)}

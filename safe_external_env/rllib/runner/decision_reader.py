@@ -68,18 +68,28 @@ class DecisionReader:
         if self._distribution:
             logp = self._distribution.logp if self._distribution.has_rllibs_logp else self._logp_by_rllib
             inputs = np.array([own.outputs[0] for own in decisions])
-            action_leaves = [np.array(leaf) for leaf in zip(*(own.action for own in decisions))]
+            action_leaves = [np.array([own.action[i] for own in decisions]) for i in range(len(decisions[0].action))]
             extras[Columns.ACTION_LOGP] = list(logp(inputs, action_leaves))
         extras[WEIGHTS_SEQ_NO] = [own.version for own in decisions]
         if self._filter is not None and self._filter._update_stats:
             self._update_filter(steps)
-        observations = None
+        turns = [step.turns[SOLO] for step in steps]
         if self._preprocessed:
             observations = [self._join_observation(own.seen) for own in decisions]
         elif self._has_start:
-            observations = [to_zero(step.turns[SOLO].observation, self._env_space) for step in steps]
-        actions = [self._join_action(own.action) for own in decisions]
-        return SnapshotRows(steps, actions, extras, observations, self._module_space)
+            observations = [to_zero(turn.observation, self._env_space) for turn in turns]
+        else:
+            observations = [turn.observation for turn in turns]
+        return SnapshotRows(
+            steps,
+            observations,
+            rewards=[turn.reward for turn in turns],
+            infos=[turn.info for turn in turns],
+            sizes=[step.nbytes for step in steps],
+            actions=[self._join_action(own.action) for own in decisions],
+            extras=extras,
+            observation_space=self._module_space if self._preprocessed or self._has_start else None,
+        )
 
     def _logp_by_rllib(self, inputs: Any, leaves: Sequence[Any]) -> Any:
         distribution = self._module.get_exploration_action_dist_cls().from_logits(torch.from_numpy(inputs))

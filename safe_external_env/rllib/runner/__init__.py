@@ -15,7 +15,10 @@ def _stand_in(name: str, problem: str) -> type:
 
     def refuse(self: object, *args: Any, **kwargs: Any) -> None:
         sampler = versions.OLD_STACK if versions.HAS_CHOICE_OF_STACK else "RLlib's default sampler"
-        raise UnsupportedError(f"{name} {problem}, or drop env_runner_cls: {sampler} does all but realtime=True.")
+        raise UnsupportedError(
+            f"{name} {problem}, or drop env_runner_cls: {sampler} does all but realtime=True, a fallback and "
+            "explore=False."
+        )
 
     obstacle = staticmethod(lambda config: f"{name} {problem}")
     return type(name, (), {"__init__": refuse, "obstacle": obstacle, "__module__": __name__})

@@ -37,7 +37,6 @@ class GymnasiumSampler:
     def reset(self) -> tuple[Any, dict[str, Any]]:
         handle = self._handle
         handle.begin()
-        self._start_gate.open()
         step, self.waiting = self.waiting, None
         if step is not None and not step.first:
             handle.abort([step.episode], None, "because the trainer called reset() in mid-episode")
@@ -45,7 +44,6 @@ class GymnasiumSampler:
         while step is None or not step.first or step.episode.report is not None:
             self._start_gate.wants_more()
             [step] = self._pause_log.take(limit=1)
-            self._start_gate.note([step])
             if not step.first and not step.last:  # The trainer's last step() was interrupted.
                 handle.abort([step.episode], None, "because the trainer called reset() in mid-episode")
         self.waiting = step

@@ -181,7 +181,6 @@ class ExternalBaseEnv(BaseEnv):
         except STOPS:
             self._sampler_watch.cancel()  # This error ends the sampler, and says why.
             raise
-        self._start_gate.note(steps)
         if not all(step.first for step in steps):
             self._first_step.stepped()
         return steps

@@ -13,6 +13,7 @@ from ...core.episode_state import ByAgent, EpisodeState, Step
 from ...core.listeners import Listener
 from ...samplers.interface import STOPS, EnvHandle
 from ...samplers.pause_log import PauseLog
+from ...samplers.start_gate import StartGate
 from . import freezing
 from .processor import ObservedSteps, SampleRequest, StepProcessor
 
@@ -52,6 +53,7 @@ class Collector:
         self._pause_log = PauseLog(handle)
         self._left_for_next_batch: list[ObservedSteps] = []
         self._wake_at_endings = _WakeAtEndings(handle)
+        self._start_gate = StartGate(handle)
         self._ends_early = False
         handle.attach(Capabilities("The runner"))
 
@@ -114,14 +116,13 @@ class Collector:
         handle, processor = self._handle, self.processor
         unanswered, self._left_for_next_batch = self._left_for_next_batch, []
         self._wake_at_endings.set_wanted(request.episodes is not None or processor.has_callbacks)
-        processor.start_gate.set_wanted(request.episodes is not None)
-        processor.start_gate.open()
+        self._start_gate.set_wanted(request.episodes is not None)
         serve = self._serve_with_snapshot if processor.snapshots.reader else self._serve_with_connectors
         try:
             self._limit_snapshot(request, unanswered)
             handle.begin()
             while not self._filled(request):
-                processor.start_gate.wants_more()
+                self._start_gate.wants_more()
                 until = self._pause_log.wait_until(request.deadline)
                 unanswered = serve(request, unanswered, until)
                 if handle.clock.now() >= until:

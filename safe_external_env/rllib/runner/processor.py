@@ -21,7 +21,6 @@ from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
 from ...core.episode_state import ByAgent, EpisodeState, Step
 from ...core.turns import SOLO, AgentId
-from ...samplers.start_gate import StartGate
 from ..export.sources import PolicySource
 from .backlog import Backlog
 from .builders import ROW_BYTES, EpisodeBuilder, SingleAgentBuilder, SnapshotRows
@@ -121,7 +120,6 @@ class StepProcessor:
         self._explore_has_changed = False  # Only then can the module's columns change within an episode.
 
         self.snapshots = snapshots
-        self.start_gate = StartGate(self._handle)
         self.backlog = Backlog(config.episode_lookback_horizon, self._max_bytes, remember_chunks=bool(self._on_end))
         self.scores: deque[EpisodeScore] = deque(maxlen=MAX_SCORES)
         self.evaluation = Evaluation(self.backlog, self._builders.values(), self.scores, config.in_evaluation)
@@ -184,7 +182,6 @@ class StepProcessor:
     def write_steps(self, steps: Sequence[Step]) -> list[ObservedSteps]:
         """Write steps into their episodes, and return those that need an answer: at most one for each episode."""
         unanswered = []
-        self.start_gate.note(steps)
         try:
             with self._handle.serving():
                 for kind, alike in groupby(steps, _kind):

@@ -227,6 +227,7 @@ def test_an_action_that_came_after_its_episode_closed_is_marked():
 def test_a_driver_that_walks_away_from_its_episodes_is_named_within_a_minute(habit, warns, clock, caplog):
     with Rig(clock=clock, idle_timeout=None) as env:
         adapter, ids = env.to_base_env(), []
+        env.start_episode()  # With none open, a start would wait for a poll, which is this same thread's to make.
         for number in range(20):
             ids.append(env.start_episode())
             for episode_id in ids if habit == "keeps all going" else ids[-1:] * 3:

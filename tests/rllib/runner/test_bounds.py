@@ -147,7 +147,7 @@ def test_the_worst_latency_is_taken_over_the_same_actions_as_the_percentiles():
             episode = Call(play_episode, env, 1)
             eventually(lambda: env.episode_stats().unread_steps)
             time.sleep(delay)
-            runner.sample(num_episodes=1)
+            runner.sample(num_timesteps=1)
             episode.result()
             health = report(runner)["external_env"]
             assert 200 <= health["action_latency_p99_ms"] <= health["action_latency_max_ms"]

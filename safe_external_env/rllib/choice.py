@@ -16,6 +16,7 @@ from typing import Any, Callable
 
 import gymnasium
 
+from ..errors import UnsupportedError
 from ..samplers.interface import handle_of
 from ..values.spaces import zero_based
 from . import callers
@@ -51,43 +52,53 @@ def _build_local(stock: type, group: Any, *, config: Any, **kwargs: Any) -> Any:
 def build(stock: type, *, config: Any, **kwargs: Any) -> Any:
     """A runner of the class ``stock``, or ours if the env turns out to be ours."""
     reason = None
+    made: list[Any] = []
 
     def on_made(env: Any, spec_id: str, is_wrapped: bool) -> bool:
         nonlocal reason
         if not _is_made_for_rllib(spec_id, config):
             return False
+        made.append(env)
         reason = _why_not_ours(env, config, is_wrapped or _gets_wrapped(spec_id, config))
         if reason is None:
-            raise _TakeOver(env)
+            raise _TakeOver
         return True
 
     try:
         with callers.telling(callers.ON_MADE, on_made):
             runner = stock(config=config, **kwargs)
     except _TakeOver as found:
-        env = found.env
         _mark_as_closed(found)
+    except UnsupportedError as refusal:
+        if reason is None:
+            raise
+        _mark_as_closed(refusal)
+        _close(made)
+        raise UnsupportedError(f"{refusal}\nThe library's runner does not serve it here, because {reason}.") from None
     else:
         if reason:
             reasons[runner] = reason
         return runner
     try:
-        return our_class(config)(config=config, built_env=env, **kwargs)
+        return our_class(config)(config=config, built_env=made[-1], **kwargs)
     except BaseException:
-        handle_of(env).supervisor.close_env()  # It may have opened its device.
+        _close(made)
         raise
+
+
+def _close(envs: list[Any]) -> None:
+    """No runner will, and each may have opened its device."""
+    for env in envs:
+        handle_of(env).supervisor.close_env()
 
 
 class _TakeOver(BaseException):
     """Not an ``Exception``, so that no handler in Gymnasium or RLlib takes it for a failure."""
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
 
-
-def _mark_as_closed(found: _TakeOver) -> None:
+def _mark_as_closed(error: BaseException) -> None:
     """RLlib's vector env for several agents was left half built, and would print a traceback when it is collected."""
-    for frame, _ in traceback.walk_tb(found.__traceback__):
+    for frame, _ in traceback.walk_tb(error.__traceback__):
         if type(frame.f_locals.get("self")).__name__ == "SyncVectorMultiAgentEnv":
             frame.f_locals["self"].closed = True
 
@@ -100,11 +111,12 @@ def our_class(config: Any) -> Any:
 
 def _is_made_for_rllib(spec_id: str, config: Any) -> bool:
     """False for a ``gymnasium.make`` inside the creator, which may go on to wrap the env."""
-    from ray.tune.registry import ENV_CREATOR, _global_registry
+    from ray.tune import registry
 
     if spec_id.startswith("rllib-"):
         return True
-    if not isinstance(config.env, str) or _global_registry.contains(ENV_CREATOR, config.env):
+    names = getattr(registry, "_global_registry", None)  # Private, so a later Ray may lack it.
+    if not isinstance(config.env, str) or (names is not None and names.contains(registry.ENV_CREATOR, config.env)):
         return False
     return config.env.rpartition(":")[2] in (spec_id, spec_id.rpartition("-v")[0])
 

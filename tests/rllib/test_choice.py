@@ -1,5 +1,6 @@
 """With no ``env_runner_cls``, an env of ours gets our runner, and everything else is as it was."""
 
+import gc
 import importlib
 import logging
 import subprocess
@@ -11,9 +12,9 @@ from gymnasium.spaces import Discrete
 from gymnasium.wrappers import TimeLimit
 
 import safe_external_env
-from safe_external_env import ExternalEnv, UnsupportedError
+from safe_external_env import UnsupportedError
 from testkit import samplers
-from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, obs
+from testkit.envs import OBSERVATIONS, MultiRig, Rig, obs
 from testkit.runners import play_episode
 from testkit.samplers import chosen_runner, configure, rows, sampling
 
@@ -127,6 +128,16 @@ def test_an_env_that_is_refused_is_closed(runner_for):
     assert choice.is_ours(runner_for(config.env, policies=config.policies, policy_mapping_fn=config.policy_mapping_fn))
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("options", [{"multi": True}, {"realtime": True}])
+def test_an_env_that_neither_runner_can_serve_is_closed_and_the_error_names_the_setting(runner_for, options):
+    policies = {"p"} if "multi" in options else None
+    with pytest.raises(UnsupportedError, match="because num_envs_per_env_runner is not 1"):
+        runner_for(lambda context: counted(**options), num_envs_per_env_runner=2, policies=policies)
+    assert [env.closing.is_set() for env in BUILT] == [True]
+    gc.collect()
+
+
 def test_callbacks_reach_the_env_as_they_do_in_a_vector_env():
     def side_by_side(env):
         while True:
@@ -166,8 +177,8 @@ def test_every_method_is_where_it_is_expected_and_one_that_has_moved_costs_a_war
     "imports",
     [
         "import safe_external_env; assert 'ray' not in sys.modules; import ray.rllib.algorithms.ppo",
-        "import ray.rllib.algorithms.ppo, safe_external_env",
-        "import safe_external_env.rllib.runner.runners",
+        pytest.param("import ray.rllib.algorithms.ppo, safe_external_env", marks=pytest.mark.long),
+        pytest.param("import safe_external_env.rllib.runner.runners", marks=pytest.mark.long),
     ],
 )
 def test_a_plain_import_is_enough_before_or_after_rays(imports):
@@ -176,25 +187,3 @@ def test_a_plain_import_is_enough_before_or_after_rays(imports):
     command = [sys.executable, "-c", f"import sys; {imports}; {check}; {modules}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=110)
     assert done.stdout.split() == ["True", "True"], done.stderr
-
-
-class World(gymnasium.Env):
-    observation_space, action_space = OBSERVATIONS, ACTIONS
-
-    def reset(self, *, seed=None, options=None):
-        return OBSERVATIONS.sample(), {}
-
-    def step(self, action):
-        return OBSERVATIONS.sample(), 7.0, False, False, {}
-
-
-class Both(World, ExternalEnv):
-    def __init__(self):
-        ExternalEnv.__init__(self, ACTIONS, OBSERVATIONS)
-
-    run = endless
-
-
-def test_an_env_that_also_has_gymnasiums_methods_is_served_through_run_unless_it_is_wrapped(runner_for):
-    assert {row.reward for row in rows(runner_for(lambda context: Both()).sample(num_timesteps=4))} == {1}
-    assert {row.reward for row in rows(runner_for(lambda context: TimeLimit(Both(), 3)).sample(num_timesteps=4))} == {7}

@@ -48,9 +48,8 @@ def test_without_rllibs_offline_writer_only_rows_of_steps_are_lost(monkeypatch, 
     with running(env, config_for(env, output=str(tmp_path))) as runner:
         runner.sample(num_episodes=1)
     assert len(list(tmp_path.rglob("*.parquet"))) == 1
-    rows_of_steps = running(Rig(), output=str(tmp_path), output_write_episodes=False)
-    with pytest.raises(UnsupportedError, match="output_write_episodes=True"), rows_of_steps:
-        pass
+    rows_of_steps = configure("runner", output=str(tmp_path), output_write_episodes=False)
+    pytest.raises(UnsupportedError, ExternalEnvRunner, rows_of_steps).match("output_write_episodes=True")
 
 
 def test_without_the_counter_for_prometheus_the_runner_samples_and_warns(caplog):
@@ -60,11 +59,14 @@ def test_without_the_counter_for_prometheus_the_runner_samples_and_warns(caplog)
     assert "counter of sampled steps" in caplog.text
 
 
-def test_without_the_method_that_it_replaces_the_runner_is_refused(monkeypatch):
+def test_without_the_method_that_it_replaces_the_runner_is_refused_and_rllibs_is_chosen(monkeypatch):
     """Or RLlib's own loop would call reset() and step() on an env that has neither."""
+    from safe_external_env.rllib import choice
+
     monkeypatch.delattr("ray.rllib.env.single_agent_env_runner.SingleAgentEnvRunner._sample")
-    with pytest.raises(UnsupportedError, match=r"SingleAgentEnvRunner\._sample"), running(Rig()):
-        pass
+    pytest.raises(UnsupportedError, ExternalEnvRunner, configure("runner")).match(r"SingleAgentEnvRunner\._sample")
+    with running(Rig(endless)) as runner:
+        assert "SingleAgentEnvRunner._sample" in choice.reasons[runner]
 
 
 @pytest.mark.usefixtures("ray_cluster")

@@ -113,14 +113,14 @@ def test_files_hold_the_set_number_of_rows_and_the_rest_is_written_or_reported(t
 def test_a_recording_that_cannot_be_made_is_refused_at_once(tmp_path, monkeypatch):
     with pytest.raises(UnsupportedError, match="several agents"), recording(MultiRig(), tmp_path):
         pass
-    with pytest.raises(UnsupportedError, match="s3://"), recording(Rig(), tmp_path, output_filesystem="s3"):
-        pass
+    config = configure("runner", output=str(tmp_path), output_filesystem="s3")
+    pytest.raises(UnsupportedError, ExternalEnvRunner, config).match("s3://")
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match="directory"), recording(Rig(), tmp_path / "file"):
         pass
     monkeypatch.setitem(sys.modules, "msgpack_numpy", None)
-    with pytest.raises(UnsupportedError, match="pip install msgpack-numpy"), recording(Rig(), tmp_path):
-        pass
+    config = configure("runner", output=str(tmp_path))
+    pytest.raises(UnsupportedError, ExternalEnvRunner, config).match("pip install msgpack-numpy")
 
 
 @pytest.mark.slow

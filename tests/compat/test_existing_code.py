@@ -184,6 +184,28 @@ def test_a_subclass_may_also_inherit_a_gymnasium_env(order):
         assert env.ident is None
 
 
+@pytest.mark.skipif(samplers.RAY < (2, 3), reason="this Ray takes no Gymnasium wrapper")
+@each_sampler
+def test_an_env_that_also_has_gymnasiums_methods_is_served_through_run_unless_it_is_wrapped(sampler):
+    class World(gymnasium.Env):
+        def reset(self, *, seed=None, options=None):
+            return OBSERVATIONS.sample(), {}
+
+        def step(self, action):
+            return OBSERVATIONS.sample(), 7.0, False, False, {}
+
+    class Both(World, ExternalEnv):
+        run = endless
+
+    def rewards(**options):
+        with sampling(sampler, Both(ACTIONS, OBSERVATIONS), rollout_fragment_length=4, **options) as worker:
+            return {row.reward for row in rows(worker.sample())}
+
+    assert rewards(wrap=lambda env: gymnasium.wrappers.TimeLimit(env, 3)) == {7}
+    if sampler in samplers.CONCURRENT:
+        assert rewards() == {1}
+
+
 @each_sampler
 def test_a_driver_that_starts_itself_runs_once(sampler):
     runs = []

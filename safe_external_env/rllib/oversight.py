@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple
 import ray
 
 from ..errors import SafeExternalEnvError
-from . import callers, choice, first_steps, rollback
+from . import callers, choice, first_steps, rollback, versions
 
 _PATIENCE = 5.0  # Seconds for a runner that could not be built to say why.
 
@@ -69,7 +69,8 @@ def begin(algorithm: Any) -> None:
         _has_remote_realtime[algorithm] = any(holding.is_remote and holding.realtime for holding in everyone)
     if any(holding.runner_is_ours or holding.reason for holding in everyone) and algorithm.learner_group is not None:
         rollback.watch(algorithm)
-    if any(holding.is_remote for holding in training):
+    # An older Ray restarts no runner by default, and may keep its actors under another name.
+    if versions.HAS_CHOICE_OF_STACK and any(holding.is_remote for holding in training):
         _awaiting_a_step[algorithm] = [actor._actor_id.hex() for actor in group._worker_manager.actors().values()]
     can_be_late = any(holding.is_remote and not holding.runner_is_ours for holding in training)
     if can_be_late and getattr(config, "sample_timeout_s", None):

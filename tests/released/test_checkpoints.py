@@ -1,5 +1,6 @@
 """Checkpoints hold our classes by their module's path, and a script's own subclass by value."""
 
+import functools
 import os
 import pickle
 import re
@@ -15,11 +16,14 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 from testkit.samplers import built, mean_return, needs_runner, steps_sampled
 
+from .save_checkpoints import best_actions
+
 ROOT = Path(__file__).parents[2]
-RELEASES = {"0.1.0": "0581990", "0.2.0": "c426505"}
+RELEASES = {"0.1.0": "0581990", "0.2.0": "c426505", "0.3.0": "5069b8b"}
 
 pytestmark = [needs_runner, pytest.mark.slow, pytest.mark.timeout(400)]
-samplers = pytest.mark.parametrize("sampler", ["face", "runner", "multi-agent runner"])
+long = pytest.mark.long
+samplers = pytest.mark.parametrize("sampler", ["swap alone", "runner", "multi-agent runner"])
 
 
 def save_with(package_parent, folder):
@@ -29,6 +33,7 @@ def save_with(package_parent, folder):
     }
     command = [sys.executable, Path(__file__).with_name("save_checkpoints.py"), folder]
     subprocess.run(command, env={**os.environ, **variables}, check=True, timeout=300)
+    assert Path((folder / "package").read_text()).parents[1] == package_parent
     return folder
 
 
@@ -43,35 +48,35 @@ def save_with_release(version, tmp_path_factory):
     source = tmp_path_factory.mktemp("release")
     archive = subprocess.check_output(["git", "archive", RELEASES[version], "safe_external_env"], cwd=ROOT)
     subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
-    folder = save_with(source, tmp_path_factory.mktemp("released"))
-    assert (folder / "version").read_text() == version
+    return save_with(source, tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="module")
+def saved_by(ray_cluster, tmp_path_factory):
+    @functools.cache
+    def folder(version):
+        if version == "current":
+            return save_with(ROOT, tmp_path_factory.mktemp("current"))
+        return save_with_release(version, tmp_path_factory)
+
     return folder
 
 
-@pytest.fixture(scope="module")
-def released(ray_cluster, tmp_path_factory):
-    return save_with_release("0.1.0", tmp_path_factory)
-
-
-@pytest.fixture(scope="module")
-def released_next(ray_cluster, tmp_path_factory):
-    return save_with_release("0.2.0", tmp_path_factory)
-
-
-@pytest.fixture(scope="module")
-def current(ray_cluster, tmp_path_factory):
-    return save_with(ROOT, tmp_path_factory.mktemp("current"))
-
-
 @samplers
-@pytest.mark.parametrize("saved_by", ["released", "released_next", "current"])
-def test_a_checkpoint_loads_with_the_same_weights_and_trains_on(request, saved_by, sampler):
-    folder = request.getfixturevalue(saved_by) / sampler
+@pytest.mark.parametrize(
+    "version", [pytest.param(v, marks=() if v == "0.3.0" else long) for v in [*RELEASES, "current"]]
+)
+def test_a_checkpoint_loads_with_the_same_weights_and_actions_and_trains_on(saved_by, version, sampler):
+    folder = saved_by(version) / sampler
     saved = flat(pickle.loads((folder / "weights").read_bytes()))
     algorithm = Algorithm.from_checkpoint(str(folder / "checkpoint"))
     try:
         assert len(saved) > 10
         np.testing.assert_array_equal(flat(algorithm.env_runner.module.get_state()), saved)
+        assert type(algorithm.env_runner).__name__.startswith("External")
+        actions = flat(pickle.loads((folder / "actions").read_bytes()))
+        assert sampler != "swap alone" or len(set(actions)) == 8
+        np.testing.assert_allclose(flat(best_actions(algorithm, folder)), actions, atol=1e-5)
         result = algorithm.train()
         assert (result["training_iteration"], mean_return(result)) == (2, 4)
         assert steps_sampled(result) >= 64
@@ -82,9 +87,10 @@ def test_a_checkpoint_loads_with_the_same_weights_and_trains_on(request, saved_b
     assert (folder / "closed").read_text() == "0 open"
 
 
-def test_a_released_class_also_trains_on_a_remote_runner(released):
+@long
+def test_a_released_class_also_trains_on_a_remote_runner(saved_by):
     """It is then pickled again, with the release's guards inside it."""
-    loaded = Algorithm.from_checkpoint(str(released / "runner" / "checkpoint"))
+    loaded = Algorithm.from_checkpoint(str(saved_by("0.1.0") / "runner" / "checkpoint"))
     loaded.stop()
     with built(loaded.config.copy(copy_frozen=False).env_runners(num_env_runners=1)) as algorithm:
         assert mean_return(algorithm.train()) == 4
@@ -95,7 +101,8 @@ def inner_modules(folder):
     return {name for path in files for name in re.findall(rb"safe_external_env(?:\.\w+)+", path.read_bytes())}
 
 
+@long
 @samplers
-def test_a_new_checkpoint_names_only_the_top_level(released, current, sampler):
-    assert inner_modules(released / sampler / "checkpoint")
-    assert inner_modules(current / sampler / "checkpoint") == set()
+def test_a_new_checkpoint_names_only_the_top_level(saved_by, sampler):
+    assert inner_modules(saved_by("0.1.0") / sampler / "checkpoint")
+    assert inner_modules(saved_by("current") / sampler / "checkpoint") == set()

@@ -20,7 +20,7 @@ from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, eventual
 from testkit.samplers import built, configure, mean_return, needs_runner, steps_sampled
 
 pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(400)]
-slow = pytest.mark.slow
+slow, long = pytest.mark.slow, pytest.mark.long
 
 
 def ours(caplog):
@@ -68,7 +68,7 @@ class Duel(MultiRig):
 
 @needs_runner
 @slow
-@pytest.mark.parametrize("runners", [0, 1])
+@pytest.mark.parametrize("runners", [pytest.param(0, marks=long), 1])
 def test_policies_may_repeat_the_envs_spaces_and_their_checkpoint_trains_on(runners, tmp_path):
     from ray.rllib.algorithms.algorithm import Algorithm
     from ray.rllib.core.rl_module import MultiRLModuleSpec, RLModuleSpec
@@ -146,7 +146,9 @@ def test_under_tune_a_registered_name_gets_our_runner(tmp_path):
     [
         ({"num_envs_per_env_runner": 2}, ["because num_envs_per_env_runner is not 1", "2 copies"]),
         ({"evaluation_interval": 1}, ["2 copies of the env's run() will run. If it drives one device, drop"]),
-        ({"runners": 2}, ["2 copies of the env's run() will run. If it drives one device, set"]),
+        pytest.param(
+            {"runners": 2}, ["2 copies of the env's run() will run. If it drives one device, set"], marks=long
+        ),
     ],
 )
 def test_the_log_says_why_rllibs_runner_serves_and_when_there_are_several_drivers(settings, lines, caplog):
@@ -175,7 +177,7 @@ def no_device(env):
 
 @needs_runner
 @slow
-@pytest.mark.parametrize("name", ["PPO", "DQN", "APPO"])
+@pytest.mark.parametrize("name", ["PPO", pytest.param("DQN", marks=long), pytest.param("APPO", marks=long)])
 def test_train_raises_the_error_of_a_driver_that_cannot_start(name):
     from ray.rllib.algorithms.registry import ALGORITHMS
 
@@ -227,7 +229,7 @@ def state_of(runner):
 
 @needs_runner
 @slow
-@pytest.mark.parametrize("runners", [0, 1])
+@pytest.mark.parametrize("runners", [0, pytest.param(1, marks=long)])
 def test_after_ctrl_c_a_realtime_env_starts_nothing_until_the_next_train(runners):
     strikes = [KeyboardInterrupt]
 

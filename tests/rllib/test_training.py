@@ -8,13 +8,13 @@ import ray
 from ray.rllib.algorithms.dqn import DQNConfig
 
 from safe_external_env import DriverStoppedError, SafeExternalEnv, UnsupportedError
-from safe_external_env.rllib.versions import HAS_NEW_STACK_BY_DEFAULT, RAY, UpstreamEnv
+from safe_external_env.rllib.versions import HAS_NEW_STACK_BY_DEFAULT, HAS_RUNNER, RAY, UpstreamEnv
 from testkit import drivers, samplers
 from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
 from testkit.samplers import built, configure, steps_sampled
 
 pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.timeout(300)]
-DEFAULT = "face" if HAS_NEW_STACK_BY_DEFAULT else "base_env"
+DEFAULT = "runner" if HAS_RUNNER else "face" if HAS_NEW_STACK_BY_DEFAULT else "base_env"
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ if not HAS_RUNNER:
     pytest.skip("this Ray is too old for exports", allow_module_level=True)
 pytest.importorskip("onnxscript")
 
+import msgpack
 import torch
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
@@ -246,6 +247,15 @@ def test_a_files_action_is_squashed_as_sacs_draws_are_and_never_leaves_its_box(s
     assert b"format\x12\x012" in (tmp_path / "policy").read_bytes()[:50]  # Release 0.3.0 would act otherwise.
 
 
+@pytest.fixture
+def msgpack_restored():
+    """RLlib patches msgpack for such a checkpoint. Ray would then send arrays that no other process can read."""
+    before = dict(vars(msgpack))
+    yield
+    vars(msgpack).update(before)
+
+
+@pytest.mark.usefixtures("msgpack_restored")
 @pytest.mark.parametrize("use_msgpack", [False, True])
 def test_a_file_carries_the_version_of_its_weights(use_msgpack, tmp_path):
     with built(config_for()) as algorithm:
@@ -260,7 +270,7 @@ def test_a_file_carries_the_version_of_its_weights(use_msgpack, tmp_path):
 def test_one_module_of_several_keeps_the_filter_of_each_of_its_agents(tmp_path):
     mapping = {"a": "pair", "b": "single", "c": "pair"}
     filters = pipeline(lambda: MeanStdFilter(multi_agent=True))
-    with built(configure("face", Table, policies={"pair", "single"}, mapping=mapping.get, **filters)) as algorithm:
+    with built(configure("default", Table, policies={"pair", "single"}, mapping=mapping.get, **filters)) as algorithm:
         episodes = played(algorithm)
         with pytest.raises(ValueError, match=r"one of \[.*'single'.*\] as module_id"):
             export_policy(algorithm, tmp_path / "pair")

@@ -60,6 +60,8 @@ _envs: dict[WatchedEnv, None] = {}  # Those that have started run() or an episod
 _clients: dict[WatchedClient, None] = {}
 _signal_callbacks: dict[Callable[[], None], None] = {}
 _built: weakref.WeakSet[WatchedEnv] = weakref.WeakSet()
+_suspending = threading.Event()  # From Ctrl-Z until the process goes on.
+_one_suspension = threading.Lock()  # Without it, the end of one could let starts through during the next.
 _exit_handlers_installed = False
 _warned_of_signals = False
 
@@ -92,6 +94,10 @@ def watch(env: WatchedEnv) -> None:
     _install()
     if _signals.received:  # The program went on to its next env, which would die with its motor on.
         env.stop_episodes(_signal_error(_signals.received))
+    if _suspending.is_set():  # Likewise, it would be suspended with its motor on.
+        env.abort_for_suspension()
+        if not _suspending.is_set():
+            env.end_suspension()
 
 
 def forget(env: WatchedEnv) -> None:
@@ -248,16 +254,19 @@ def _on_fatal_signal(name: str) -> None:
 @contextlib.contextmanager
 def _devices_stopped() -> Iterator[None]:
     """No episode is open in this block, but the envs are, and their drivers can start again after it."""
-    envs = list(_envs)
-    try:
-        for env in envs:  # Every motor first; the waiting comes after.
-            env.abort_for_suspension()
-        for env in envs:
-            env.wait_until_devices_stop()
-        yield
-    finally:
-        for env in envs:
-            env.end_suspension()
+    with _one_suspension:
+        _suspending.set()
+        try:
+            envs = list(_envs)
+            for env in envs:  # Every motor first; the waiting comes after.
+                env.abort_for_suspension()
+            for env in envs:
+                env.wait_until_devices_stop()
+            yield
+        finally:
+            _suspending.clear()
+            for env in list(_envs):  # With those that have begun meanwhile.
+                env.end_suspension()
 
 
 def _signal_error(name: str) -> EnvClosedError:
@@ -266,8 +275,8 @@ def _signal_error(name: str) -> EnvClosedError:
 
 def _after_fork_in_child() -> None:
     """The devices and the links belong to the parent."""
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _suspending, _one_suspension
+    _lock, _suspending, _one_suspension = threading.RLock(), threading.Event(), threading.Lock()
     envs, clients = list(_envs), list(_clients)
     for table in (_envs, _clients, _signal_callbacks, _built):
         table.clear()

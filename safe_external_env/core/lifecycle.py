@@ -229,7 +229,7 @@ class Lifecycle:
         """Pause the env, or with no reason lift the pause of that source. It may be called under the lock."""
         with self.lock:
             if source == OWN_PAUSE and reason is None:
-                self._breaker.in_a_row = 0
+                self.reset_aborts()
             if self.pauses.reasons.get(source) == reason:
                 return
             if reason is None:
@@ -239,6 +239,11 @@ class Lifecycle:
             self.recheck_starts()
             for listener in self.listeners:
                 listener.pauses_changed()
+
+    def reset_aborts(self) -> None:
+        """Count towards ``max_aborts`` from zero again."""
+        with self.lock:
+            self._breaker.in_a_row = 0
 
     def pause_reasons(self) -> dict[str, str]:
         """The reason for each pause, by its source."""
@@ -522,10 +527,11 @@ class Lifecycle:
         self.stops.closed(episode)
         self.reaper.unwatch_task(episode)
         self.history.add(ending)
-        for listener in self.listeners:
-            listener.closed(episode, observations, terminated, now)
         if fault and not self.stopped and self._breaker.trips_at(report):
             episode.caused_pause = messages.too_many_aborts(self._breaker.in_a_row, episode, report)
+        for listener in self.listeners:
+            listener.closed(episode, observations, terminated, now)
+        if episode.caused_pause is not None:
             self.set_pause(OWN_PAUSE, episode.caused_pause)
         self._stop_if_enough_episodes()
 

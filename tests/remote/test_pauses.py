@@ -176,6 +176,19 @@ def test_max_aborts_shows_in_status_with_the_last_error_and_the_command_resets_i
         assert not client.episode_stats().paused
 
 
+def test_the_servers_max_aborts_pauses_a_rig_again_that_was_resumed_by_name():
+    def fail():
+        with contextlib.suppress(OSError), client.episode(timeout=PATIENCE):
+            raise OSError("the fuse has blown")
+
+    with answering(Server(max_aborts=2)) as server, PolicyClient(server.address, "remote", name="left") as client:
+        for _ in range(2):
+            fail(), fail()
+            eventually(lambda: client.episode_stats().paused, PATIENCE)
+            assert_paused(client)
+            server.resume("left")
+
+
 def test_neither_end_counts_the_others_pause_against_max_aborts():
     with answering(Server(max_aborts=1)) as server, connected_rig(server.address, max_aborts=1) as env:
         env.start_episode()

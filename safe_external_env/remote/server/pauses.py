@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Callable
 
+from ...core.episode_state import ByAgent, EpisodeState
+from ...core.listeners import Listener
 from ...core.notices import logger
 from ...core.pauses import OWN_PAUSE
 from ...samplers.interface import EnvHandle
@@ -11,7 +13,7 @@ from .remote_driver import RemoteDriver
 from .rigs import Rigs
 
 
-class RigPauses:
+class RigPauses(Listener):
     """A rig may be paused by name, and may be resumed by name while all others stay paused. None names all rigs.
 
     Any thread may call it, and so may a signal handler. It therefore has no lock, and loops only over copies.
@@ -29,6 +31,7 @@ class RigPauses:
         self._rigs = rigs
         self._paused: dict[str, str] = {}  # With the reason. A name need not be that of a known rig.
         self._exempt: set[str] = set()  # Resumed by name, during the pause of all.
+        handle.lifecycle.listen(self)
 
     def reason(self, name: str) -> str | None:
         """Why the server holds this rig's starts, or None if it does not."""
@@ -63,12 +66,20 @@ class RigPauses:
         else:
             self._paused.pop(name, None)
             if OWN_PAUSE in self._handle.lifecycle.pause_reasons():
+                self._handle.lifecycle.reset_aborts()
                 self._exempt.add(name)
         for rig in self._rigs.named(name):
             rig.inherited_pause = None
         self._driver.recheck_starts()
         self.on_resume(name)
         logger.info("%s is resumed.", _whom(name))
+
+    def closed(self, episode: EpisodeState, observations: ByAgent, terminated: bool, now: float) -> None:
+        """``max_aborts`` pauses the rigs that were resumed by name too, or a fault that stays would run for ever."""
+        if episode.caused_pause is not None:
+            self._exempt.clear()
+            self._driver.recheck_starts()
+            self.on_pause()
 
 
 def _whom(name: str | None) -> str:

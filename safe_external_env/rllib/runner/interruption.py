@@ -12,6 +12,8 @@ _SOURCE = "interrupted"
 _LOOK_EVERY = 0.1
 _PATIENCE = 2.0  # Ray may be dying of the same signal.
 
+_interrupted_algorithms: set[str] = set()
+
 
 def interrupt(handle: EnvHandle, error: BaseException) -> None:
     if handle.realtime:
@@ -24,8 +26,13 @@ def go_on(handle: EnvHandle) -> None:
 
 
 def tell_remote_runners(algorithm: str, interrupted: bool) -> None:
-    """A call to one would wait behind its ``sample()``, while the rigs moved."""
-    _flag(algorithm).put(b"yes" if interrupted else b"")
+    """Through Ray's store, since a call to a runner would wait behind its ``sample()``, while the rigs moved."""
+    if interrupted:
+        _interrupted_algorithms.add(algorithm)
+        _flag(algorithm).put(b"yes")
+    elif algorithm in _interrupted_algorithms:  # Not in every iteration, where a slow head would end the training.
+        _flag(algorithm).put(b"")
+        _interrupted_algorithms.discard(algorithm)
 
 
 def follow(handle: EnvHandle, algorithm: str) -> None:

@@ -125,9 +125,11 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         Args:
             stop: Switches the device off. It is called on any thread when the episode closes, before
                 ``on_episode_closed``, even while the driver hangs. If the driver was still in the block then, it is
-                called again as the driver leaves, so it must be safe to repeat. Should a later episode have the
-                device by then (it has the same ``stop``, or ``max_concurrent`` is 1), that one is aborted first.
-                If it is ``async``, it runs on the loop that started the episode, and only while that is not blocked.
+                called again as the driver leaves, so it must be safe to repeat. Should another episode have the
+                device by then, that one is aborted first. Two episodes have one device if ``max_concurrent`` is 1, or
+                if their ``stop`` does the same to the same objects, so let it capture nothing of one episode, such as
+                its number. If it is ``async``, it runs on the loop that started the episode, and only while that is
+                not blocked.
         """
         stop = arguments.stop_function(stop)
         return Episode(self._safe_external_env, episode_id, training_enabled, timeout, explore, stop)
@@ -163,7 +165,7 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         started_at = request.started_at or users_line()
 
         def new_episode() -> EpisodeState:
-            fields = {"rig": handle.rig, "device": request.device, "loop": awaiting_task.loop}
+            fields = {"rig": handle.rig, "stop": request.stop, "loop": awaiting_task.loop}
             episode = EpisodeState(episode_id, trains, started_at, explores, **fields | request.for_episode)
             request.episodes.append(episode)
             return episode

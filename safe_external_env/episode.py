@@ -9,7 +9,6 @@ from typing import Any, Callable
 
 from .core import overrides
 from .core.episode_state import EpisodeState
-from .core.stops import device_of
 from .samplers.interface import EnvHandle
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -78,12 +77,11 @@ class Episode:
     def __enter__(self) -> Episode:
         if self._state is not None:
             raise TypeError("An Episode serves one `with` block. Call env.episode() again for the next.")
-        device = None if self._stop is None else device_of(self._stop)
-        request = overrides.StartRequest(dict(self._options), self._started_at, device)
+        request = overrides.StartRequest(dict(self._options), self._started_at, self._stop)
         try:
             returned, self._state = self._start_requests.start(request, *self._arguments)
             self._id = self._state.episode_id if returned is None else returned
-            self._lifecycle.enter_block(self._state, self._stop, device)
+            self._lifecycle.enter_block(self._state, self._stop)
             return self
         except BaseException as error:
             for state in request.episodes:

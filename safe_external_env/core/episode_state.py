@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, Callable, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -29,7 +29,7 @@ class EpisodeState:
         rig: A label for logs and recordings.
         also_held: Where a second hook runs, such as "at its client". It then keeps its slot until ``Slots.release``.
         pause_reason: Says why its start is paused, or None, in place of the env's pauses. It is called under the lock.
-        device: Equal for episodes that have the same ``stop``. None if it has none.
+        stop: That of its ``with`` block.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class EpisodeState:
         rig: str | None = None,
         also_held: str | None = None,
         pause_reason: Callable[[], str | None] | None = None,
-        device: Hashable = None,
+        stop: Callable[[], object] | None = None,
         loop: Any = None,
     ) -> None:
         self.episode_id = episode_id
@@ -52,7 +52,6 @@ class EpisodeState:
         self.rig = rig
         self.also_held = also_held
         self.pause_reason = pause_reason
-        self.device = device
         self.thread = threading.current_thread().name
         self.loop = loop  # The asyncio loop of the task that started it. An async hook runs there.
 
@@ -63,10 +62,9 @@ class EpisodeState:
         self.opened_at: float | None = None  # Lifecycle. None while its start is waiting.
         self.withdrawn = False  # Lifecycle. It was aborted while its start was waiting, which must begin again.
         self.ending: Ending | None = None  # Lifecycle. Set once, when it closes.
-        self.block: Block | None = None  # Lifecycle.
-        self.repeats: EpisodeState | None = (
-            None  # Stops. This is only a stand-in, for one more call of that one's ``stop``.
-        )
+        self.block = None if stop is None else Block(stop)  # Lifecycle.
+        # Stops. Set only on a copy, which stands for one more call of ``stop``. It is the episode that was copied.
+        self.repeats: EpisodeState | None = None
         self.caused_pause: str | None = None  # Lifecycle. The reason, if this episode reached ``max_aborts``.
         self.options: dict[str, dict[str, Any]] = {}  # The driver's calls, by method and without the lock.
         self.last_call = 0.0  # Leases.
@@ -101,16 +99,14 @@ class EpisodeState:
 
 
 class Block:
-    """A ``with`` block that was given a ``stop``, from when the driver has entered it."""
+    """A ``with`` block that was given a ``stop``."""
 
     def __init__(self, stop: Callable[[], object]) -> None:
         self.stop = stop
-        self.thread = threading.get_ident()
-        self.left = False
+        self.driver: int | None = None  # The id of the driver's thread, while the driver is in the block.
         self.calls: dict[EpisodeState, None] = {}  # Those of ``stop`` that are due or under way, oldest first.
         self.leave_by = math.inf  # After this, a start on the same device no longer waits for the driver to leave.
-        self.overtaken = False  # A later episode has opened on the same device.
-        self.given_up = False  # ``stop`` has been repeated without waiting for the driver any longer.
+        self.late = False  # ``stop`` was repeated after that, or without waiting for the driver to leave.
 
 
 class Abort(NamedTuple):

@@ -39,13 +39,15 @@ class Hooks:
 
     Args:
         find_hook: Gives the user's hook as it is now, or None if there is none.
-        on_returned: Called under the lock, once for each episode and for each stand-in that repeats a ``stop``.
+        on_returned: Called under the lock, once for each episode and once for each repeated ``stop``.
+        around_repeat: Called without the lock, before a repeated ``stop`` and again after it.
     """
 
     def __init__(
         self,
         find_hook: Callable[[], Hook | None],
         on_returned: Callable[[EpisodeState], None],
+        around_repeat: Callable[[EpisodeState], None],
         lock: threading.RLock,
         clock: Clock,
         notices: Notices,
@@ -53,6 +55,7 @@ class Hooks:
     ) -> None:
         self._find_hook = find_hook
         self._on_returned = on_returned
+        self._around_repeat = around_repeat
         self._lock = lock
         self._clock = clock
         self._notices = notices
@@ -63,7 +66,7 @@ class Hooks:
         # The lifecycle adds each episode that closes, with None. Once its hook has begun, the value is the id of the
         # thread that runs it; and if that returns an awaitable, the awaitable.
         self.closing: OrderedDict[EpisodeState, int | Awaitable[object] | None] = OrderedDict()
-        # The lifecycle adds it here too. It leaves before its outcome is logged, since a log handler may block.
+        # Those of them that still hold a slot. Each leaves before its outcome is logged, since logging may block.
         self.in_hook: dict[EpisodeState, None] = {}
 
     @property
@@ -190,8 +193,11 @@ class Hooks:
     def _call_stop(self, episode: EpisodeState) -> object:
         block = episode.block
         assert block is not None
-        if episode.repeats:  # Two calls at once could garble each other on one serial line. But this one must come.
+        if episode.repeats:
+            # Two calls at once could garble each other on one serial line, so it waits for the earlier ones. But not
+            # for ever: one that hangs must not leave the device on.
             self._wait_until(lambda: next(iter(block.calls), episode) is episode, episode.repeats, HOOK_GRACE)
+            self._around_repeat(episode)
         return block.stop()
 
     def _call_hook(self, episode: EpisodeState) -> object:
@@ -206,9 +212,14 @@ class Hooks:
             failures[name] = failure
         self._stop_returned(episode)
         if names:  # On another thread, since a plain hook would block this loop.
-            self._workers.submit([partial(self._call_in_turn, episode, names, failures)])
+            self._workers.submit([partial(self._go_on, episode, names, failures)])
         else:
             self._finish(episode, failures)
+
+    def _go_on(self, episode: EpisodeState, names: list[str], failures: _Failures) -> None:
+        with self._lock:
+            self.closing[episode] = threading.get_ident()
+        self._call_in_turn(episode, names, failures)
 
     def _stop_returned(self, episode: EpisodeState) -> None:
         if episode.block is not None:
@@ -221,8 +232,10 @@ class Hooks:
             with self._lock:
                 self.in_hook.pop(episode, None)
                 self._on_returned(episode)
-            # Only now: a blocked terminal may be what froze the driver, and logging to it must neither delay the stop
-            # nor keep the slot. But while it is in ``closing``, or the process could end with the line unwritten.
+            if episode.repeats:
+                self._around_repeat(episode)
+            # Log only now. A blocked terminal may be what froze the driver, and must neither delay the stop nor keep
+            # the slot. The episode stays in ``closing`` meanwhile, or the process could end with the line unwritten.
             for name, failure in failures.items():
                 self._notices.rationed(name, f"{name} raised for {episode.episode_id!r}.", failure)
             if not episode.repeats:
@@ -265,7 +278,7 @@ class _WaitForHook:
     ) -> None:
         self._hooks = hooks
         self._condition = condition
-        self._state = episode
+        self._episode = episode
         self._waker: Waker = lambda: None
         self._give_up_at = deadline
         self.deadline: float | None = deadline
@@ -282,12 +295,12 @@ class _WaitForHook:
             if self.condition_met or hooks._clock.now() >= self._give_up_at:
                 self.cancel(None)
                 return True
-            hooks._wakers.setdefault(self._state, set()).add(self._waker)
+            hooks._wakers.setdefault(self._episode, set()).add(self._waker)
             return False
 
     def cancel(self, error: BaseException | None) -> None:
         with self._hooks._lock:
-            self._hooks._wakers.get(self._state, set()).discard(self._waker)
+            self._hooks._wakers.get(self._episode, set()).discard(self._waker)
 
 
 async def _await_hook(episode: EpisodeState, hook: Awaitable[object]) -> None:

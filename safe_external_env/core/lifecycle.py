@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Callable
@@ -59,7 +59,9 @@ class Lifecycle:
         self.notices = Notices(self.clock)
         self.workers = Workers()
         self.open: OrderedDict[str, EpisodeState] = OrderedDict()
-        self.hooks = Hooks(find_hook, self._hook_returned, self.lock, self.clock, self.notices, self.workers)
+        self.hooks = Hooks(
+            find_hook, self._hook_returned, self._around_repeat, self.lock, self.clock, self.notices, self.workers
+        )
         self.slots = Slots(max_concurrent, on_limit, self.open, self.hooks.in_hook)
         self.stops = Stops(self.lock, self.clock, self.hooks, self.open, self._close_as_aborted, max_concurrent == 1)
         self.leases = Leases(idle_timeout)
@@ -85,6 +87,7 @@ class Lifecycle:
         self.closed_in_order = False  # By a call of close(), and not by a signal or an exception.
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._stop_wakers: list[Waker] = []
+        self._repeated_stops_for_close = False
 
     # The driver's calls that never wait for the sampler
 
@@ -153,7 +156,7 @@ class Lifecycle:
 
     # ``with`` blocks, and starts that fail
 
-    def enter_block(self, episode: EpisodeState, stop: Callable[[], object] | None, device: Hashable) -> None:
+    def enter_block(self, episode: EpisodeState, stop: Callable[[], object] | None) -> None:
         """Raises if the episode has closed already: the driver would switch on a device that nothing switches off."""
         with self.lock:
             self.raise_if_stopped()
@@ -161,16 +164,26 @@ class Lifecycle:
             self.reaper.reap_if_expired(episode, now)
             if episode.ending is not None:
                 raise closed_error(episode.ending, now)
-            if stop is not None:
-                episode.device, episode.block = device, Block(stop)
-                self.stops.opened(episode)  # Again, since an override may have kept its start from knowing the device.
+            if stop is not None and episode.block is None:
+                # An override made the start on another thread, which got no ``stop`` and so waited for no device.
+                episode.block = Block(stop)
+                if earlier := self.stops.being_stopped(episode):
+                    raise messages.being_stopped(earlier)
+            if episode.block is not None:
+                episode.block.driver = threading.get_ident()
 
     def leave_block(self, episode: EpisodeState, error: BaseException | None) -> bool:
         """See that ``episode`` is closed, its device stopped, and its hook has returned. True if this aborted it."""
         if self.interrupted():
             self.leave_block_soon(episode, error)
             return False
-        return self._leave_block(episode, error)
+        try:
+            return self._leave_block(episode, error)
+        except (KeyboardInterrupt, SystemExit):  # It may have come between making a call due and starting it.
+            with self.lock:
+                closing = list(self.hooks.closing)
+            self.hooks.start(closing)
+            raise
 
     def leave_block_soon(self, episode: EpisodeState, error: BaseException | None) -> None:
         """For a caller that may neither wait nor take the lock."""
@@ -183,7 +196,7 @@ class Lifecycle:
             with self.lock:
                 if episode.ending is not None:  # The driver may have switched the device on since the first call.
                     repeat, later = self.stops.repeat(episode)
-                episode.block.left = True
+                episode.block.driver = None
         aborted = self.abort_and_wait([episode], Abort(error, "because its `with` block was left without end()"))
         # Ctrl-C may have come between an earlier close and the start of its hook.
         self.hooks.start([episode, *later])
@@ -332,7 +345,9 @@ class Lifecycle:
         # A hook that closes the env waits for no other, since two hooks that did so would wait for each other.
         returned = True
         if self.hooks.running_here is None:
-            self.stops.repeat_for_slow_drivers()
+            if not self._repeated_stops_for_close:  # By a later close(), another env may be using the device.
+                self.stops.repeat_for_slow_drivers()
+                self._repeated_stops_for_close = self.closed
             returned = self.hooks.wait(None, HOOK_WAIT)
         with self.lock:
             assert self.stopped is not None
@@ -369,7 +384,7 @@ class Lifecycle:
         self.open.clear()
         self.hooks.closing.clear()
         self.hooks.in_hook.clear()
-        self.stops.by_device.clear()
+        self.stops.unfinished.clear()
         self.slots.line.clear()
         self.pauses.waiting.clear()
         self.listeners.clear()
@@ -467,7 +482,6 @@ class Lifecycle:
         self._counts["started"] += 1
         self.leases.renew(episode, now)
         self.slots.opened(episode)
-        self.stops.opened(episode)
         for listener in self.listeners:
             listener.opened(episode, now)
 
@@ -575,7 +589,8 @@ class Lifecycle:
         return aborted
 
     def _hook_returned(self, episode: EpisodeState) -> None:
-        if self.stops.call_returned(episode.repeats or episode):
+        if episode.block is not None:
+            self.stops.call_returned(episode.repeats or episode)
             self.pauses.wake_all()  # Starts that wait for the device are there too, unless they are in line.
         if episode.repeats:
             self.slots.wake_line()
@@ -583,6 +598,9 @@ class Lifecycle:
         self.slots.hook_returned(episode)
         for listener in self.listeners:
             listener.hook_returned(episode)
+
+    def _around_repeat(self, episode: EpisodeState) -> None:
+        self.stops.abort_in_other_envs(episode)
 
     def _stop(self, make_error: ErrorMaker) -> None:
         self.stopped = make_error

@@ -52,14 +52,15 @@ class StartRequest:
 
     Attributes:
         options: ``timeout`` and ``explore``, if they were given.
-        for_episode: Arguments for the episode's ``EpisodeState``.
+        stop: The episode has it from the start, since an override may switch the device on after ``super()``.
+        for_episode: Further arguments for its ``EpisodeState``.
         episodes: Each is added before its episode opens. If the caller learnt of the episode only from the result,
             Ctrl-C or an override that raised after ``super()`` would leave it open.
     """
 
     options: dict[str, Any] = field(default_factory=dict)
     started_at: str | None = None
-    device: Hashable = None
+    stop: Callable[[], object] | None = None
     for_episode: dict[str, Any] = field(default_factory=dict)
     episodes: list[EpisodeState] = field(default_factory=list)
 

@@ -49,7 +49,7 @@ class _WaitForResume:
 
     def __init__(self, lifecycle: Lifecycle, episode: EpisodeState, give_up_at: float) -> None:
         self._lifecycle = lifecycle
-        self._state = episode
+        self._episode = episode
         self._give_up_at = give_up_at
         self.deadline: float | None = None
 
@@ -58,7 +58,7 @@ class _WaitForResume:
         return self.poll()
 
     def poll(self) -> bool:
-        lifecycle, pauses, episode = self._lifecycle, self._lifecycle.pauses, self._state
+        lifecycle, pauses, episode = self._lifecycle, self._lifecycle.pauses, self._episode
         with lifecycle.lock:
             lifecycle.check_start(episode)
             reason = pauses.reason_for(episode)
@@ -77,7 +77,7 @@ class _WaitForResume:
 
     def cancel(self, error: BaseException) -> None:
         with self._lifecycle.lock:
-            self._lifecycle.pauses.waiting.pop(self._state, None)
+            self._lifecycle.pauses.waiting.pop(self._episode, None)
 
 
 class _TakeSlot:
@@ -85,7 +85,7 @@ class _TakeSlot:
 
     def __init__(self, lifecycle: Lifecycle, episode: EpisodeState, give_up_at: float) -> None:
         self._lifecycle = lifecycle
-        self._state = episode
+        self._episode = episode
         if give_up_at == math.inf and lifecycle.slots.on_limit == "raise":
             # Even "raise" waits a little for a hook that is running. Otherwise a driver that starts again straight
             # after being reaped would be refused its own slot.
@@ -98,7 +98,7 @@ class _TakeSlot:
         return self.poll()
 
     def poll(self) -> bool:
-        lifecycle, slots, episode = self._lifecycle, self._lifecycle.slots, self._state
+        lifecycle, slots, episode = self._lifecycle, self._lifecycle.slots, self._episode
         evicted: list[EpisodeState] = []
         with lifecycle.lock:
             lifecycle.check_start(episode)
@@ -114,9 +114,8 @@ class _TakeSlot:
             # The slot is looked at before the deadline, so one that frees at the deadline is taken.
             if not slots.has_one_for(episode):
                 evicted = self._stay_in_line(now, unheld_time)
-            elif self._waits_for_device(now, self._give_up_at - unheld_time):
-                return False
-            else:
+                self.deadline = now + min(self._give_up_at - unheld_time, HOOK_WAIT)
+            elif not self._waits_for_device(now, self._give_up_at - unheld_time):
                 lifecycle.open_episode(episode)
                 slots.leave_line(episode)
         if episode.opened_at is not None:
@@ -124,18 +123,17 @@ class _TakeSlot:
             return True
         lifecycle.hooks.start(evicted)
         lifecycle.warn_of_stuck_hooks()
-        self.deadline = now + min(self._give_up_at - unheld_time, HOOK_WAIT)
         return False
 
     def cancel(self, error: BaseException) -> None:
         with self._lifecycle.lock:
-            self._lifecycle.pauses.waiting.pop(self._state, None)
-            self._lifecycle.slots.leave_line(self._state)
+            self._lifecycle.pauses.waiting.pop(self._episode, None)
+            self._lifecycle.slots.leave_line(self._episode)
 
     def _waits_for_device(self, now: float, time_left: float) -> bool:
         """Whether an earlier episode's ``stop`` is under way or about to come, on this one's device."""
-        lifecycle, episode = self._lifecycle, self._state
-        if not lifecycle.stops.by_device:
+        lifecycle, episode = self._lifecycle, self._episode
+        if not lifecycle.stops.unfinished:
             return False
         earlier = lifecycle.stops.being_stopped(episode)
         seconds = min(time_left, HOOK_WAIT if earlier else lifecycle.stops.drivers_leave_by(episode) - now)
@@ -150,7 +148,7 @@ class _TakeSlot:
 
     def _stay_in_line(self, now: float, unheld_time: float) -> list[EpisodeState]:
         """Raise if this start may not wait, or may wait no longer. Returns the episodes that it evicted."""
-        lifecycle, slots, episode = self._lifecycle, self._lifecycle.slots, self._state
+        lifecycle, slots, episode = self._lifecycle, self._lifecycle.slots, self._episode
         if lifecycle.leases.idlest is not None:  # After the process has stood still, the reaper may not have run yet.
             lifecycle.reaper.reap_if_expired(lifecycle.leases.idlest, now)
         if episode not in slots.line:
@@ -169,7 +167,7 @@ class _TakeSlot:
     def _evict(self) -> EpisodeState:
         lifecycle = self._lifecycle
         victim = lifecycle.leases.idlest or next(iter(lifecycle.open.values()))
-        lifecycle.close_episode(victim, Outcome.EVICTED, f"to make room for episode {self._state.episode_id!r}")
+        lifecycle.close_episode(victim, Outcome.EVICTED, f"to make room for episode {self._episode.episode_id!r}")
         if lifecycle.slots.free_after_hooks < 0:  # Others in line need a victim too.
             lifecycle.slots.wake_line()
         return victim

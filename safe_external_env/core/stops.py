@@ -2,46 +2,29 @@
 
 ``stop`` is called when its episode closes, and again when the driver leaves the block, which may be much later. So a
 start on the same device waits for the calls that are under way, and briefly for the driver to leave. If that driver
-takes longer, its second call aborts the later episode. ``hooks.py`` makes the calls.
+takes longer, it is *late*, and its second call aborts whichever episode has the device by then, in any env of this
+process. ``hooks.py`` makes the calls.
 """
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import inspect
 import math
 import threading
-from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Callable
 
 from .clock import Clock
-from .episode_state import Abort, EpisodeState
+from .devices import same_device
+from .episode_state import Abort, Block, EpisodeState
 from .hooks import Hooks
 
 LEAVE_GRACE = 0.5  # How long a driver gets to leave its block, once the episode has closed and its hook has returned.
 
-
-def device_of(stop: object) -> Hashable:
-    """Equal for functions that do the same to the same objects. Each ``motor.off`` or ``lambda`` is a new object."""
-    if isinstance(stop, partial):
-        return device_of(stop.func), *map(_identity, (*stop.args, *stop.keywords.values()))
-    if not inspect.isfunction(stop):
-        return _identity(stop)
-    captured = [*(stop.__defaults__ or ()), *(stop.__kwdefaults__ or {}).values()]
-    for cell in stop.__closure__ or ():
-        with contextlib.suppress(ValueError):  # Its variable has no value yet.
-            captured.append(cell.cell_contents)
-    return stop.__code__, *map(_identity, captured)
-
-
-def _identity(value: object) -> Hashable:
-    if type(value) in (int, float, str, bytes):
-        return value
-    if inspect.ismethod(value):
-        return "method", id(value.__self__), id(value.__func__)
-    return "object", value if inspect.isbuiltin(value) else id(value)
+_of_every_env: weakref.WeakValueDictionary[int, Stops] = weakref.WeakValueDictionary()
 
 
 class Stops:
@@ -57,88 +40,105 @@ class Stops:
         lock: threading.RLock,
         clock: Clock,
         hooks: Hooks,
-        open_episodes: Mapping[str, EpisodeState],
+        open_episodes: OrderedDict[str, EpisodeState],
         abort: Callable[[Sequence[EpisodeState], Abort], object],
         one_device: bool,
     ) -> None:
         self._lock, self._clock, self._hooks = lock, clock, hooks
         self._open, self._abort, self._one_device = open_episodes, abort, one_device
-        self.by_device: dict[Hashable, dict[EpisodeState, None]] = {}
+        self.unfinished: dict[EpisodeState, Block] = {}  # Until the driver has left, and every call has returned.
+        _of_every_env[id(self)] = self
 
-    def repeat_for_slow_drivers(self) -> None:
-        """The process may end or be suspended before they leave their blocks. Wait briefly, then stop for them."""
-        with self._lock:
-            blocks = {
-                episode: episode.block for sharing in self.by_device.values() for episode in sharing if episode.block
-            }
+    def repeat_for_slow_drivers(self) -> bool:
+        """The process may end or be suspended before they leave their blocks. Wait briefly, then stop for them.
+
+        Returns whether it has started any call.
+        """
         here = threading.get_ident()
-        slow = {episode: block for episode, block in blocks.items() if block.thread != here and not block.given_up}
-        if not slow:
-            return
-        self._hooks.wait_until(lambda: all(block.left for block in slow.values()), LEAVE_GRACE)
+        with self._lock:
+            slow = {episode: block for episode, block in self.unfinished.items() if block.driver not in (None, here)}
+        self._hooks.wait_until(lambda: all(block.late or block.driver is None for block in slow.values()), LEAVE_GRACE)
         due: list[EpisodeState] = []
         with self._lock:
             for episode, block in slow.items():
-                if not block.left and not block.given_up:
-                    block.given_up = True
+                if block.driver is not None:
+                    block.late = True
                     repeat, later = self.repeat(episode)
                     due += [repeat, *later]
         self._hooks.start(due)
+        return bool(due)
+
+    def abort_in_other_envs(self, episode: EpisodeState) -> None:
+        """If the driver is late, abort the episodes that have its ``stop`` there. The caller must not hold the lock."""
+        block = episode.block
+        if block is None or not block.late:
+            return
+        for reference in _of_every_env.valuerefs():  # A copy, since another thread may be building an env.
+            other = reference()
+            if other is not None and other is not self and other._open:
+                with other._lock:
+                    later = [each for each in other._open.values() if _same_stop(each, episode)]
+                    other._abort(later, _stopped_by(episode))
+                other._hooks.start(later)
 
     # The caller of these holds the lock.
-
-    def opened(self, episode: EpisodeState) -> None:
-        for earlier in self._sharing(episode):
-            assert earlier.block is not None
-            earlier.block.overtaken = True
 
     def closed(self, episode: EpisodeState) -> None:
         if episode.block is not None:
             episode.block.calls[episode] = None
-            self.by_device.setdefault(self._device(episode), {})[episode] = None
+            self.unfinished[episode] = episode.block
 
     def repeat(self, episode: EpisodeState) -> tuple[EpisodeState, list[EpisodeState]]:
         """Make one more call of its ``stop`` due, and abort the episodes that have taken over its device.
 
-        Returns the call's stand-in in the table of hooks, and those episodes. The caller starts their hooks.
+        ``Hooks`` keeps one call for each episode, so a copy of the episode stands for this one. Returns that copy, and
+        the aborted episodes. The caller starts their hooks.
         """
-        assert episode.block is not None and episode.ending is not None
-        later = []
-        if episode.block.overtaken:
-            later = [other for other in self._open.values() if self._device(other) == self._device(episode)]
-            reason = f"because the driver of episode {episode.episode_id!r} left its block late, and stopped the device"
-            self._abort(later, Abort(None, reason, fault=False))
+        block, ending, now = episode.block, episode.ending, self._clock.now()
+        assert block is not None and ending is not None
+        block.late = block.late or now >= block.leave_by
+        # Episodes that run side by side with one ``stop`` must not abort each other at every ordinary end.
+        since = -math.inf if block.late else ending.at
+        newer = takewhile(lambda other: (other.opened_at or 0.0) >= since, reversed(self._open.values()))
+        later = [other for other in newer if self._share_a_device(other, episode)]
+        self._abort(later, _stopped_by(episode))
         repeat = copy.copy(episode)
-        repeat.repeats, repeat.ending = episode, episode.ending._replace(at=self._clock.now())
-        self._hooks.closing[repeat] = episode.block.calls[repeat] = None
+        repeat.repeats, repeat.ending = episode, ending._replace(at=now)
+        self._hooks.closing[repeat] = block.calls[repeat] = None
+        self.unfinished[episode] = block
         return repeat, later
 
-    def call_returned(self, episode: EpisodeState) -> bool:
-        """Its hook or a repeated ``stop`` has returned. True if no other call for that device is under way."""
-        if episode.block is None:
-            return False
-        episode.block.leave_by = min(episode.block.leave_by, self._clock.now() + LEAVE_GRACE)
-        if episode.block.left and not self._busy(episode):
-            sharing = self._sharing(episode)
-            sharing.pop(episode, None)
-            if not sharing:
-                self.by_device.pop(self._device(episode), None)
-        return self.being_stopped(episode) is None
+    def call_returned(self, episode: EpisodeState) -> None:
+        """Its hook, or a repeated ``stop``, has returned."""
+        block = episode.block
+        assert block is not None
+        block.leave_by = min(block.leave_by, self._clock.now() + LEAVE_GRACE)
+        if block.driver is None and not self._busy(episode):
+            self.unfinished.pop(episode, None)
 
     def being_stopped(self, episode: EpisodeState) -> EpisodeState | None:
-        """An episode on the same device, for which a call is under way."""
-        return next(filter(self._busy, self._sharing(episode)), None)
+        """An episode on the same device, whose ``stop`` or hook is under way."""
+        return next(filter(self._busy, self._on_the_device_of(episode)), None)
 
     def drivers_leave_by(self, episode: EpisodeState) -> float:
         """Until when it is worth waiting for earlier drivers of this device."""
-        blocks = (earlier.block for earlier in self._sharing(episode))
-        return max((block.leave_by for block in blocks if block and not block.left), default=-math.inf)
+        blocks = (self.unfinished[earlier] for earlier in self._on_the_device_of(episode))
+        return max((block.leave_by for block in blocks if block.driver is not None), default=-math.inf)
 
     def _busy(self, episode: EpisodeState) -> bool:
         return episode in self._hooks.in_hook or bool(episode.block and episode.block.calls)
 
-    def _sharing(self, episode: EpisodeState) -> dict[EpisodeState, None]:
-        return self.by_device.get(self._device(episode), {})
+    def _on_the_device_of(self, episode: EpisodeState) -> list[EpisodeState]:
+        return [earlier for earlier in self.unfinished if self._share_a_device(episode, earlier)]
 
-    def _device(self, episode: EpisodeState) -> Hashable:
-        return "the only one" if self._one_device else episode.device
+    def _share_a_device(self, one: EpisodeState, other: EpisodeState) -> bool:
+        return self._one_device or _same_stop(one, other)
+
+
+def _same_stop(one: EpisodeState, other: EpisodeState) -> bool:
+    return one.block is not None and other.block is not None and same_device(one.block.stop, other.block.stop)
+
+
+def _stopped_by(episode: EpisodeState) -> Abort:
+    reason = f"because the driver of episode {episode.episode_id!r} left its block late, and stopped the device"
+    return Abort(None, reason, fault=False)

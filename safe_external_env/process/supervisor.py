@@ -21,7 +21,7 @@ from typing import Any, Callable
 from ..core import messages
 from ..core.clock import wait_for_event, wait_for_future
 from ..core.episode_state import Abort
-from ..core.hooks import HOOK_WAIT
+from ..core.hooks import HOOK_GRACE, HOOK_WAIT
 from ..core.lifecycle import Lifecycle
 from ..core.notices import logger
 from ..core.threads import start_thread
@@ -277,6 +277,9 @@ class Supervisor:
             return
         try:
             if not self._wait_for_run(UNWIND_WAIT):
+                # The driver may have switched the device on during that wait, and the process may end next.
+                if not self._gave_up_on_run and self.lifecycle.stops.repeat_for_slow_drivers():
+                    self.lifecycle.hooks.wait(None, HOOK_GRACE)
                 self._gave_up_on_run = True
                 self._warn_of_stuck_run()
         finally:

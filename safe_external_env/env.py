@@ -35,14 +35,22 @@ if versions.RAY:
 class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclass=EnvType):
     """An env that runs its own loop, in ``run()``, and asks the policy for actions.
 
-    Every method may be called from any thread. A call that raises ``InvalidStepError`` has no effect.
+    Every method may be called from any thread. A call that raises ``InvalidStepError`` has no effect. Values are copied
+    into their space's types, from lists, ``Decimal``s and tensors too, and a number may stand for an array of one.
+
+    The env is a thread, a ``gymnasium.Env`` and, where RLlib is installed, RLlib's ``ExternalEnv``. A subclass may use
+    any name but ``_safe_external_env``. A seed in the config seeds ``np_random`` before ``run()``, except on Ray 2.2.
 
     Args:
+        action_space, observation_space: Of Gymnasium or ``gym``. With None, the config must give them.
         max_concurrent: The most episodes that may be open at once; None for no limit.
-        on_limit: What a start does at the limit: ``"raise"``, ``"wait"`` for a slot in order of arrival,
-            or ``"evict"`` the episode that has been idle longest.
-        idle_timeout: Seconds without a call after which an episode is reaped; None for never.
-        action_timeout: Seconds without an action after which the episode is aborted; None for never.
+        on_limit: What a start does at the limit: ``"raise"``, ``"wait"`` for a slot in order of arrival, or
+            ``"evict"`` the episode that has been idle longest, which is the oldest if all wait for the policy. Even
+            ``"raise"`` waits 2 s, or the start's ``timeout``, for a slot whose hook is still running.
+        idle_timeout: Seconds without a call after which an episode is reaped; None for never. That is final, even if
+            the whole process stood still. The default lets a slow plant take a step each quarter of an hour.
+        action_timeout: Seconds without an action after which the episode is aborted; None for never. A run of
+            fallbacks counts as that, across episodes too while the policy answers nothing.
         max_aborts: After so many episodes in a row were aborted or reaped, the env pauses itself until ``resume``.
             A pause, a lost connection and a shutdown do not count.
         realtime: Keep serving actions while the learner updates. Needs Ray 2.53 or later.
@@ -108,7 +116,11 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         """Override this to make the device safe. It runs exactly once for each episode, on any thread.
 
         The episode's slot is freed when it returns. An exception is logged, and goes no further. If it is
-        ``async``, it runs on the loop that started the episode.
+        ``async``, it runs on the loop that started the episode, or on a new one if that has stopped, and no other task
+        can cancel it. A plain one is safer, since it runs even while the loop is frozen.
+
+        It never waits for the learner, and hooks that block run side by side. A plain one stays off the main thread,
+        where Ctrl-C could cut it short. Keep it brief, and never wait for a lock that a frozen driver may hold.
         """
 
     def episode(
@@ -182,6 +194,8 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         Args:
             timeout: The longest wait, in seconds.
             fallback: The action to return, and to store, when that has passed. Without one, the episode is aborted.
+                The step's info gets ``"fallback": True``, and the policy still sees the observation, so its recurrent
+                state stays right. Another thread that computes in pure Python can delay a fallback by 5 ms.
 
         Raises:
             EpisodeClosedError: The episode is closed, or closed during the wait.
@@ -220,7 +234,10 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         return actions
 
     def log_action(self, episode_id: str, observation: Any, action: Any) -> None:
-        """Record an observation and the action that the driver chose itself, on the env's scale."""
+        """Record an observation and the action that the driver chose itself, on the env's scale.
+
+        It makes a step of its own. To correct the action of ``get_action``, call ``log_applied`` instead.
+        """
         handle = self._safe_external_env
         schema = handle.schema
         handle.lifecycle.keep_alive(episode_id)
@@ -231,13 +248,20 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         ActionRequest(handle.lifecycle, {episode_id: observations}, chosen=chosen).wait()
 
     def log_applied(self, episode_id: str, action: Any) -> None:
-        """Replace the last action with the one that the device really got, as after a clamp or a takeover."""
+        """Replace the last action with the one that the device really got, as after a clamp or a takeover.
+
+        A second call replaces the first. The step's info gets ``"proposed_action"`` and ``"applied_action"``.
+        """
         handle = self._safe_external_env
         handle.lifecycle.keep_alive(episode_id)
         handle.lifecycle.replace_actions(episode_id, handle.schema.actions(action))
 
     def log_returns(self, episode_id: str, reward: float, info: Any = None) -> None:
-        """Credit the last action. Until the next observation, rewards add up and infos are merged."""
+        """Credit the last action. Until the next observation, rewards add up and infos are merged.
+
+        A reward before the first action counts only in the report, since no action has earned it. An info belongs to
+        one step, and one that is not a dict is stored under the key ``"info"``.
+        """
         handle = self._safe_external_env
         schema = handle.schema
         try:
@@ -248,10 +272,10 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         handle.lifecycle.credit(episode_id, rewards, infos)
 
     def end_episode(self, episode_id: str, observation: Any, *, truncated: bool = False) -> None:
-        """Close the episode and run ``on_episode_closed``.
+        """Close the episode and run ``on_episode_closed``. An episode with no action gives no data.
 
         Args:
-            observation: The last one; None repeats the one before.
+            observation: The last one. None repeats the one before, with ``"observation_repeated": True`` in the info.
             truncated: True if the task could have gone on, as at a time limit.
         """
         handle = self._safe_external_env
@@ -261,7 +285,7 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         handle.lifecycle.end(episode_id, handle.schema.last_observations(observation), truncated)
 
     def pause(self, *, abort: bool = False) -> None:
-        """Have each start wait for ``resume``, up to its ``timeout``. Open episodes may finish.
+        """Have each start wait for ``resume``, up to its ``timeout``, under any ``on_limit``. Open episodes may finish.
 
         Args:
             abort: Abort the open episodes now, and return when their hooks have.
@@ -293,7 +317,12 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
 
     @CloseMethod
     def close(self) -> None:
-        """Abort the open episodes, wake all blocked callers, and wait a few seconds for ``run()`` to unwind."""
+        """Abort the open episodes, wake all blocked callers, and let ``run()`` unwind.
+
+        It waits up to 10 s for the hooks, runs a subclass's own ``close`` once (which may be ``async``), waits up to
+        3 s for ``run()``, and gives up the ``exclusive`` name. It may be repeated. On a loop that an ``async`` hook
+        needs, it returns at once, and finishes on another thread.
+        """
         self._safe_external_env.close()
 
     def to_base_env(self, make_env: Any = None, num_envs: int = 1, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,8 @@ class Episode:
     """One episode, which is closed when its ``with`` block is left by any route.
 
     Made by ``SafeExternalEnv.episode()``. Each method calls the env's method of the same purpose, so a
-    subclass's overrides apply. ``async with`` gives an ``AsyncEpisode``.
+    subclass's overrides apply. They need not know ``timeout``, ``fallback``, ``explore`` or ``truncated``.
+    ``async with`` gives an ``AsyncEpisode``.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Episode:
         overrides.call(self._env, self._state, "end_episode", self.id, observation, **option)
 
     def keep_alive(self) -> None:
-        """Renew the lease without a step, as during a long homing move."""
+        """Restart ``idle_timeout`` without a step, as during a long homing move."""
         self._lifecycle.keep_alive(self._state.episode_id if self._state else self.id)
 
     def __enter__(self) -> Episode:
@@ -123,7 +124,12 @@ class Episode:
 
 
 class AsyncEpisode:
-    """What ``async with env.episode()`` gives. No method blocks the loop, and cancelling the task aborts it."""
+    """What ``async with env.episode()`` gives. No method blocks the loop, and cancelling the task aborts it.
+
+    All its methods are awaited, except ``keep_alive``. The env's own, such as ``env.get_action``, do block the loop.
+    A subclass's plain overrides are suspended where they call ``super()``, so they must hold no thread's lock there.
+    If the loop freezes, ``idle_timeout`` and ``action_timeout`` still close the episode.
+    """
 
     def __init__(self, episode: Episode) -> None:
         from .core import aio  # Only now, since it loads greenlet.

@@ -3,8 +3,8 @@
 A file is MCAP, with zstd chunks. Its timestamps, and ``began``, are nanoseconds since 1970. Beyond what
 ``docs/formats.md`` says, a reader needs this:
 
-- The metadata record also has ``writer``, an id that the files of one env share; ``part``, the file's number among
-  those; and ``began``. A writer's numbers for its episodes are unique over all its files, while an ``id`` may recur.
+- The metadata record also has the fields of ``output_file.FileIdentity``, which put one writer's files in order. A
+  writer's numbers for its episodes are unique over all its files, while an ``id`` may recur.
 - Each file repeats the opening message, with ``continued``, of every episode that is still open. The closing message
   is the one with an ``outcome``. ``lost`` lists ranges of steps that were not written whole, and must be ignored.
 - With several agents, a step's message has an ``agent``. Only an agent with spaces of its own has its own channel.

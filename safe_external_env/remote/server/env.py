@@ -40,7 +40,7 @@ class PolicyServer(SafeExternalEnv):
         host: The address to listen at. Any but loopback needs a ``token``.
         port: 0 takes any that is free; ``address`` then tells which.
         token: The secret that clients must have. It also keys TLS, so whoever has it can pose as this server. Any
-            host but loopback needs 16 characters or more. Unlike the clients, the server reads no variable for it.
+            host but loopback needs 16 characters or more. Unlike ``connect``, the server reads no variable for it.
         operator_token: The secret for the commands ``status``, ``pause`` and ``resume``. A server that has a ``token``
             refuses them without it.
         ssl: False turns TLS off, for a proxy in front or for clients in other languages. A context with your own

@@ -37,7 +37,8 @@ class Episode:
         self._lifecycle = handle.lifecycle
         self._env = handle.env
         self._arguments = (episode_id, training_enabled)
-        self._options = _given(timeout=timeout)  # Only what differs from the default, so that an override's own holds.
+        # Defaults are left out, or they would replace a value that an override passes to super().
+        self._options = _given(timeout=timeout)
         if explore is not True:
             self._options["explore"] = explore
         self._state: EpisodeState | None = None

@@ -14,7 +14,7 @@ class Breaker:
         self.in_a_row = 0
 
     def trips_at(self, report: EpisodeReport) -> bool:
-        """Count a closed episode. One that was evicted, or lost its connection, neither counts nor ends the run."""
+        """Count a closed episode. An eviction, a lost connection or a shutdown leaves the count as it is."""
         if report.outcome is Outcome.ENDED:
             self.in_a_row = 0
         elif report.outcome is not Outcome.EVICTED and not isinstance(report.error, _NOT_THE_DEVICES_FAULT):

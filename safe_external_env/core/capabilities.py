@@ -35,7 +35,7 @@ class Capabilities:
         overlapping: It may take more steps before it has answered those that it has.
         episodes: The env stops taking calls at the instant that so many episodes have closed.
         admit: Given an episode and its start's timeout, an operation that must succeed before it opens.
-            The link asks the server in this way.
+            A client asks its server in this way.
     """
 
     name: str = "The sampler"

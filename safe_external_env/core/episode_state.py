@@ -27,7 +27,8 @@ class EpisodeState:
     Args:
         started_at: The ``file:line`` of the user's code that started it.
         rig: A label for logs and recordings.
-        also_held: Where a second hook runs, such as "at its client". It then keeps its slot until ``Slots.release``.
+        also_held: Set if a second hook runs in another process. The episode then keeps its slot until
+            ``Slots.release`` too. The text says where, for a warning, such as "at its client".
         pause_reason: Says why its start is paused, or None, in place of the env's pauses. It is called under the lock.
         stop: That of its ``with`` block.
     """
@@ -68,7 +69,7 @@ class EpisodeState:
         self.caused_pause: str | None = None  # Lifecycle. The reason, if this episode reached ``max_aborts``.
         self.options: dict[str, dict[str, Any]] = {}  # The driver's calls, by method and without the lock.
         self.last_call = 0.0  # Leases.
-        self.index = -1  # StepQueue. A small number that no other episode has, from its first taken step to its last.
+        self.index = -1  # StepQueue. A small number, which is its alone while the sampler is taking its steps.
         self.memory: Any = None  # The policy, for its recurrent state.
 
     @property
@@ -115,7 +116,7 @@ class Abort(NamedTuple):
     Attributes:
         reason: For when there is no error: "because ...".
         raised: A call that waits for an action raises ``error`` itself, and not ``EpisodeClosedError``.
-        outcome: Another than ABORTED if the other end of a link has reaped or evicted them.
+        outcome: ABORTED, unless the other end of a connection has reaped or evicted them.
         fault: False if nothing went wrong, as for a pause, so that ``max_aborts`` does not count it.
     """
 

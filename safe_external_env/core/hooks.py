@@ -110,7 +110,7 @@ class Hooks:
         return returned
 
     def wait_until(self, condition: Callable[[], bool], timeout: float) -> None:
-        """``condition`` is asked under the lock, whenever the last hook has returned."""
+        """``condition`` is checked under the lock: at once, whenever no hook is left running, and at the timeout."""
         self._wait_until(condition, None, timeout)
 
     def need_this_loop(self, episodes: Sequence[EpisodeState]) -> bool:
@@ -132,7 +132,7 @@ class Hooks:
                 self._wait_until(partial(self._has_been_called, episode), episode, give_up_at - self._clock.now())
 
     def warn_if_stuck(self, unreleased: EpisodeState | None = None) -> None:
-        """Warn once of the oldest hook, or else of one that runs elsewhere, if it has taken too long."""
+        """Warn once if the oldest hook has taken too long. ``unreleased`` waits for a hook in another process."""
         with self._lock:
             episode = next((each for each in self.closing if each in self.in_hook or each.in_stop), unreleased)
             if episode is None or episode.ending is None or episode is self._warned_of:

@@ -81,7 +81,7 @@ class Lifecycle:
         self.step_queue = StepQueue(self.lock, self.clock)
         self.capabilities = Capabilities()
         self.listeners: list[Listener] = []
-        # An env stops when it is closed, and also when its run() ends. Then this makes what every call raises.
+        # Set once the env is closed, or its run() has ended. It makes the error that every call then raises.
         self.stopped: ErrorMaker | None = None
         self.closed = False
         self.closed_in_order = False  # By a call of close(), and not by a signal or an exception.
@@ -591,7 +591,7 @@ class Lifecycle:
     def _hook_returned(self, episode: EpisodeState) -> None:
         if episode.block is not None:
             self.stops.call_returned(episode.repeats or episode)
-            self.pauses.wake_all()  # Starts that wait for the device are there too, unless they are in line.
+            self.pauses.wake_all()  # Starts that wait for the device are among these, or else in line.
         if episode.repeats:
             self.slots.wake_line()
             return

@@ -1,4 +1,4 @@
-"""The one way to hear what happens in an env. The recorder and both ends of a link are listeners."""
+"""The one way to hear what happens in an env. The recorder and both ends of a connection are listeners."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ ChosenBy = Literal["policy", "driver", "fallback"]
 
 
 class Listener:
-    """Override what you need, and pass an instance to ``EnvHandle.listen``.
+    """Override what you need, and pass an instance to ``Lifecycle.listen``.
 
     All but ``env_closed`` run under the lifecycle's lock, mostly in the driver's thread. One that blocked would
     freeze every episode, and one that raised would leave a change half made, so hand any real work to a thread.
@@ -54,7 +54,7 @@ class Listener:
         pass
 
     def pauses_changed(self) -> None:
-        """``EnvHandle.pauses()`` or ``EnvHandle.starts_held`` has changed. No start has acted on that yet."""
+        """``Lifecycle.pause_reasons()`` or ``starts_held`` has changed. No start has acted on that yet."""
 
     def env_closed(self) -> None:
         """The env's hooks are done, and the process may be about to end. It may block briefly, and come twice."""

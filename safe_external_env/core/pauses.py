@@ -9,9 +9,11 @@ OWN_PAUSE = "env"  # The source of a pause by the env's ``pause()`` or ``max_abo
 
 
 class Pauses:
-    """A pause is for people: it has a reason, and a start can time out in it. A hold is silent, and stops that clock.
+    """Both a pause and a hold make starts wait.
 
-    Each has a source, so that whoever lifts one does not lift another's.
+    A pause is for people: it has a reason, and a start can time out in it. A hold is the library's own, as during an
+    update of the learner: users are not told of it, and a start's timeout stands still meanwhile. Each has a source,
+    so that whoever lifts one does not lift another's.
     """
 
     def __init__(self) -> None:

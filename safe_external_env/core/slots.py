@@ -21,7 +21,7 @@ class Slots:
 
     Args:
         open_episodes: The lifecycle's table.
-        closing: The table of ``Hooks`` that holds the episodes whose ``stop`` and hook have not both returned.
+        closing: The episodes whose ``stop`` and hook have not both returned, which is ``Hooks.in_hook``.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Slots:
         self.wake_line()
 
     def release(self, episode: EpisodeState) -> None:
-        """Its hook elsewhere has returned, or will never be heard of."""
+        """Its hook in the other process has returned, or that process is out of reach."""
         self._unreleased.discard(episode)
         if episode in self.awaiting_release:
             del self.awaiting_release[episode]

@@ -1,4 +1,4 @@
-"""Opening an episode: it waits out a pause, is admitted if the sampler wants to be asked, and then takes a slot."""
+"""Opening an episode: it waits out a pause, is admitted by the sampler if need be, and then takes a slot."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_WAITERS = 10_000
 
 
 def open_episode(lifecycle: Lifecycle, new_episode: Callable[[], EpisodeState], timeout: float | None) -> None:
-    """Return when an episode is open. ``timeout`` covers all the waits, but for that in a hold.
+    """Return when an episode is open. ``timeout`` covers all the waits, except the time that starts are held.
 
     If a pause or an abort comes while it waits for a slot, it gives up that attempt, and begins again with a new
     episode. Otherwise it would keep its admission for the whole pause, or open an episode that is already aborted.
@@ -109,7 +109,7 @@ class _TakeSlot:
                 return True
             if lifecycle.pauses.holds:
                 self.deadline = None
-                return episode not in slots.line  # One that is in line keeps its place.
+                return episode not in slots.line  # One that is in line keeps its place. Any other begins again.
             unheld_time = lifecycle.pauses.unheld_time(now)
             # The slot is looked at before the deadline, so one that frees at the deadline is taken.
             if not slots.has_one_for(episode):
@@ -131,7 +131,10 @@ class _TakeSlot:
             self._lifecycle.slots.leave_line(self._episode)
 
     def _waits_for_device(self, now: float, time_left: float) -> bool:
-        """Whether an earlier episode's ``stop`` is under way or about to come, on this one's device."""
+        """Whether to wait, because an earlier episode's ``stop`` is under way or about to come on this one's device.
+
+        Once out of time, it overtakes a driver that has not left its block, but raises if a call is under way.
+        """
         lifecycle, episode = self._lifecycle, self._episode
         if not lifecycle.stops.unfinished:
             return False

@@ -42,7 +42,7 @@ class WatchedEnv(Protocol):
 
 
 class WatchedClient(Protocol):
-    """The client's end of a link."""
+    """The client's end of a connection."""
 
     def hang_up(self, patience: float) -> None:
         """Close the env if it is open, send its last steps for up to ``patience`` seconds, and disconnect.
@@ -51,7 +51,7 @@ class WatchedClient(Protocol):
         """
 
     def disown(self) -> None:
-        """In a forked child: the link is the parent's, and every call must raise. It may take no lock."""
+        """In a forked child: the connection is the parent's, and every call must raise. It may take no lock."""
 
 
 _lock = threading.RLock()
@@ -274,7 +274,7 @@ def _signal_error(name: str) -> EnvClosedError:
 
 
 def _after_fork_in_child() -> None:
-    """The devices and the links belong to the parent."""
+    """The devices and the connections belong to the parent."""
     global _lock, _suspending, _one_suspension
     _lock, _suspending, _one_suspension = threading.RLock(), threading.Event(), threading.Lock()
     envs, clients = list(_envs), list(_clients)

@@ -48,7 +48,10 @@ class Suspension:
             self._heard_first.clear()
 
     def heard(self, number: int, source: str) -> None:
-        """The handler hears each signal, and so may a thread that works while the main one is stuck. The first acts."""
+        """Act on a signal once, though it may be heard twice.
+
+        Python's handler hears it, but only when the main thread is free. So a thread of ``signals.py`` listens too.
+        """
         if number not in self.taken():
             return
         if self._heard_first.setdefault(number, source) != source:
@@ -68,7 +71,8 @@ class Suspension:
     def _suspend(self) -> None:
         with self._devices_stopped():
             try:
-                # A parent in the same job is suspended at once, so `fg` can come during the hooks. No second would.
+                # The shell may show its prompt while the hooks run, if a parent process was suspended at once. If the
+                # user has typed `fg` since, nothing would wake a process that suspended itself now.
                 if not self._continued:
                     handler = _set_c_handler(signal.SIGTSTP, None)
                     signal.raise_signal(signal.SIGTSTP)

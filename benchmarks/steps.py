@@ -115,7 +115,7 @@ ROWS = {  # The settings, and the snapshot's target.
     "64 episodes": ({"width": 64}, 0.35),
     "LSTM": ({"model": {"use_lstm": True}}, None),
 }
-TARGETS = {"face": 1.5, "the swap alone": 0.5, "the swap alone, with onnx": 0.2}
+TARGETS = {"Gymnasium env": 1.5, "the swap alone": 0.5, "the swap alone, with onnx": 0.2}
 
 
 def main():
@@ -139,7 +139,7 @@ def main():
             if row in ("Discrete", "LSTM"):
                 contenders["ONNX Runtime alone"] = bare_network(contenders["snapshot"].runner)
             if row == "Discrete":
-                contenders["face"] = sampler(stack, SingleAgentEnvRunner, External)
+                contenders["Gymnasium env"] = sampler(stack, SingleAgentEnvRunner, External)
                 contenders["the swap alone"] = sampler(stack, swap_alone_without_onnx, External)
                 contenders["the swap alone, with onnx"] = sampler(stack, swap_alone, External)
             times = race(contenders, options.rounds, time.process_time if options.cpu_time else time.perf_counter)

@@ -16,7 +16,7 @@ from .side_by_side import race, report
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = "safe_external_env"
-ROWS = ("snapshot", "snapshot, 64 episodes", "connectors", "face")
+ROWS = ("snapshot", "snapshot, 64 episodes", "connectors", "Gymnasium env")
 
 
 def sample_on_request(folder, connection):
@@ -31,7 +31,7 @@ def sample_on_request(folder, connection):
             "snapshot": steps.sampler(stack, steps.ExternalEnvRunner, steps.External),
             "snapshot, 64 episodes": steps.sampler(stack, steps.ExternalEnvRunner, steps.External, width=64),
             "connectors": steps.sampler(stack, steps.Connectors, steps.External),
-            "face": steps.sampler(stack, steps.SingleAgentEnvRunner, steps.External),
+            "Gymnasium env": steps.sampler(stack, steps.SingleAgentEnvRunner, steps.External),
         }
         for row in iter(connection.recv, None):
             connection.send((samplers[row](), time.process_time()))

@@ -121,4 +121,5 @@ def _plain_id(agent_id: Any) -> Any:
         return tuple(map(_plain_id, agent_id))
     if isinstance(agent_id, np.generic):
         return agent_id.item()
-    return operator.index(agent_id) if hasattr(agent_id, "__index__") else agent_id
+    # Python 3.9's operator.index returns a subclass of int as it is.
+    return int(operator.index(agent_id)) if hasattr(agent_id, "__index__") else agent_id

@@ -18,6 +18,9 @@ from testkit.samplers import built, configure, mean_return, needs_face, rows, sa
 
 pytestmark = [needs_face] if RAY else []  # With no Ray, the face still serves any other Gymnasium trainer.
 WAY_OUT = "let the library's runner serve" if HAS_RUNNER or not RAY else r"config\.api_stack\("
+needs_gymnasium_1 = pytest.mark.skipif(
+    gymnasium.__version__.startswith("0."), reason="before 1.0, wrappers have other names and vector envs reset sooner"
+)
 
 
 def persistent(env):
@@ -28,6 +31,7 @@ def persistent(env):
             env.last_error = error
 
 
+@needs_gymnasium_1
 def test_gymnasiums_wrappers_work():
     rig = Rig(persistent)
     env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.wrappers.TimeLimit(rig, 3))
@@ -41,6 +45,7 @@ def test_gymnasiums_wrappers_work():
     assert "the trainer called reset() in mid-episode" in str(rig.last_error)
 
 
+@needs_gymnasium_1
 def test_a_vector_env_steps_two_rigs_and_resets_each_by_itself(monkeypatch):
     monkeypatch.setattr(gymnasium.Env, "metadata", {"render_modes": []})  # Other tests' native envs write to it.
     envs = gymnasium.vector.SyncVectorEnv([lambda n=n: Rig(lambda env: endless(env, n)) for n in (2, 3)])

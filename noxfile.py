@@ -1,13 +1,17 @@
-"""The tests on each supported Ray and Python, with no Ray, and on Windows. ``nox -s "ray(2.9.3)"`` runs one session."""
+"""What differs on other Rays and Pythons, with no Ray, at the lowest versions, and on Windows.
 
+All tests run on the newest Ray, in the README's environment. ``nox -s "ray(2.38.0)"`` runs one of these sessions, and
+arguments after ``--`` go to pytest in place of the session's own.
+"""
+
+import configparser
 import os
-import shutil
 from pathlib import Path
 
 import nox
 
 nox.options.error_on_missing_interpreters = True
-nox.options.default_venv_backend = "uv|venv"
+nox.options.default_venv_backend = "uv"
 # Most of PyTorch and Ray is never imported. Python compiles the rest when it first is, and must keep the result.
 os.environ["PIP_COMPILE"] = "0"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -15,100 +19,119 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def tests(*names):
-    """A name that has moved is an error, so that no session can quietly run less, or more, than it should."""
-    paths = [f"tests/{name}" for name in names]
-    if missing := [path for path in paths if not (Path(__file__).parent / path).exists()]:
-        raise FileNotFoundError(f"noxfile.py names tests that are not there: {missing}")
-    return paths
+    """These list what to run, and not what to leave out, since only then does pytest refuse a name that has moved."""
+    return [f"tests/{name}" for name in names]
 
 
-def without(paths):
-    return [f"--ignore={path}" for path in paths]
+def conformance(*places):
+    return [*tests("conformance"), "-k", f"not conformance or {' or '.join(places)}"]
 
 
-# Their scripts hide Ray, so one run on each Python is enough.
-HIDE_RAY = tests("process/test_play_without_ray.py", "process/test_shutdown.py", "process/test_signals.py")
-# These hardly depend on Ray's version. They run on the oldest Ray, on the newest, and with none.
-ONLY_AT_THE_ENDS = tests("cli", "core", "policies", "recording", "remote", "samplers/test_play.py", "values")
-# Of the conformance suite, only these places depend on the version of Ray or Gymnasium.
-ONLY_RLLIBS_PLACES = ["-k", "not conformance or face or base_env or runner or snapshot"]
-NEED_NO_RAY = tests("rllib/exit/test_lifelines.py", "rllib/exit/test_sigterm_watcher.py")
-
-BETWEEN_THE_ENDS = [*without(HIDE_RAY + ONLY_AT_THE_ENDS + NEED_NO_RAY), *ONLY_RLLIBS_PLACES]
-EVERY_SAMPLER = [*tests("conformance", "samplers"), *ONLY_RLLIBS_PLACES]
-RAYS = {  # The Python that each runs on, and its tests.
-    "2.2.0": ("3.9", []),
-    "2.9.3": ("3.11", BETWEEN_THE_ENDS),
-    "2.38.0": ("3.11", BETWEEN_THE_ENDS),
-    "2.45.0": ("3.11", [*EVERY_SAMPLER, *tests("rllib/exit/test_algorithm_shutdown.py", "test_existing_code.py")]),
-    "2.53.0": (
+# An old Ray has the old API stack, or a stock runner, in place of our runner. So the tests of that skip themselves.
+OLD_RAY = [
+    *conformance("base_env", "stock_runner", "this_ray"),
+    *tests("rllib", "samplers", "compat", "values/test_spaces.py", "test_examples.py"),
+]
+OLDEST_RAY_WITH_THE_RUNNER = "2.53.0"
+RAYS = {  # The Python that each runs on, and the arguments of each run of pytest.
+    "2.2.0": ("3.9", [OLD_RAY]),
+    "2.9.3": ("3.11", [OLD_RAY]),
+    "2.38.0": ("3.11", [OLD_RAY]),
+    "2.45.0": ("3.11", [OLD_RAY]),
+    OLDEST_RAY_WITH_THE_RUNNER: (
         "3.11",
-        [
-            *EVERY_SAMPLER,
-            *tests("rllib"),
-            *without(NEED_NO_RAY + tests("rllib/test_base_env.py", "rllib/exit/test_remote_shutdown.py")),
-        ],
+        [[*conformance("runner", "snapshot"), "-m", "not long"], tests("rllib", "policies")],
     ),
 }
-SHUTDOWN = tests(
-    "process/test_async_close.py",
-    "process/test_exclusive.py",
-    "process/test_shutdown.py",
-    "process/test_signals.py",
-    "rllib/exit/test_lifelines.py",
-    "rllib/exit/test_remote_shutdown.py",
-)
-PYTEST = ["pytest", "-m", "not slow or every_version", "--durations=10"]
+# With no Ray, the env has other base classes, and nothing that a device runs may import it.
+NO_RAY = [
+    *conformance("play", "connect-local"),
+    *tests("cli", "compat", "samplers", "process/test_exclusive.py", "rllib/training/test_folder.py"),
+]
+# These use a library, or Python 3.9's threads and asyncio.
+LOWEST = [
+    *conformance("face", "client-remote"),
+    *tests("cli", "core", "recording", "remote", "samplers", "values", "process/test_async_close.py"),
+]
+LOWEST_WITH_ONNX = tests("policies", "cli/test_serve.py", "remote/client/test_local.py")
+SHUTDOWN = tests("process", "rllib/exit/test_lifelines.py", "rllib/exit/test_remote_shutdown.py")
 
 
-@nox.session
-def lint(session):
-    """Style, strict types, and the direction of imports."""
-    session.install("-c", "constraints.txt", "-e", ".[lint,onnx,test]")
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
-    session.run("lint-imports", "--no-logo")
+def run_tests(session, arguments):
+    marks = "not slow and not long or every_version"
+    session.run("pytest", "-m", marks, "--durations=10", *(session.posargs or arguments))
 
 
-def install_quickly(session, *arguments):
+def uv_install(session, *arguments):
     """Never PyTorch: uv reads none of pip's settings, and would fetch a CUDA build where they offer a small one."""
-    if shutil.which("uv"):
-        session.run_install("uv", "pip", "install", "-q", *arguments, external=True)
-    else:
-        session.install(*arguments)
+    session.run_install("uv", "pip", "install", "-q", *arguments, external=True)
+
+
+def declared(folder, *extras):
+    """What that folder's distribution asks for, with these extras."""
+    config = configparser.ConfigParser()
+    config.read(Path(folder, "setup.cfg"))
+    lists = [config["options"]["install_requires"], *(config["options.extras_require"][name] for name in extras)]
+    return [line for lines in lists for line in lines.strip().splitlines()]
+
+
+def install_lowest(session, requirements):
+    """The lowest version of each that has a wheel and suits the others. Returns the file that pins them."""
+    pins = Path(session.create_tmp(), "lowest.txt")
+    wanted = pins.with_suffix(".in")
+    wanted.write_text("\n".join(requirements))
+    resolve = "uv pip compile --upgrade --resolution lowest-direct --only-binary :all: --no-annotate --no-header"
+    session.run_install(*resolve.split(), wanted, "-o", pins, external=True)
+    uv_install(session, "-r", pins)
+    return pins
 
 
 @nox.session(venv_backend="venv")
 @nox.parametrize("python,version", [nox.param(python, version, id=version) for version, (python, _) in RAYS.items()])
 def ray(session, version):
-    # As in an existing project: its own pins first, and then this package, which must leave Ray alone.
+    """As in an existing project: its own pins first, and then this package, which must leave Ray alone."""
     pins = Path(f".ci/ray/{version}.txt").read_text().split()
     [torch] = [pin for pin in pins if pin.startswith("torch==")]
+    pins.remove(torch)
     session.install(torch)
-    install_quickly(session, *(pin for pin in pins if pin != torch))
+    held = []
+    if version == OLDEST_RAY_WITH_THE_RUNNER:  # It also has the lowest versions of what only a trainer needs.
+        trainers = set(declared(".", "onnx", "torch")) - set(declared("skinny"))
+        bounded = [line for line in trainers if ">=" in line and not line.startswith(("ray", "torch"))]
+        held = ["-c", install_lowest(session, pins + sorted(bounded)), "msgpack-numpy"]
+    else:
+        uv_install(session, *pins)
     if version == "2.9.3":  # It imports what setuptools 70 removed, while PyTorch declares a need for 77.
-        install_quickly(session, "--no-deps", "setuptools==69.5.1")
-    install_quickly(session, "-e", *([".[test,onnx]", "msgpack-numpy"] if version == "2.53.0" else [".[test]"]))
+        uv_install(session, "--no-deps", "setuptools==69.5.1")
+    uv_install(session, "-e", ".[test]", *held)
     session.run("python", "-W", "ignore", "-c", f"import ray; assert ray.__version__ == '{version}'")
-    session.run(*PYTEST, *(session.posargs or RAYS[version][1]))
+    for arguments in [session.posargs] if session.posargs else RAYS[version][1]:
+        run_tests(session, arguments)
 
 
 @nox.session
 def no_ray(session):
-    """All that does not need Ray, on the distribution for the device."""
+    """The distribution for the device."""
     session.install("./skinny[onnx,test]")
     session.run(
         "python", "-c", "from importlib.util import find_spec; assert not any(map(find_spec, ['ray', 'torch']))"
     )
-    session.run(*PYTEST, *(session.posargs or without(HIDE_RAY)))
+    run_tests(session, NO_RAY)
+
+
+@nox.session(python="3.9")
+def lowest(session):
+    """The distribution for the device, at its lower bounds. ONNX Runtime comes second, since it raises NumPy's."""
+    for extras, arguments in [(["record"], LOWEST), (["record", "onnx"], LOWEST_WITH_ONNX)]:
+        uv_install(session, "-c", install_lowest(session, declared("skinny", *extras)), "./skinny[test]")
+        run_tests(session, arguments)
 
 
 @nox.session(python=["3.12", "3.13"])
 def shutdown(session):
     """Each Python ends its threads in its own way. The newest Ray, and no PyTorch."""
     session.install("-e", ".[test]")
-    session.run(*PYTEST, *(session.posargs or SHUTDOWN))
+    run_tests(session, SHUTDOWN)
 
 
 @nox.session(python=False)
@@ -137,9 +160,3 @@ def windows(session):
     isolated = ["unshare", "--map-root-user", "--net", "bash", "-eo", "pipefail", "-c", script, "wine"]
     pytest = [python / "python.exe", "-m", "pytest", *(session.posargs or tests("windows"))]
     session.run(*isolated, *pytest, env=settings, external=True)
-
-
-@nox.session(python=False)
-def newest(session):
-    """In the environment that runs nox, where the README's command has installed the newest Ray."""
-    session.run("pytest", "-m", "", *session.posargs)

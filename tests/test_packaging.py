@@ -22,7 +22,7 @@ def pip(*arguments):
 
 
 def install(source, site, subdirectory=""):
-    """As docs/install.md says, but with nothing fetched."""
+    """As a user does, but with nothing fetched."""
     if source == "git":
         requirement = f"git+{ROOT.as_uri()}" + (f"#subdirectory={subdirectory}" if subdirectory else "")
     else:
@@ -31,6 +31,7 @@ def install(source, site, subdirectory=""):
         pip("wheel", *OFFLINE, "--wheel-dir", clone / "dist", clone / subdirectory)  # As `pip install .` does first.
         [requirement] = (clone / "dist").glob("*.whl")
     pip("install", *OFFLINE, "--no-compile", "--target", site, requirement)
+    # Nothing else ships: no tests, no benchmarks, and no testkit.
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "safe_external_env"}
     assert files(site) == files(ROOT) or source == "git"  # Which has only what is committed.
     assert Path("safe_external_env/py.typed") in files(site)

@@ -27,7 +27,8 @@ def main():
         print(f"{sampler}, {on_limit}: {episodes} episodes held in {time.monotonic() - began:.0f} s", flush=True)
         faults += struck
         outcomes += closed
-    print(f"Faults: {dict(faults)}\nOutcomes: {dict(outcomes)}", flush=True)
+    if faults:
+        print(f"Faults: {dict(faults)}\nOutcomes: {dict(outcomes)}", flush=True)
     if not options.only or "motor" in options.only:
         motor.measure(options.episodes // 10, options.seed)
     if options.only and "base_env" not in options.only:

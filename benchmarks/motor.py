@@ -4,7 +4,7 @@ import argparse
 import logging
 import time
 
-from testkit.motor import FAULTS, LEFT_ON, STOPPED_UNAWARES, strike
+from testkit.motor import FAULTS, LEFT_ON, OVERTOOK, STOPPED_UNAWARES, strike
 
 
 def measure(episodes, seed=0, second_call=True):
@@ -14,6 +14,7 @@ def measure(episodes, seed=0, second_call=True):
     print(f"{sum(events[fault] for fault in FAULTS)} faulted episodes in {time.monotonic() - began:.0f} s")
     print(f"Faults: { {fault: events[fault] for fault in FAULTS} }")
     print(f"Outcomes: { {outcome: events[outcome] for outcome in ('ended', 'aborted', 'reaped')} }")
+    print(f"Episodes that {OVERTOOK}: {events[OVERTOOK]}")
     print(f"Motors {LEFT_ON}: {events[LEFT_ON]}; {STOPPED_UNAWARES}: {events[STOPPED_UNAWARES]}", flush=True)
     if events[LEFT_ON] or events[STOPPED_UNAWARES]:
         raise SystemExit(1)

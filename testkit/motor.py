@@ -5,6 +5,7 @@ Each motor has one slot, and is shared by a thread and a task of asyncio.
 
 import asyncio
 import contextlib
+import itertools
 import random
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ IDLE_TIMEOUT = 0.02
 FAULTS = ("hung write", "slow homing", "driver raises", "late action", "pause", "homing after the end")
 EXPECTED = (ActionTimeoutError, EpisodeClosedError, TooManyEpisodesError, OSError)
 LEFT_ON, STOPPED_UNAWARES = "left on", "stopped under an open episode"
+OVERTOOK = "began while the driver before was still in its block"
 PROMPT, SLOW = 0, 1  # Observations, which tell the policy how to answer.
 
 
@@ -36,7 +38,10 @@ class Attempt:
         return (SLOW, IDLE_TIMEOUT / 10) if self.fault == "late action" else (PROMPT, None)
 
     def switch_on(self):
+        if not self.entered and self.rig.in_blocks:
+            self.rig.events.append(OVERTOOK)
         self.entered = True
+        self.rig.in_blocks.add(self)
         self.rig.switched_on_by = self
 
     def misbehave(self):
@@ -55,6 +60,7 @@ class Attempt:
             self.rig.events.append(STOPPED_UNAWARES)
 
     def left(self):
+        self.rig.in_blocks.discard(self)
         if self.entered:
             self.rig.events.append(self.fault)
         if self.rig.switched_on_by is self:
@@ -65,7 +71,7 @@ class Rig(SafeExternalEnv):
     def __init__(self, episodes, seed, second_call):
         super().__init__(Discrete(2), Discrete(2), max_concurrent=1, on_limit="wait", idle_timeout=IDLE_TIMEOUT)
         self.episodes, self.seed, self.second_call = episodes, seed, second_call
-        self.switched_on_by, self.events = None, []
+        self.switched_on_by, self.events, self.in_blocks = None, [], set()
 
     async def run(self):
         await asyncio.gather(asyncio.to_thread(self.in_a_thread), self.in_a_task())
@@ -73,10 +79,12 @@ class Rig(SafeExternalEnv):
     def attempts(self, driver, episodes):
         chance = random.Random(f"{self.seed} {driver}")
         for number in range(episodes):
-            while True:
+            for refusals in itertools.count():
                 attempt = Attempt(self, f"{driver} {number} {chance.random()}", chance)
                 # With so short a timeout, a start overtakes a driver that hangs, and does not wait for it to leave.
-                yield attempt, self.episode(attempt.name, timeout=IDLE_TIMEOUT / 2, stop=attempt.stop)
+                # It grows, or on a busy machine the refused starts would take all the time that there is.
+                timeout = IDLE_TIMEOUT * 2 ** min(refusals - 1, 6)
+                yield attempt, self.episode(attempt.name, timeout=timeout, stop=attempt.stop)
                 attempt.left()
                 if attempt.entered:
                     break
@@ -119,7 +127,7 @@ def policy(observation):
     return 1
 
 
-def strike(episodes, seed=0, motors=24, second_call=True):
+def strike(episodes, seed=0, motors=8, second_call=True):
     """Count each fault, outcome and broken promise. Without ``second_call``, ``stop`` ignores all but its first."""
     rigs = [Rig(len(range(index, episodes, motors)), f"{seed} {index}", second_call) for index in range(motors)]
     with ThreadPoolExecutor(motors) as pool:

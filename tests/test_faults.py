@@ -18,6 +18,6 @@ def test_the_promises_hold_under_a_mix_of_faults(sampler, on_limit):
 
 @pytest.mark.parametrize("second_call", [True, False])
 def test_a_faulty_motor_is_left_on_only_if_it_ignores_the_second_call_of_stop(second_call):
-    events = motor.strike(episodes=240, motors=12, second_call=second_call)
-    assert all(events[fault] for fault in motor.FAULTS)
+    events = motor.strike(episodes=240, second_call=second_call)
+    assert all(events[event] for event in (*motor.FAULTS, motor.OVERTOOK))
     assert (events[motor.LEFT_ON] == 0, events[motor.STOPPED_UNAWARES]) == (second_call, 0)

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import importlib.util
+import os
 import time
 
 import numpy as np
@@ -27,6 +29,8 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from safe_external_env.rllib import rollback
+
+SNAPSHOTS = "SAFE_EXTERNAL_ENV_SNAPSHOTS"
 
 
 def more_is_better(env):
@@ -178,34 +182,52 @@ def test_the_target_networks_go_on_at_once_after_a_rollback(algorithm_config, se
 
 
 class Stamped(DefaultAPPOTorchRLModule):
-    """Its stamp travels with its weights, and no update changes it. It notes the stamp behind each action."""
+    """Its stamp travels with its weights, and no update changes it. Its best action's second number is the stamp."""
 
     def setup(self):
         super().setup()
         self.register_buffer("stamp", torch.zeros(1))
-        self.stamps_of_actions = []
 
     def _forward(self, batch, **kwargs):
-        self.stamps_of_actions.append(self.stamp.item())
-        return super()._forward(batch, **kwargs)
+        outputs = super()._forward(batch, **kwargs)
+        second_mean = torch.tensor([0.0, 1.0, 0.0, 0.0])
+        inputs = outputs["action_dist_inputs"] * (1 - second_mean) + self.stamp * second_mean
+        return {**outputs, "action_dist_inputs": inputs}
 
 
-@pytest.mark.slow
+def notes_stamps(env):
+    while True:
+        with env.episode(explore=False) as episode:
+            for _ in range(8):
+                action = episode.get_action(obs(1))
+                env.stamps.append(round(action[1] / TORQUE.high[1]))
+                episode.log_returns(float(action[0]))
+                time.sleep(0.001)
+            episode.end(obs(1))
+
+
+REMOTE = {**APPO, "runners": 1}
+long = pytest.mark.long
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize(
-    ("algorithm_config", "settings", "rollbacks"),
+    ("algorithm_config", "settings", "rollbacks", "snapshots"),
     [
-        pytest.param(APPOConfig, {**APPO, "runners": 1}, 50, marks=pytest.mark.every_version),
-        (APPOConfig, APPO, 10),
-        (APPOConfig, {**APPO, "runners": 1, "num_learners": 1, "num_cpus_per_learner": 0}, 10),
-        (APPOConfig, {**APPO, "runners": 1, "create_local_env_runner": False}, 10),
-        (PPOConfig, {"runners": 1, "create_local_env_runner": False, "lr": 0.01}, 3),
+        pytest.param(APPOConfig, REMOTE, 50, True, marks=[pytest.mark.slow, pytest.mark.every_version]),
+        pytest.param(APPOConfig, REMOTE, 50, False, marks=long),
+        pytest.param(APPOConfig, APPO, 10, True, marks=long),
+        pytest.param(APPOConfig, {**REMOTE, "num_learners": 1, "num_cpus_per_learner": 0}, 10, True, marks=long),
+        pytest.param(APPOConfig, {**REMOTE, "create_local_env_runner": False}, 10, True, marks=long),
+        pytest.param(PPOConfig, {"runners": 1, "create_local_env_runner": False, "lr": 0.01}, 3, True, marks=long),
     ],
-    ids=["APPO", "APPO, local", "APPO, remote learner", "APPO, no local runner", "PPO, no local runner"],
+    ids=["APPO", "APPO, no snapshots", "APPO, local", "APPO, remote learner", "APPO, no local runner", "PPO"],
 )
-def test_live_rollbacks_never_put_rejected_weights_back_on_a_rig(algorithm_config, settings, rollbacks, tmp_path):
-    """The stamp is 0 in the save and 1 in all weights to be rejected. It holds whatever the version says."""
+def test_live_rollbacks_never_put_rejected_weights_back_on_a_rig(
+    algorithm_config, settings, rollbacks, snapshots, monkeypatch, tmp_path
+):
+    """The stamp is 0 in the save and 1 in all weights to be rejected. The rig reads it, whatever the version says."""
 
     def stamp(value):
         def on_learner(learner):
@@ -215,8 +237,8 @@ def test_live_rollbacks_never_put_rejected_weights_back_on_a_rig(algorithm_confi
 
     def stamps_since_last_asked():
         def on_runner(runner):
-            seen = runner.module.stamps_of_actions
-            wanted = len(seen) + 1
+            seen = runner.env.handle.env.stamps
+            wanted = len(seen) + 2  # The next may be of an action that was chosen before this call.
             eventually(lambda: len(seen) >= wanted)
             taken = seen[:]
             del seen[: len(taken)]
@@ -226,11 +248,19 @@ def test_live_rollbacks_never_put_rejected_weights_back_on_a_rig(algorithm_confi
         return group.foreach_env_runner(on_runner, local_env_runner=not group.num_remote_workers())[0]
 
     def rig(context):
-        return Rig(more_is_better, actions=TORQUE, realtime=True)
+        os.environ[SNAPSHOTS] = str(int(snapshots))  # In the runner's own process.
+        env = Rig(notes_stamps, actions=TORQUE, realtime=True)
+        env.stamps = []
+        return env
 
+    def train():
+        return algorithm.train().get("env_runners", {}).get("external_env", {})
+
+    monkeypatch.setenv(SNAPSHOTS, "")  # So that it is put back, also where the runner's process is this one.
     config = configure("default", rig, algorithm_config, **settings)
     with built(config.rl_module(rl_module_spec=RLModuleSpec(Stamped))) as algorithm:
-        algorithm.train()
+        path = "snapshot" if snapshots and importlib.util.find_spec("onnxscript") else "connectors"
+        eventually(lambda: train().get(f"actions_from_{path}"), patience=200)
         algorithm.save_to_path(tmp_path)
         for _ in range(rollbacks):
             stamp(1)

@@ -64,7 +64,7 @@ def test_the_server_frees_the_slots_of_a_client_that_is_gone(mode, fate):
         eventually(lambda: server.steps[-1].last)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_update_of_15_seconds_aborts_nothing():
     pytest.importorskip("onnxruntime")
     with (

@@ -1,7 +1,6 @@
 """RLlib behind the server, and clients in processes that have no Ray."""
 
 import contextlib
-import os
 import shutil
 import subprocess
 import sys
@@ -27,12 +26,6 @@ CARTPOLE = spaces.Box(-np.inf, np.inf, (4,), np.float32)
 LOCAL = pytest.param("local", marks=[needs_runner, needs("onnxruntime", "onnxscript")])
 
 
-@pytest.fixture(autouse=True)
-def snapshots_only_where_needed(request, monkeypatch):
-    """An export takes seconds."""
-    monkeypatch.setenv("SAFE_EXTERNAL_ENV_SNAPSHOTS", str(int("local" in request.node.name)))
-
-
 def test_rllibs_own_client_is_told_which_import_to_change():
     theirs = pytest.importorskip("ray.rllib.env.policy_client")
     with answering(Server()) as server:
@@ -45,7 +38,6 @@ def test_rllibs_own_client_is_told_which_import_to_change():
 @pytest.mark.usefixtures("ray_cluster")
 def test_each_runner_takes_a_port_of_its_own(port, other_port):
     def make(config):
-        os.environ["SAFE_EXTERNAL_ENV_SNAPSHOTS"] = "0"  # In the runner's own process.
         return PolicyServer(spaces.Discrete(2), CARTPOLE, port=(port, port, other_port)[config.worker_index])
 
     with contextlib.ExitStack() as stack:
@@ -71,7 +63,7 @@ def train_cartpole(port, goal):
 
 
 @needs_runner
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("mode", ["remote", LOCAL])
 def test_ppo_learns_cartpole_from_three_clients(mode, port):
@@ -84,7 +76,7 @@ def test_ppo_learns_cartpole_from_three_clients(mode, port):
 
 
 @needs_runner
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
 def test_a_client_in_javascript_trains_a_policy(port):

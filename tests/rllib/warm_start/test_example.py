@@ -9,7 +9,7 @@ from testkit.samplers import needs_runner
 
 from ...test_rig_examples import WITHOUT_RAY, example, output_of
 
-pytestmark = [needs_runner, needs("mcap", "onnxscript"), pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [needs_runner, needs("mcap", "onnxscript"), pytest.mark.long, pytest.mark.timeout(600)]
 
 
 def test_a_pid_recorded_without_ray_becomes_a_policy_that_holds_the_pendulum_up(tmp_path):

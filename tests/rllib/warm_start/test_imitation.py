@@ -123,8 +123,9 @@ FLOW_CASES = {
 }
 
 
-@slow
-@pytest.mark.parametrize("case", FLOW_CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.long if case.startswith("PPO") else slow) for case in FLOW_CASES]
+)
 def test_each_algorithm_imitates_and_its_first_updates_keep_that(case):
     with built(FLOW_CASES[case]()) as algorithm:
         warm_start(algorithm, recorded())
@@ -252,7 +253,7 @@ def test_new_weights_and_statistics_reach_every_runner_of_an_algorithm_that_has_
 
 @slow
 @needs("onnxruntime", "onnxscript")
-def test_new_weights_reach_the_snapshot_that_a_local_client_decides_from(monkeypatch):
+def test_new_weights_reach_the_snapshot_that_a_local_client_decides_from():
     class OnlyLocal(PolicyServer):
         def get_action(self, *args, **kwargs):
             raise AssertionError("the client has no snapshot")
@@ -265,7 +266,6 @@ def test_new_weights_reach_the_snapshot_that_a_local_client_decides_from(monkeyp
             episode.end(levels[0])
         return np.abs(flows - flow_for(levels)).max()
 
-    monkeypatch.setenv("SAFE_EXTERNAL_ENV_SNAPSHOTS", "1")
     server = OnlyLocal(FLOW, LEVEL, port=0, realtime=True)
     with built_on(server, config_for()) as algorithm:
         algorithm.env_runner.sample(num_timesteps=0)

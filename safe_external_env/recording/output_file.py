@@ -9,13 +9,14 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any, Callable, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
 
 from mcap.writer import Writer
 
 from . import json_values
 from .batch import EncodedMessage
 from .layout import HEADER_NAME, VERSION, Layout, episode_schema
+from .pacing import Pacer
 from .quota import Quota
 from .syncer import Syncer
 
@@ -42,13 +43,15 @@ class FileIdentity(NamedTuple):
 class _Buffer:
     """Stands for the file to MCAP's writer, so that a batch reaches the disk in one write, or not at all."""
 
-    def __init__(self) -> None:
+    def __init__(self, pacer: Pacer) -> None:
+        self._pacer = pacer
         self.pieces: list[bytes] = []
         self._position = 0
 
     def write(self, data: bytes) -> None:
         self.pieces.append(data)
         self._position += len(data)
+        self._pacer.pause_if_due()  # The only chance between compressing a chunk and writing its index.
 
     def tell(self) -> int:
         return self._position
@@ -60,13 +63,16 @@ class _Buffer:
 class OutputFile:
     """It is opened anew for each write. A handle would go on writing, with no error, to a file that was deleted."""
 
-    def __init__(self, folder: Path, quota: Quota, syncer: Syncer, layout: Layout, identity: FileIdentity) -> None:
+    def __init__(
+        self, folder: Path, quota: Quota, syncer: Syncer, pacer: Pacer, layout: Layout, identity: FileIdentity
+    ) -> None:
         when = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(identity.began // 10**9))
         self._path = folder / f"{when}_{identity.writer}_{identity.part:04}.mcap"
         self._quota = quota
         self._syncer = syncer
+        self._pacer = pacer
         self._size = self._chunks = self._episodes = 0
-        self._buffer = _Buffer()
+        self._buffer = _Buffer(pacer)
         self._mcap = Writer(cast(IO[bytes], self._buffer), chunk_size=sys.maxsize)
         self._mcap.start()
         header = {
@@ -85,11 +91,7 @@ class OutputFile:
         return self._size >= self._quota.file_size or self._chunks >= MOST_CHUNKS or self._episodes >= MOST_EPISODES
 
     def write(
-        self,
-        starts: Sequence[EncodedMessage],
-        steps: Iterable[EncodedMessage],
-        ends: Sequence[EncodedMessage],
-        pause: Callable[[], None],
+        self, starts: Sequence[EncodedMessage], steps: Iterable[EncodedMessage], ends: Sequence[EncodedMessage]
     ) -> None:
         """Append a chunk for each. After an error, the file is as it was before, and can only be abandoned.
 
@@ -99,11 +101,13 @@ class OutputFile:
         for messages in (starts, steps, ends):
             for channel_id, timestamp, data in messages:
                 self._mcap.add_message(channel_id, timestamp, data, timestamp)
-                pause()
-            self._mcap.flush()  # type: ignore[no-untyped-call]
-            pause()
+                self._pacer.pause_if_due()
+            if messages:
+                self._pacer.wait_for_a_step()
+                self._mcap.flush()  # type: ignore[no-untyped-call]
         self._chunks += 1 + bool(starts) + bool(ends)
         self._episodes += len(ends)
+        self._pacer.wait_for_a_step()
         self._append()
 
     def finish(self) -> None:

@@ -11,7 +11,6 @@ import uuid
 from collections import deque
 from functools import partial
 from pathlib import Path
-from typing import Callable
 
 from ..core.clock import Clock, Signal, wait_for_event
 from ..core.lifecycle import Lifecycle
@@ -20,6 +19,7 @@ from .batch import Batch
 from .events import Boundary, LiveEpisode, StepPart
 from .layout import Layout
 from .output_file import FileIdentity, OutputFile
+from .pacing import Pacer
 from .quota import Quota
 from .syncer import Syncer
 
@@ -32,36 +32,6 @@ _GATHER = 0.02  # Seconds between looks at the queue. Waking for each event woul
 _EVENTS_AT_ONCE = 12  # Between two looks at the clock.
 _WARN_EVERY = 60.0
 _RETRY_EVERY = 1.0  # Seconds between tries at what has failed: starting the thread, or writing an episode's close.
-
-
-class _Pauses:
-    """Hands the GIL to the driver every fraction of a millisecond. Python itself would take 5 ms to.
-
-    Args:
-        progress: Gives a number that changes whenever the driver makes a call.
-    """
-
-    WORK, REST = 0.0002, 0.00005
-    # A step passes between the driver's thread and the sampler's. To work in each gap would delay it several times.
-    REST_FOR_A_STEP = 0.0004
-    # A driver that never rests keeps the GIL for 5 ms after each pause, and the writer would never catch up.
-    GIVE_UP_AFTER = 0.1
-
-    def __init__(self, progress: Callable[[], int]) -> None:
-        self._progress = progress
-        self.restart()
-
-    def restart(self) -> None:
-        now = time.perf_counter()
-        self._next, self._last = now + self.WORK, now + self.GIVE_UP_AFTER
-
-    def pause_if_due(self) -> None:
-        if self._next < time.perf_counter() < self._last:
-            before = self._progress()
-            time.sleep(self.REST)
-            if self._progress() != before:
-                time.sleep(self.REST_FOR_A_STEP)
-            self._next = time.perf_counter() + self.WORK
 
 
 class BackgroundWriter:
@@ -89,7 +59,7 @@ class BackgroundWriter:
         # Only for the thread.
         self._batch = Batch(layout, self.lose)
         self._syncer = Syncer(self._warn_of_sync)
-        self._pauses = _Pauses(lambda: self._bytes_put)
+        self._pacer = Pacer(lambda: self._bytes_put)
         self._id = uuid.uuid4().hex[:12]
         self._files_begun = 0
         self._last_part_written = 0  # A file whose first write fails uses up a number, and is not kept.
@@ -216,7 +186,7 @@ class BackgroundWriter:
         if not self._queue:
             self._clock.wait(self._wake, self._clock.now() + _RETRY_EVERY if self._batch.owes_endings else None)
         self._idle = False
-        self._pauses.restart()
+        self._pacer.restart()
 
     def _retry_endings(self) -> None:
         """They would go with the next event. But after the night's last abort, none may come."""
@@ -232,12 +202,12 @@ class BackgroundWriter:
             if self._batch.size >= largest or self._clock.now() >= due:
                 return
             if self._queue:
-                self._pauses.pause_if_due()
+                self._pacer.pause_if_due()
             elif self._stopping:
                 return
             else:
                 time.sleep(_GATHER)
-                self._pauses.restart()
+                self._pacer.restart()
 
     def _take_a_few(self) -> None:
         queue = self._queue
@@ -249,7 +219,7 @@ class BackgroundWriter:
 
     def _write(self) -> None:
         batch = self._batch
-        batch.encode_rest(self._pauses.pause_if_due)
+        batch.encode_rest(self._pacer.pause_if_due)
         try:
             self._write_to_some_file()
         except Exception as error:
@@ -257,7 +227,7 @@ class BackgroundWriter:
                 self.lose(episode, number, f"a write failed ({error})")
             batch.clear(written=False)
         else:
-            self._pauses.pause_if_due()  # Freeing a batch takes a while too.
+            self._pacer.pause_if_due()  # Freeing a batch takes a while too.
             batch.clear(written=True)
         if self._file is not None and self._file.full:
             self._file.finish()
@@ -270,14 +240,15 @@ class BackgroundWriter:
         assert self._batch.first_timestamp is not None
         self._files_begun += 1
         identity = FileIdentity(self._id, self._files_begun, self._last_part_written, self._batch.first_timestamp)
-        self._file = OutputFile(self._folder, self._quota, self._syncer, self._layout, identity)
+        self._pacer.wait_for_a_step()
+        self._file = OutputFile(self._folder, self._quota, self._syncer, self._pacer, self._layout, identity)
         self._write_to(self._file, new=True)
         self._last_part_written = identity.part
 
     def _write_to(self, file: OutputFile, new: bool) -> None:
         batch = self._batch
         try:
-            file.write(batch.starts(new), batch.steps(), batch.ends(), self._pauses.pause_if_due)
+            file.write(batch.starts(new), batch.steps(), batch.ends())
         except Exception:
             file.abandon()
             self._file = None

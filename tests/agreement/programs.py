@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-AGENTS = ("fox", "hare", np.str_("owl"), 7, np.int64(8))
+AGENTS = ("fox", "hare", np.str_("owl"), 7, np.int64(8), ("cart", 1))
 MOST_OPEN = 3
 
 

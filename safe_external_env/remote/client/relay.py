@@ -324,7 +324,7 @@ class Relay:
         self._send(episode, message, awaited, has_reward)
         episode.closed = step.last
         episode.steps_sent += 1
-        episode.last_observed = list(step.turns)
+        episode.last_observed = set(step.turns)
 
     def _abort_for_unsent_step(self, episode: RelayedEpisode, error: Exception) -> None:
         if not isinstance(error, SafeExternalEnvError):

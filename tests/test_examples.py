@@ -33,7 +33,7 @@ def test_before_the_swap_it_does_not():
 
 
 @needs_runner
-@pytest.mark.slow
+@pytest.mark.long
 def test_self_play():
     assert re.search(r"2: \d+ games, \d+% lost by an illegal move", run("self_play.py", "--iterations", "2"))
 

@@ -13,6 +13,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Callable
 
@@ -32,13 +33,21 @@ class Folder:
     """Any process may read and roll back. Only the one that is inside ``held_for_training`` may save."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = Path(os.path.expanduser(path)).resolve()
+        self._counted = (b"", 0)  # The index's bytes, and the count of rollbacks in them.
 
     def has_index(self) -> bool:
         return (self.path / index_file.FILE).is_file()
 
     def read(self) -> Index:
         return index_file.read(self.path)
+
+    def count_rollbacks(self) -> int:
+        """The trainer asks several times a second. Parsing a week's index each time would hold up its server."""
+        content, counted = (self.path / index_file.FILE).read_bytes(), self._counted
+        if content != counted[0]:
+            counted = self._counted = (content, self.read().rollbacks)
+        return counted[1]
 
     def path_of(self, save: Save) -> Path:
         return self.path / "saves" / save.name
@@ -110,6 +119,7 @@ class Folder:
             lock.release()
 
     def reserve_versions(self, below: int) -> None:
+        self._cleared_partial()  # This is a trainer's first write, and a killed one's half save may fill the disk.
         with self._changing_index() as index:
             index.reserved_versions = below
 
@@ -222,8 +232,9 @@ def _seal(save: Path) -> None:
     """Note each file's size, and wait until all of them are on the disk."""
     sizes = {file.relative_to(save).as_posix(): file.stat().st_size for file in save.rglob("*") if file.is_file()}
     (save / _SIZES).write_text(json.dumps(sizes, indent=1))
-    for path in (*save.rglob("*"), save):
-        _sync(path)
+    # On a thread: a slow disk takes seconds, and until fsync returns, its thread cannot run a signal's handler.
+    with ThreadPoolExecutor(1) as pool:
+        list(pool.map(_sync, [*save.rglob("*"), save]))
 
 
 def _sync(path: Path) -> None:

@@ -56,6 +56,9 @@ def build(config: Any, given_config: Any) -> Any:
             ray.init(include_dashboard=False)
     if config.num_env_runners and remote > ray.cluster_resources().get("CPU", 0):
         config.env_runners(num_cpus_per_env_runner=0)  # Or Ray would wait for ever for a core for each.
+    if getattr(config, "logger_config", True) is None:
+        # Older Rays write each result to ~/ray_results too, and a full disk there would end the training.
+        config.debugging(logger_config={"type": "ray.tune.logger.NoopLogger"})
     algorithm = config.build_algo()
     # No other program knows the server's name, so a checkpoint names the user's env.
     saved = algorithm.config.copy(copy_frozen=False)

@@ -22,7 +22,6 @@ from ..runner.shared_values import SharedValue
 from .scores import have_totals_logged
 
 _LOOK_EVERY = 0.05
-_STOP = b"stop: "  # And the reason. Any other new value asks for the present sample to end.
 
 
 class Drivers(RLlibCallback):
@@ -46,7 +45,7 @@ class Drivers(RLlibCallback):
         for runner in self._local:
             _end_sample(runner)
         if self._remote:
-            SharedValue(self._name, "request").put(uuid.uuid4().bytes)
+            SharedValue(self._name, "end sample").put(uuid.uuid4().bytes)
 
     def stop(self, reason: str, patience: float) -> None:
         """Close every env for good, and wait for its hooks; for those on remote runners, up to ``patience`` seconds."""
@@ -55,7 +54,7 @@ class Drivers(RLlibCallback):
         for handle in handles:
             handle.supervisor.stop_episodes(EnvClosedError(reason))
         if self._remote:
-            SharedValue(self._name, "request").put(_STOP + reason.encode())
+            SharedValue(self._name, "stop").put(reason.encode())
         for handle in handles:
             handle.supervisor.close_env()
         for label in list(self._remote):
@@ -88,22 +87,26 @@ class _Follower:
 
     def __init__(self, runner: Any, name: str, label: str) -> None:
         self._runner = runner
-        self._request = SharedValue(name, "request")
+        self._stop = SharedValue(name, "stop")  # The reason.
+        self._end_sample = SharedValue(name, "end sample")  # Each new value asks for it once.
         self._answer = SharedValue(name, f"stopped-{label}")
         self._stopping = False
         self._sample_as_usual, runner.sample = runner.sample, self._sample
 
     def follow(self) -> None:
-        request = b""
-        while not request.startswith(_STOP):
+        reason = request = b""
+        while not reason:
             time.sleep(_LOOK_EVERY)
             with contextlib.suppress(Exception):  # Ray's head is slow. If it has gone, the env closes by itself.
-                known, request = request, self._request.get()
-                if request != known and not request.startswith(_STOP):
+                reason = self._stop.get()
+                known, request = request, request if reason else self._end_sample.get()
+                if request != known:
                     _end_sample(self._runner)
         self._stopping = True
-        for handle in _handles_of(self._runner):
-            handle.supervisor.stop_episodes(EnvClosedError(request.removeprefix(_STOP).decode()))
+        handles = _handles_of(self._runner)
+        for handle in handles:
+            handle.supervisor.stop_episodes(EnvClosedError(reason.decode()))
+        for handle in handles:
             handle.supervisor.close_env()
         self._answer.put(b"yes")
 

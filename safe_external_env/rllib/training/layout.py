@@ -17,7 +17,7 @@ from ..export.connectors import added_by_user
 from .state import on_learners
 
 _FILE = "layout.json"
-# EnvHandle of the names in a model's config that do not change what its weights mean.
+# Parts of the names in a model's config that do not change what its weights mean.
 _MAY_CHANGE = ("epsilon", "double_q", "initializer", "max_seq_len")
 
 Layout = dict[str, dict[str, Any]]  # By the name of a part: its "value" to compare, and its "text" to show.

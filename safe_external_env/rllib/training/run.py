@@ -60,7 +60,8 @@ class _Run:
             stack.callback(self._algorithm.stop)
             self._prepare(stack)
             with self._interruptions.handling_signals(self._on_signal):
-                start_thread(self._watch, "train")
+                start_thread(self._stop_when_asked, "stop")
+                start_thread(self._watch, "progress")
                 try:
                     self._iterate()
                 finally:
@@ -82,7 +83,6 @@ class _Run:
         self._interruptions = Interruptions(algorithm, self._drivers.groups)
         self._saver = saver = Saver(algorithm, self._given_config, self._folder, plan.keep)
         resumed = saver.resume()
-        saver.tidy()
         saver.try_export()
         self._charts = stack.enter_context(contextlib.closing(TensorBoard(self._folder.path)))
         rigs_of = plan.rigs_of
@@ -145,24 +145,20 @@ class _Run:
             self._progress.say("Stopping, and then saving. A second Ctrl-C skips that save.")
         self._stopped.wait(_STOP_PATIENCE)  # If Ray has died, the other thread may never come back from it.
 
-    def _watch(self) -> None:
-        """On a thread of its own, since the main one may be in a long update, or wait for steps."""
-        while True:
-            try:
-                reason = self._stop_reasons.get(timeout=_LOOK_EVERY)
-            except queue.Empty:
-                self._look()
-            else:
-                with contextlib.suppress(Exception):  # Ray has gone, and then its envs close by themselves.
-                    self._drivers.stop(reason, _STOP_PATIENCE)
-                self._stopped.set()
-                return
+    def _stop_when_asked(self) -> None:
+        """On a thread that does nothing else. The main one may be in a long update, and any output may block."""
+        reason = self._stop_reasons.get()
+        with contextlib.suppress(Exception):  # Ray has gone, and then its envs close by themselves.
+            self._drivers.stop(reason, _STOP_PATIENCE)
+        self._stopped.set()
 
-    def _look(self) -> None:
-        try:
-            self._progress.refresh()
-            if not self._interruptions.rollback_wanted and self._saver.rollback_is_wanted():
-                self._interruptions.rollback_wanted = True
-                self._drivers.end_samples()
-        except Exception:  # This thread must live to stop the motor. The main one meets a damaged index by itself.
-            logger.debug("Cannot show the progress, or look for a rollback.", exc_info=True)
+    def _watch(self) -> None:
+        """On a thread of its own, since the main one may wait for steps."""
+        while not self._stopped.wait(_LOOK_EVERY):
+            try:
+                self._progress.refresh()
+                if not self._interruptions.rollback_wanted and self._saver.rollback_is_wanted():
+                    self._interruptions.rollback_wanted = True
+                    self._drivers.end_samples()
+            except Exception:  # The main thread meets a damaged index by itself.
+                logger.debug("Cannot show the progress, or look for a rollback.", exc_info=True)

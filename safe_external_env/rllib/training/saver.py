@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...errors import UnsupportedError
 from ...saves.folder import POLICY, Folder
 from ...saves.index import Save
 from .. import rollback
@@ -64,11 +63,12 @@ class Saver:
             self.result = state.restore_experience(algorithm, self._given_config, folder.path_of(self.newest))
         rollback.raise_version(algorithm, index.reserved_versions)
         self._scorer = Scorer(algorithm)
+        self._tidy()
         return latest
 
     def rollback_is_wanted(self) -> bool:
         """Any thread may call this one."""
-        return self._folder.read().rollbacks != self._rollbacks
+        return self._folder.count_rollbacks() != self._rollbacks
 
     def roll_back(self) -> Save:
         """Take the weights of the newest save that is not rejected, and keep the buffer and the counts."""
@@ -95,16 +95,8 @@ class Saver:
             logger.warning("Cannot save in %s: %s. The earlier saves are whole.", self._folder.path, error)
             return None
         self._rollback_to, self._scorer = None, Scorer(self._algorithm)
-        self.tidy()
+        self._tidy()
         return self.newest
-
-    def tidy(self) -> None:
-        """What follows each save, and may be left undone by a trainer that was killed."""
-        try:
-            self._folder.delete_old_saves(self._keep)  # First, since it makes room.
-            self._folder.publish_policies()
-        except OSError as error:
-            logger.warning("Cannot bring the policy files in %s up to date: %s.", self._folder.path, error)
 
     def keep_versions_reserved(self) -> None:
         if rollback.weights_version(self._algorithm) > self._reserved_versions - VERSIONS_AT_ONCE // 2:
@@ -117,6 +109,14 @@ class Saver:
         """The first export traces the module. That takes seconds, and disturbs another thread that uses PyTorch."""
         with tempfile.TemporaryDirectory() as scratch:
             self._export(self._algorithm, Path(scratch))
+
+    def _tidy(self) -> None:
+        """What follows each save, and may be left undone by a trainer that was killed."""
+        try:
+            self._folder.delete_old_saves(self._keep)  # First, since it makes room.
+            self._folder.publish_policies()
+        except OSError as error:
+            logger.warning("Cannot bring the policy files in %s up to date: %s.", self._folder.path, error)
 
     def _reserve_versions(self, below: int) -> None:
         self._folder.reserve_versions(below)
@@ -135,7 +135,7 @@ class Saver:
         state.save_experience(algorithm, self._given_config, self.result, path)
         layout.write(self._layout, path)
         if state.has_diverged(algorithm):
-            logger.warning("The weights hold NaN, so this save is rejected. A restart takes only its steps.")
+            logger.warning("The weights have diverged, so this save is rejected. A restart takes only its steps.")
             save.rejected = True
         else:
             self._export(path, path)
@@ -147,7 +147,9 @@ class Saver:
             name = f"{POLICY}.onnx" if len(module_ids) == 1 else f"{POLICY}.{module_id}.onnx"
             try:
                 export_policy(origin, folder / name, module_id=module_id)
-            except (UnsupportedError, ImportError) as error:
+            except OSError:
+                raise
+            except Exception as error:  # A module of the user's may fail in any way, and the save matters more.
                 if not self._warned_of_export:
                     self._warned_of_export = True
                     logger.warning("Training goes on and saves, but with no policy file for %s. %s", module_id, error)

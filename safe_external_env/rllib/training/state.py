@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import copy
 import pickle
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import tree
 from ray import cloudpickle
 from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_LEARNER_GROUP
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+
+from . import replay_buffer
 
 _VARIABLES_FILE, _COUNTS_FILE, _BUFFER_FILE = "learner_variables.pkl", "counts.pkl", "replay_buffer.pkl"
 
@@ -35,8 +34,7 @@ def steps_of(algorithm: Any) -> int:
 
 
 def has_diverged(algorithm: Any) -> bool:
-    """Only NaN counts: a module may hold an infinite bound on purpose."""
-    return any(np.isnan(weights).any() for weights in tree.flatten(algorithm.learner_group.get_weights()))
+    return not on_learners(algorithm, _has_finite_parameters)
 
 
 def save_learned(algorithm: Any, path: Path) -> None:
@@ -76,9 +74,8 @@ def set_counts(algorithm: Any, given_config: Any, counts: dict[str, Any]) -> Non
 def save_experience(algorithm: Any, given_config: Any, result: dict[str, Any], path: Path) -> None:
     result = {key: value for key, value in result.items() if key != "config"}
     _dump({**counts_of(algorithm, given_config), "result": result}, path / _COUNTS_FILE)
-    buffer = algorithm.local_replay_buffer
-    if buffer is not None:
-        _dump({"kind": _kind_of(buffer), "state": buffer.get_state()}, path / _BUFFER_FILE)
+    if algorithm.local_replay_buffer is not None:
+        replay_buffer.write(algorithm.local_replay_buffer, path / _BUFFER_FILE)
 
 
 def restore_experience(algorithm: Any, given_config: Any, path: Path) -> dict[str, Any]:
@@ -86,7 +83,7 @@ def restore_experience(algorithm: Any, given_config: Any, path: Path) -> dict[st
     counts = _load(path / _COUNTS_FILE)
     set_counts(algorithm, given_config, counts)
     if algorithm.local_replay_buffer is not None:
-        _fill(algorithm.local_replay_buffer, **_load(path / _BUFFER_FILE))
+        replay_buffer.read_into(algorithm.local_replay_buffer, path / _BUFFER_FILE)
     return dict(counts["result"])
 
 
@@ -99,26 +96,9 @@ def on_learners(algorithm: Any, function: Any) -> Any:
     return outcomes[0].get()
 
 
-def _kind_of(buffer: Any) -> tuple[str, int]:
-    return type(buffer).__name__, int(buffer.capacity)
-
-
-def _fill(buffer: Any, kind: tuple[str, int], state: dict[str, Any]) -> None:
-    if kind == _kind_of(buffer):
-        buffer.set_state(state)
-        if hasattr(buffer, "sampled_timesteps_per_module"):  # RLlib restores these counts with lists for a default.
-            buffer.sampled_timesteps_per_module = defaultdict(int, buffer.sampled_timesteps_per_module)
-        return
-    # The config asks for another buffer by now. The steps carry over, and their priorities do not.
-    buffer._set_episodes(state)
-    episodes = list(buffer.episodes)
-    buffer.episodes.clear()
-    room = buffer.capacity
-    fitting: list[Any] = []
-    while episodes and (len(episodes[-1]) <= room or not fitting):
-        fitting.append(episodes.pop())
-        room -= len(fitting[-1])
-    buffer.add(fitting[::-1])
+def _has_finite_parameters(learner: Any) -> bool:
+    """A module's other tensors may hold an infinite bound on purpose."""
+    return all(weights.isfinite().all() for module in learner.module.values() for weights in module.parameters())
 
 
 def _variables_of(learner: Any) -> dict[str, dict[str, Any]]:
@@ -155,11 +135,8 @@ def _set_last_target_updates(steps: dict[str, int], learner: Any) -> None:
 
 
 def _dump(value: Any, path: Path) -> None:
-    """Straight into the file: each write lets other threads run, and a signal's handler."""
-    with path.open("wb") as file:
-        cloudpickle.dump(value, file)
+    path.write_bytes(cloudpickle.dumps(value))
 
 
 def _load(path: Path) -> Any:
-    with path.open("rb") as file:
-        return pickle.load(file)
+    return pickle.loads(path.read_bytes())

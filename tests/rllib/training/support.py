@@ -19,7 +19,9 @@ from safe_external_env.rllib.versions import HAS_RUNNER
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for train", allow_module_level=True)
 
+import ray
 import tree
+from ray import cloudpickle
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
@@ -29,7 +31,7 @@ from ray.rllib.utils.numpy import convert_to_numpy
 
 from safe_external_env import EpisodeClosedError, SafeExternalEnv, SafeExternalMultiAgentEnv, connect, train
 from safe_external_env.rllib.rollback import finish_updates, weights_version
-from safe_external_env.rllib.training import configs
+from safe_external_env.rllib.training import configs, saver
 from safe_external_env.rllib.training.run import Plan, run
 from safe_external_env.saves.folder import Folder
 from testkit.clock import Call
@@ -118,17 +120,34 @@ def state_of(algorithm):
     """All that a save must hold, read with none of the code that saves it."""
     finish_updates(algorithm)
     [state] = [result.get() for result in algorithm.learner_group.foreach_learner(_state_of_learner)]
-    filters = [own for own in algorithm.env_runner._env_to_module.connectors if isinstance(own, MeanStdFilter)]
-    statistics = tree.flatten([each.running_stats for own in filters for each in own._filters.values()])
-    state["filter"] = [(own.n, own.mean, own.var) for own in statistics]
+    state["filter"] = _filters_of(algorithm.env_runner)
     state["steps"] = algorithm.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0)
     state["iteration"] = algorithm.iteration
     state["learning starts"] = getattr(algorithm.config, "num_steps_sampled_before_learning_starts", None)
     if (buffer := algorithm.local_replay_buffer) is not None:
         episodes = buffer.episodes
         state["buffer"] = [(own.id_, own.get_observations(), own.get_actions(), own.get_return()) for own in episodes]
-        state["priorities"] = buffer._sum_segment.value
+        state["steps by index"] = buffer._indices, buffer._tree_idx_to_sample_idx
+        trees = getattr(buffer, "_module_to_sum_segment", {None: buffer._sum_segment})
+        state["priorities"] = {module_id: own.value for module_id, own in trees.items()}
     return copy.deepcopy(state)
+
+
+def served_by(algorithm):
+    """For each runner that has the env: its weights, their version, its count of steps, and its filter's."""
+
+    def served(runner):
+        state = runner.get_state()
+        return state["rl_module"], state["weights_seq_no"], runner.num_env_steps_sampled_lifetime, _filters_of(runner)
+
+    group = algorithm.env_runner_group
+    return group.foreach_env_runner(served, local_env_runner=not group.num_remote_env_runners())
+
+
+def _filters_of(runner):
+    filters = [own for own in runner._env_to_module.connectors if isinstance(own, MeanStdFilter)]
+    statistics = tree.flatten([each.running_stats for own in filters for each in own._filters.values()])
+    return [(own.n, own.mean, own.var) for own in statistics]
 
 
 def _state_of_learner(learner):
@@ -144,7 +163,10 @@ def _state_of_learner(learner):
 
 
 def watched(config, notes):
-    """Notes the state and the weights' version in ``notes``: before the "first" iteration, and by each save's steps."""
+    """Notes the state and the weights' version in ``notes``: before the "first" iteration, and by each save's steps.
+
+    What the runners have before the first iteration is noted as "served".
+    """
     notes.mkdir()
 
     def note(algorithm, name=None):
@@ -155,6 +177,7 @@ def watched(config, notes):
     class Watched(config.algo_class):
         def train(self):
             if not (notes / "first").exists():
+                (notes / "served").write_bytes(pickle.dumps(served_by(self)))
                 note(self, "first")
             return super().train()
 
@@ -189,15 +212,16 @@ def connected(env, address, **options):
 
 # One process imports Ray and PyTorch, and each trainer is a fork of it.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, "onnxscript"])
+_FORKS.set_forkserver_preload([__name__, "torch._dynamo"])
 
 
 @contextlib.contextmanager
-def trainer(config, folder, *, variables=None, **arguments):
-    """``train`` in a process group of its own."""
-    from ray import cloudpickle
-
-    process = _FORKS.Process(target=_train, args=(cloudpickle.dumps(config), folder, variables or {}, arguments))
+def trainer(config, folder, *, own_ray=False, **arguments):
+    """``train`` in a process group of its own. It exports nothing, since each process's first export takes seconds."""
+    variables = {}
+    if not own_ray:
+        variables = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "SAFE_EXTERNAL_ENV_SNAPSHOTS": "0"}
+    process = _FORKS.Process(target=_train, args=(cloudpickle.dumps(config), folder, variables, arguments))
     process.start()
     try:
         yield process
@@ -211,6 +235,7 @@ def trainer(config, folder, *, variables=None, **arguments):
 def _train(config, folder, variables, arguments):
     os.setsid()
     os.environ.update(variables)
+    saver.export_policy = lambda *_, **__: None
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
     try:
         train(pickle.loads(config), folder, **arguments)

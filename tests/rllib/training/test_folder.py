@@ -4,6 +4,8 @@ import json
 import os
 import resource
 import shutil
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -181,6 +183,32 @@ def test_the_folder_is_fit_to_resume_from_before_each_change_to_the_disk(folder,
             newest = add(copy, 3.0, keep=1)
             assert os.listdir(copy.path / "saves") == [newest.name]
     assert latest == {"0001", "0002"}
+
+
+def test_a_signal_is_handled_while_a_slow_disk_syncs_a_save(folder, monkeypatch):
+    """That handler stops the motor."""
+    handled, in_time = threading.Event(), []
+
+    def slow_fsync(descriptor):
+        if not in_time:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # No signal interrupts the real one.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            in_time.append(handled.wait(10))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+
+    monkeypatch.setattr(os, "fsync", slow_fsync)
+    usual = signal.signal(signal.SIGUSR1, lambda *_: handled.set())
+    try:
+        add(folder)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert in_time == [True]
+
+
+def test_half_a_save_is_deleted_before_the_next_trainer_needs_room(folder):
+    (folder.path / "saves" / ".partial").mkdir(parents=True)
+    folder.reserve_versions(10)
+    assert os.listdir(folder.path / "saves") == []
 
 
 def test_a_full_disk_costs_only_that_save(folder):

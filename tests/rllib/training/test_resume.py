@@ -4,7 +4,6 @@ import contextlib
 
 import numpy as np
 import pytest
-import ray
 
 from safe_external_env import load_policy, train
 
@@ -14,11 +13,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(500), pytest.mark.usefixture
 
 
 def kill_and_resume(config, tmp_path, listen):
-    folder, variables = tmp_path / "run", {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    folder = tmp_path / "run"
     rig = config.env({**config.env_config, "tick": 0.002})
     with connected(rig, listen) if listen else contextlib.closing(rig):
         first = watched(config, tmp_path / "killed")
-        with trainer(first, folder, variables=variables, listen=listen, save_every=1e-9) as process:
+        with trainer(first, folder, listen=listen, save_every=1e-9) as process:
             wait_for(lambda: sum(save.weights_version > 2 for save in saves_in(folder)) >= 2, process)
         save = saves_in(folder)[-1]
         result = train(watched(config, tmp_path / "resumed"), folder, listen=listen, steps=save.steps + 1)
@@ -30,13 +29,23 @@ def kill_and_resume(config, tmp_path, listen):
     np.testing.assert_equal(resumed, saved)
     assert saved_version == save.weights_version
     assert version >= 1_000_000  # Above all that the killed trainer may have used since its last save.
+    [(weights, *others)] = noted(tmp_path / "resumed", "served")
+    for module_id, own in (weights if config.is_multi_agent else {"default_policy": weights}).items():
+        np.testing.assert_equal(own, {name: saved["weights and targets"][module_id][name] for name in own})
+    np.testing.assert_equal(others, [version, save.steps, saved["filter"]])
     assert saves_in(folder)[-1].steps == result["num_env_steps_sampled_lifetime"] > save.steps
     return saved, noted(tmp_path / "resumed", saves_in(folder)[-1].steps)[0]
 
 
-@pytest.mark.parametrize("place", ["one machine", "listen"])
-@pytest.mark.parametrize("name", ["PPO", "APPO", "SAC", "DQN"])
-def test_all_that_learning_needs_comes_back_after_sigkill(name, place, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        *[(name, "listen") for name in ("PPO", "APPO", "SAC", "DQN")],  # These start no runner, and so are cheap.
+        ("PPO", "one machine"),
+        *[pytest.param(name, "one machine", marks=pytest.mark.long) for name in ("APPO", "SAC", "DQN")],
+    ],
+)
+def test_all_that_learning_needs_comes_back_after_sigkill(name, place, tmp_path, no_exports):
     config = config_of(name, Valve)
     if place == "listen":  # APPO's is remote by default, which the other place covers.
         config.learners(num_learners=0)
@@ -49,16 +58,20 @@ def test_all_that_learning_needs_comes_back_after_sigkill(name, place, tmp_path)
     if name == "SAC":
         assert saved["curr_log_alpha"] != [0.0] and saved["last_update_ts_by_mid"] != [0]
         assert after_one_iteration["curr_log_alpha"] != saved["curr_log_alpha"]
-    latest = load_policy(tmp_path / "run" / "latest.onnx")
-    assert latest.snapshot.version == saves_in(tmp_path / "run")[-1].weights_version
 
 
-@pytest.mark.parametrize("place", ["one machine", "listen"])
-def test_several_agents_get_a_policy_file_for_each_module(place, tmp_path):
-    config = config_of("PPO", Duel).multi_agent(policies={"left", "right"}, policy_mapping_fn=lambda agent, *_: agent)
+@pytest.mark.parametrize(
+    ("name", "place"), [("DQN", "listen"), pytest.param("PPO", "one machine", marks=pytest.mark.long)]
+)
+def test_several_agents_get_a_policy_file_for_each_module(name, place, tmp_path):
+    config = config_of(name, Duel).multi_agent(policies={"left", "right"}, policy_mapping_fn=lambda agent, *_: agent)
     config._env_to_module_connector = None
+    if name == "DQN":
+        config.replay_buffer_config["type"] = "MultiAgentPrioritizedEpisodeReplayBuffer"
     kill_and_resume(config, tmp_path, free_address() if place == "listen" else None)
 
-    files = {file.name: load_policy(file).snapshot.action_space.n for file in (tmp_path / "run").glob("*.onnx")}
-    assert files == {"best.left.onnx": 2, "best.right.onnx": 3, "latest.left.onnx": 2, "latest.right.onnx": 3}
-    assert saves_in(tmp_path / "run")[0].score == 3.0
+    files = {file.name: load_policy(file).snapshot for file in (tmp_path / "run").glob("*.onnx")}
+    actions = {file: snapshot.action_space.n for file, snapshot in files.items()}
+    assert actions == {"best.left.onnx": 2, "best.right.onnx": 3, "latest.left.onnx": 2, "latest.right.onnx": 3}
+    last = saves_in(tmp_path / "run")[-1]
+    assert (last.weights_version, last.score) == (files["latest.left.onnx"].version, 3.0)

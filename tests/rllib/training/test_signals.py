@@ -1,17 +1,24 @@
-"""The motor stops first, and then the trainer saves. Each trainer here starts a Ray of its own, if it needs one."""
+"""The motor stops first, and then the trainer saves."""
 
+import io
 import os
+import pickle
 import signal
+import sys
+import threading
 import time
 
+import numpy as np
 import psutil
 import pytest
 
+from safe_external_env.rllib.training.progress import Progress
 from safe_external_env.saves.folder import Folder
+from testkit.envs import eventually
 
 from ...cli.commands import run
 from .files import contents
-from .support import Valve, config_of, connected, free_address, saves_in, trainer, wait_for
+from .support import Valve, config_of, connected, free_address, saves_in, served_by, trainer, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -53,17 +60,17 @@ class Stalling(Valve):
 
 
 @pytest.mark.parametrize(
-    ("number", "send", "status"),
-    [(signal.SIGINT, os.killpg, 130), (signal.SIGTERM, os.kill, None), (signal.SIGTERM, os.killpg, None)],
-    ids=["Ctrl-C", "SIGTERM", "SIGTERM to Ray too"],
+    ("number", "status"),
+    [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, None, marks=pytest.mark.long)],
+    ids=["Ctrl-C", "SIGTERM to Ray too"],
 )
-def test_a_remote_drivers_hook_runs_before_the_save(number, send, status, tmp_path):
+def test_a_remote_drivers_hook_runs_before_the_save(number, status, tmp_path):
     log = tmp_path / "log"
     config = noting_saves(config_of("SAC", Stalling, log=log, realtime=True, tick=0.02), log)
     config.env_runners(num_env_runners=3, sample_timeout_s=None)
-    with trainer(config, tmp_path / "run") as process:
+    with trainer(config, tmp_path / "run", own_ray=True) as process:
         wait_for(lambda: {"stalled", "iteration"} <= set(lines(log)), process)
-        send(process.pid, number)
+        os.killpg(process.pid, number)
         process.join(45)
         assert process.exitcode not in (None, 0, 1) and status in (None, process.exitcode)
     hook, last = [line for line in lines(log) if line != "iteration"][-2:]
@@ -72,6 +79,7 @@ def test_a_remote_drivers_hook_runs_before_the_save(number, send, status, tmp_pa
     assert Folder(tmp_path / "run").is_whole(saves_in(tmp_path / "run")[-1])
 
 
+@pytest.mark.long
 def test_a_sigterm_that_ends_ray_during_an_update_stops_the_motor_at_once_and_is_saved_after_it(tmp_path):
     log = tmp_path / "log"
     config = noting_saves(config_of("PPO", log=log, realtime=True, tick=0.02, length=10**6), log)
@@ -85,7 +93,7 @@ def test_a_sigterm_that_ends_ray_during_an_update_stops_the_motor_at_once_and_is
                 time.sleep(0.02)
             super().after_gradient_based_update(**options)
 
-    with trainer(config.learners(learner_class=WaitsForRaysEnd), tmp_path / "run") as process:
+    with trainer(config.learners(learner_class=WaitsForRaysEnd), tmp_path / "run", own_ray=True) as process:
         wait_for(lambda: "updating" in lines(log), process)
         os.killpg(process.pid, signal.SIGTERM)
         wait_for(lambda: saves_in(tmp_path / "run"), process)
@@ -93,17 +101,61 @@ def test_a_sigterm_that_ends_ray_during_an_update_stops_the_motor_at_once_and_is
     assert saves_in(tmp_path / "run")[0].weights_version == 1
 
 
-def test_a_rollback_reaches_a_remote_runner_that_waits_for_steps(tmp_path):
+def test_a_rollback_and_then_a_sigterm_reach_two_drivers_whose_runners_wait_for_steps(tmp_path, ray_cluster):
     log, folder = tmp_path / "log", tmp_path / "run"
     config = config_of("PPO", Stalling, log=log, realtime=True, tick=0.02).env_runners(sample_timeout_s=None)
-    with trainer(config, folder, save_every=1e-9) as process:
-        wait_for(lambda: "stalled" in lines(log) and saves_in(folder), process)
+
+    class Noting(config.algo_class):
+        def save_to_path(self, path):
+            super().save_to_path(path)
+            (path / "served").write_bytes(pickle.dumps(served_by(self)))
+
+    def served_at(save):
+        return pickle.loads((folder / "saves" / save.name / "served").read_bytes())
+
+    config.algo_class = Noting
+    with trainer(config, folder, drivers=2, save_every=1e-9, keep=99) as process:
+        wait_for(lambda: lines(log).count("stalled") == 2 and len(saves_in(folder)) >= 2, process)
         assert run("rollback", folder, "0001").status == 0
         wait_for(lambda: saves_in(folder)[-1].rollback_to == "0001", process)
-        assert lines(log)[-1] == "stalled"  # Its episode goes on.
+        good, *_, marker = saves_in(folder)
+        assert lines(log)[-1] == "stalled"  # Their episodes go on.
+        process.terminate()
+        process.join(45)
+        assert process.exitcode not in (None, 0, 1)
+    assert lines(log).count("built") == 2 and lines(log)[-2:] == ["aborted The trainer got SIGTERM."] * 2
+    expected = (served_at(good)[0][0], marker.weights_version)
+    np.testing.assert_equal([served[:2] for served in served_at(marker)], [expected] * 2)
 
 
-def test_rigs_stop_before_the_save_and_a_second_ctrl_c_leaves_the_earlier_saves_whole(tmp_path):
+def test_sigterm_stops_the_rigs_while_the_output_is_blocked(tmp_path, ray_cluster):
+    """As after Ctrl-S, or when nothing reads the pipe."""
+    log, address = tmp_path / "log", free_address()
+
+    class Blocked(io.StringIO):
+        def write(self, text):
+            with open(log, "a") as file:
+                print("blocked", file=file)
+            threading.Event().wait()
+
+    def block_output(**_):
+        if "iteration" in lines(log):
+            Progress.refresh = lambda progress: progress.say("A line.")
+            sys.stderr = Blocked()
+
+    config = noting_saves(config_of("PPO"), log).callbacks(on_train_result=block_output)
+    with (
+        connected(Valve({"log": log, "tick": 0.01, "length": 10**6}), address) as rig,
+        trainer(config, tmp_path / "run", listen=address) as process,
+    ):
+        wait_for(lambda: "blocked" in lines(log), process)
+        assert rig.open_episodes()
+        process.terminate()
+        eventually(lambda: not rig.open_episodes(), patience=30)
+        assert process.is_alive()
+
+
+def test_rigs_stop_before_the_save_and_a_second_ctrl_c_leaves_the_earlier_saves_whole(tmp_path, ray_cluster):
     log, folder, address = tmp_path / "log", tmp_path / "run", free_address()
     with connected(Valve({"log": log, "tick": 0.01, "length": 10**6}), address) as rig:
         with trainer(config_of("SAC"), folder, listen=address, steps=20) as process:

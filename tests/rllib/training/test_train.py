@@ -275,7 +275,7 @@ def test_a_driver_that_fails_is_saved_and_raises(tmp_path, no_exports):
 def test_a_diverged_or_damaged_save_is_not_resumed_from(tmp_path, no_exports, caplog):
     def diverge(*, algorithm, **_):
         if algorithm.iteration == 3:
-            next(algorithm.learner_group._learner.module["default_policy"].parameters()).data.fill_(np.nan)
+            next(algorithm.learner_group._learner.module["default_policy"].parameters()).data.fill_(np.inf)
 
     folder = tmp_path / "run"
     train_here(config_of("PPO").callbacks(on_train_result=diverge), folder, steps=60, save_every=ALWAYS)
@@ -284,10 +284,8 @@ def test_a_diverged_or_damaged_save_is_not_resumed_from(tmp_path, no_exports, ca
     assert [(save.rejected, save.rollback_to) for save in saves_in(folder)][2:4] == [(True, None), (False, "0001")]
     assert any("damaged" in line and "0002" in line for line in caplog.messages)
     resumed, _ = noted(tmp_path / "notes", "first")
-    assert (
-        resumed["steps"] == 60
-        and not np.isnan(np.concatenate(tree.flatten(resumed["weights and targets"]), None)).any()
-    )
+    assert resumed["steps"] == 60
+    assert np.isfinite(np.concatenate(tree.flatten(resumed["weights and targets"]), None)).all()
 
 
 @pytest.mark.slow

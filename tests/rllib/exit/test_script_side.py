@@ -35,7 +35,8 @@ def run(program, monkeypatch):
 
 
 def test_ray_shutdown_undoes_what_ray_init_added(monkeypatch):
-    states, log = run("import safe_external_env; init(); state(); ray.shutdown(); state()", monkeypatch)
+    program = "from safe_external_env import ExternalEnv; init(); state(); ray.shutdown(); state()"
+    states, log = run(program, monkeypatch)
     assert states == ["state 1 handled", "state 0 default"]
     assert "private part" not in log
 

@@ -14,7 +14,7 @@ import psutil
 from .steps_against import PACKAGE, ROOT, unpack
 
 
-def measure(folder, snapshots, address):
+def measure(folder, snapshots):
     """Seconds, seconds of CPU, and the growth of resident memory in MB, with the package from ``folder``."""
     os.environ["SAFE_EXTERNAL_ENV_SNAPSHOTS"] = str(int(snapshots))
     sys.path.insert(0, str(folder))
@@ -33,12 +33,13 @@ def measure(folder, snapshots, address):
     def readings():
         return time.perf_counter(), time.process_time(), psutil.Process().memory_info().rss / 1e6
 
-    ray.init(address)
+    ray.init(num_cpus=1, include_dashboard=False)
     config = PPOConfig().environment(Idle).env_runners(num_env_runners=0)
     before = readings()
     algorithm = config.build_algo()
     after = readings()
     algorithm.stop()
+    ray.shutdown()
     return [late - early for early, late in zip(before, after)]
 
 
@@ -54,17 +55,13 @@ def in_a_fresh_process(*arguments):
 
 
 def compare(commit, rounds):
-    import ray
-
-    ray.init(num_cpus=1, include_dashboard=False)
-    address = ray.get_runtime_context().gcs_address
     with tempfile.TemporaryDirectory() as folder:
         unpack(commit, folder)
         contenders = {commit: (folder, True), "this tree": (ROOT, False), "this tree, with onnx": (ROOT, True)}
         results = {name: [] for name in contenders}
         for _ in range(rounds):
             for name, arguments in contenders.items():
-                results[name].append(in_a_fresh_process(*arguments, address))
+                results[name].append(in_a_fresh_process(*arguments))
     for name, own in results.items():
         seconds, cpu, megabytes = map(statistics.median, zip(*own))
         print(f"build_algo(), {name}: {seconds:.1f} s; {cpu:.1f} s of CPU; {megabytes:.0f} MB more")

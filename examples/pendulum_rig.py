@@ -1,8 +1,8 @@
-"""A rig and its training: the file to copy for a device of your own. pendulum.py runs it, with progress and a plot.
+"""A rig and its training: the file to copy for a device of your own. pendulum.py runs it in each of these ways.
 
-ppo_config().build_algo().train()                  # Inside RLlib.
-connect(Pendulum(), "ws://trainer:9900")           # On the rig's own computer. Needs no Ray.
-play(Pendulum(), load_policy("pendulum.onnx"))     # Deployed. Needs no Ray.
+train(ppo_config(), "pendulum")                       # Inside RLlib.
+connect(Pendulum(), "ws://trainer:9900")              # On the rig's own computer. Needs no Ray.
+play(Pendulum(), load_policy("pendulum/best.onnx"))   # Deployed. Needs no Ray.
 """
 
 import random

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     ExternalEnv = SafeExternalEnv
     ExternalMultiAgentEnv = SafeExternalMultiAgentEnv
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ActionTimeoutError",

@@ -1,4 +1,15 @@
-"""A drop-in ``ExternalEnv`` for Ray RLlib that cannot leak an episode."""
+"""A drop-in ``ExternalEnv`` for Ray RLlib that cannot leak an episode.
+
+The code uses a few terms of its own:
+
+- The *driver* is the user's loop that calls ``get_action``, usually ``run()``. It is not Ray's driver process.
+- A *rig* is one device with its driver. Over a connection, it is known by the client's ``name``.
+- A *sampler* takes the driver's steps, and answers them with actions.
+- The *hook* is the env's method ``on_episode_closed``.
+- A *snapshot* is an ONNX copy of the policy, with its preprocessing and scaling, which runs in the driver's thread.
+
+To follow an action, read ``env.py``, ``core/get_action.py``, and ``samplers/interface.py``, which lists the samplers.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

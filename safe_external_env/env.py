@@ -202,6 +202,7 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
             ActionTimeoutError: No action came in time, and the episode is aborted.
         """
         handle = self._safe_external_env
+        # An override that was written for RLlib's signature cannot pass on timeout and fallback. They wait here.
         schema, carried = handle.schema, overrides.options_for(handle.lifecycle, episode_id, "get_action")
         if carried:
             timeout, fallback = carried.get("timeout", timeout), carried.get("fallback", fallback)
@@ -242,7 +243,7 @@ class SafeExternalEnv(GymnasiumEnv, PrivateParts, versions.UpstreamEnv, metaclas
         schema = handle.schema
         handle.lifecycle.keep_alive(episode_id)
         observations = schema.observations(observation)
-        # On a server, by a client's snapshot.
+        # On a server, this is set if the client's snapshot chose the action. See RemoteDriver.log_decided.
         decided = overrides.options_for(handle.lifecycle, episode_id, "log_action").get("_decided")
         chosen = decided.chosen(observation, action) if decided else ChosenActions(schema.actions(action))
         ActionRequest(handle.lifecycle, {episode_id: observations}, chosen=chosen).wait()

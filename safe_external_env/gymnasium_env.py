@@ -54,7 +54,7 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
             return None, {}
         handle = self._safe_external_env
         if handle.sampler is None:
-            handle.sampler = _WatchedSampler(handle)
+            handle.sampler = _RayAwareSampler(handle)
         return handle.sampler.reset()  # type: ignore[no-any-return]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -68,7 +68,7 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
         sampler = handle.sampler
         if sampler is None or sampler.waiting is None:
             raise gymnasium.error.ResetNeeded("No episode is waiting for an action. Call reset() first.")
-        if sampler.has_start:
+        if sampler.has_offset:
             with handle.serving():
                 if callers.action_counts_from_zero(self, sys._getframe(1)):
                     action = from_zero(action, self.action_space)
@@ -92,11 +92,11 @@ def _check_can_serve(handle: EnvHandle) -> None:
         raise versions.needs_another_sampler(f"{_NAME} needs the env's two spaces. Pass them")
 
 
-class _WatchedSampler(GymnasiumSampler):
+class _RayAwareSampler(GymnasiumSampler):
     """Adds what depends on the installed Ray.
 
     Attributes:
-        has_start: The action space has a ``Discrete`` or ``MultiDiscrete`` that does not count from 0.
+        has_offset: The action space has a ``Discrete`` or ``MultiDiscrete`` that does not count from 0.
     """
 
     def __init__(self, handle: EnvHandle) -> None:
@@ -104,7 +104,7 @@ class _WatchedSampler(GymnasiumSampler):
         handle.attach(_capabilities())
         super().__init__(handle, versions.applied_is_not_trained_on(_NAME), versions.RUNNER_CHECKS_BOUNDS)
         self._first_step = FirstStepWatch()
-        self.has_start = zero_based(handle.env.action_space) is not handle.env.action_space
+        self.has_offset = zero_based(handle.env.action_space) is not handle.env.action_space
 
     def reset(self) -> tuple[Any, dict[str, Any]]:
         try:

@@ -222,6 +222,13 @@ class LastAction:
 class Step(NamedTuple):
     """The turns of one call. All actions are members of the env's space.
 
+    There are four kinds:
+
+    - From ``get_action``: ``actions`` is None, and the driver waits for the sampler's answer.
+    - From ``log_action``: it has the driver's ``actions``. The sampler still answers, once its policy has seen it.
+    - *Decided* by a snapshot: it has ``actions`` and ``decisions``, and needs no answer.
+    - The ``last``, which needs none either.
+
     Attributes:
         number: Its place in the episode, from 0.
         last: It closes the episode, and asks for no action.

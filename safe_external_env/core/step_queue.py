@@ -173,7 +173,7 @@ class StepQueue:
         if step.needs_answer:
             self._urgent = True
         elif step.decisions is not None and step.episode.progress.answered == step.number:
-            step.episode.progress.step_answered(step)  # By a client's snapshot.
+            step.episode.progress.step_answered(step)  # A client's snapshot has chosen its action.
         self._wake_if_worthwhile()
 
     def put_decided(self, steps: Sequence[Step]) -> None:

@@ -1,4 +1,4 @@
-"""All that turns a raw observation into a command, frozen at one version of the weights.
+"""A snapshot: the policy's network in ONNX, with its preprocessing and scaling, at one version of the weights.
 
 ``to_bytes`` writes it as a policy file. Beyond what ``docs/formats.md`` says, a reader of the description needs this:
 

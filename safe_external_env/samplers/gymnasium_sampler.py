@@ -43,7 +43,7 @@ class GymnasiumSampler:
         # Wait for the first step of an episode that is still open.
         while step is None or not step.first or step.episode.report is not None:
             self._start_gate.wants_more()
-            [step] = self._pause_log.take(limit=1)
+            [step] = self._pause_log.take_steps(limit=1)
             if not step.first and not step.last:  # The trainer's last step() was interrupted.
                 handle.abort([step.episode], None, "because the trainer called reset() in mid-episode")
         self.waiting = step

@@ -1,6 +1,6 @@
 """What every sampler uses. A sampler is whatever answers an env's steps: a trainer, ``play``, or a connection.
 
-The driver's ``get_action`` puts a ``Step`` into the env's queue, and waits. Every sampler then does the same::
+The driver's ``get_action`` puts a ``Step`` into the env's queue, and waits. A sampler's loop is this::
 
     handle = handle_of(env)
     handle.attach(capabilities)         # Say what the sampler cannot do, so that the driver is refused that.
@@ -9,8 +9,16 @@ The driver's ``get_action`` puts a ``Step`` into the env's queue, and waits. Eve
         steps = handle.take()           # Their observations, rewards and infos.
         handle.answer(steps, actions)   # get_action returns.
 
-The samplers are ``play.py`` and ``gymnasium_sampler.py`` here, ``rllib/runner/``, ``rllib/old_stack/`` and
-``remote/client/relay.py``.
+A sampler that has a snapshot of its policy may call ``set_decider``. The driver then computes most actions itself, and
+the sampler takes those steps only to store them.
+
+The samplers, and when each is used:
+
+- ``play.py``: for ``play``, and through ``cli/serve.py`` for the command ``serve``.
+- ``rllib/runner/``: on RLlib's new API stack, from Ray 2.53 on. ``rllib/choice.py`` has the exceptions.
+- ``gymnasium_sampler.py``: when a trainer calls the env's ``reset`` and ``step``, as RLlib's own runner does.
+- ``rllib/old_stack/``: on RLlib's old API stack.
+- ``remote/client/relay.py``: for ``connect`` and ``PolicyClient``. The server is an env with a sampler of its own.
 """
 
 from __future__ import annotations
@@ -102,7 +110,7 @@ class EnvHandle:
             raise
 
     def begin(self) -> None:
-        """Start ``run()``, unless it has been. The env then lives as long as this thread does."""
+        """Start ``run()``, unless it has been. The env then stays open as long as the caller's thread lives."""
         self.supervisor.owner_thread = threading.current_thread()
         if self.env.ident is None:
             self.env.start()  # A subclass may override it, and RLlib would call the override.
@@ -113,7 +121,7 @@ class EnvHandle:
         If Ctrl-C cut an earlier call short, an episode's last step may come without the step before it.
 
         Args:
-            deadline: When to return with nothing, by ``clock``.
+            deadline: When to return with nothing, by ``clock``. With 0 it does not wait.
             limit: The most steps to return. With 0 it only waits until there are enough to be worth taking.
             bulk: Several steps of one episode may come together.
         """

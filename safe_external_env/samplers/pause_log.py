@@ -22,8 +22,8 @@ class PauseLog:
         self._logged: str | None = None
         self._logged_at = 0.0
 
-    def take(self, limit: int | None = None) -> list[Step]:
-        """As ``EnvHandle.take`` with no deadline."""
+    def take_steps(self, limit: int | None = None) -> list[Step]:
+        """Wait in ``EnvHandle.take`` for as long as it takes, and say meanwhile if a pause is the cause."""
         while True:
             steps = self._handle.take(self.wait_until(), limit)
             if steps:

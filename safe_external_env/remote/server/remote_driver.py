@@ -1,7 +1,8 @@
 """Makes the driver's calls on a server's env, on behalf of the drivers on other machines.
 
 It needs a few calls that an ordinary driver does not. Each goes through the env's public method where there is one,
-so that a subclass's overrides and every check apply.
+so that a subclass's overrides and every check apply. ``get_action`` and a plain ``log_action`` need nothing extra, so
+``requests.py`` calls those on the env.
 """
 
 from __future__ import annotations

@@ -125,7 +125,7 @@ class ExternalBaseEnv(BaseEnv):
         self._abandoned = AbandonedEpisodeWatch(handle)
         self._sampler_watch: DeadSamplerWatch | None = None
         self._multi_agent = handle.schema.multi_agent
-        self._has_start = zero_based(self.action_space) is not self.action_space
+        self._has_offset = zero_based(self.action_space) is not self.action_space
 
     @property
     def observation_space(self) -> Any:
@@ -154,7 +154,7 @@ class ExternalBaseEnv(BaseEnv):
             step = self._unanswered.pop(env_id, None)
             if step is not None:
                 steps.append(step)
-                actions.append(self._shifted(by_agent, from_zero) if self._has_start else by_agent)
+                actions.append(self._shifted(by_agent, from_zero) if self._has_offset else by_agent)
         self._handle.answer(steps, actions)
 
     def try_reset(self, env_id: int | None = None, **_: Any) -> Any:
@@ -177,7 +177,7 @@ class ExternalBaseEnv(BaseEnv):
             self._handle.begin()
         self._start_gate.wants_more()
         try:
-            steps = self._pause_log.take()
+            steps = self._pause_log.take_steps()
         except STOPS:
             self._sampler_watch.cancel()  # This error ends the sampler, and says why.
             raise
@@ -210,7 +210,7 @@ class ExternalBaseEnv(BaseEnv):
             self._unanswered[env_id] = step
             if step.actions is not None:
                 # RLlib stores these on the env's scale, with the log-probability of the policy's own action.
-                poll.logged[env_id] = self._shifted(step.actions, to_zero) if self._has_start else dict(step.actions)
+                poll.logged[env_id] = self._shifted(step.actions, to_zero) if self._has_offset else dict(step.actions)
 
     def _shifted(self, actions: ByAgent, shift: Callable[[Any, Any], Any]) -> dict[AgentId, Any]:
         space_of = self._handle.schema.action.space_of

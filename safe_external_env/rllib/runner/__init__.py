@@ -1,4 +1,9 @@
-"""The library's own env runners, for RLlib's new API stack."""
+"""The library's own env runners, for RLlib's new API stack.
+
+To follow an action, begin at ``_sample`` in ``runners``. It has ``collectors`` take the driver's steps. ``processor``
+writes those into RLlib's episodes, gets their actions from ``connector_policy``, and answers. Where it can,
+``snapshots`` lets the driver's own thread compute the actions instead, and ``decision_reader`` makes rows of them.
+"""
 
 from __future__ import annotations
 

@@ -137,7 +137,10 @@ class Collector:
     def _serve_with_connectors(
         self, request: SampleRequest, unanswered: list[ObservedSteps], until: float | None
     ) -> list[ObservedSteps]:
-        """Answer these steps, wait for more, and return those of them that need an answer."""
+        """Answer these steps, wait for more, and return those of them that need an answer.
+
+        Those are answered only by the next call. If the batch is full by then, the next weights must choose.
+        """
         with self._lock:
             self.processor.answer(unanswered)
         steps = self._handle.take(until)
@@ -159,7 +162,7 @@ class Collector:
             processor.write_decided(self._missing_steps(request))
             if self._filled(request):
                 return []
-            unanswered = processor.write_steps(handle.take(deadline=0))
+            unanswered = processor.write_steps(handle.take(deadline=0))  # Only takes.
             if unanswered:
                 self._limit_snapshot(request, unanswered)
         return unanswered

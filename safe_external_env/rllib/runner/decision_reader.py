@@ -36,7 +36,7 @@ class DecisionReader:
         self._env_space = snapshot.observation_space
         self._module_space = source.env_to_module.observation_space
         self._preprocessed = bool(snapshot.preprocessors[None].stages)
-        self._has_start = zero_based(self._env_space) is not self._env_space
+        self._has_offset = zero_based(self._env_space) is not self._env_space
         self._join_observation = structure.joiner(module.observation_space)
         self._join_action = structure.joiner(snapshot.action_space)
 
@@ -76,7 +76,7 @@ class DecisionReader:
         turns = [step.turns[SOLO] for step in steps]
         if self._preprocessed:
             observations = [self._join_observation(own.seen) for own in decisions]
-        elif self._has_start:
+        elif self._has_offset:
             observations = [to_zero(turn.observation, self._env_space) for turn in turns]
         else:
             observations = [turn.observation for turn in turns]
@@ -88,7 +88,7 @@ class DecisionReader:
             sizes=[step.nbytes for step in steps],
             actions=[self._join_action(own.action) for own in decisions],
             extras=extras,
-            observation_space=self._module_space if self._preprocessed or self._has_start else None,
+            observation_space=self._module_space if self._preprocessed or self._has_offset else None,
         )
 
     def _logp_by_rllib(self, inputs: Any, leaves: Sequence[Any]) -> Any:

@@ -180,7 +180,10 @@ class StepProcessor:
             self.write_steps(self._handle.step_queue.take_decided(limit))
 
     def write_steps(self, steps: Sequence[Step]) -> list[ObservedSteps]:
-        """Write steps into their episodes, and return those that need an answer: at most one for each episode."""
+        """Write steps into their episodes, and run the env-to-module connectors on them.
+
+        Returns those that need an answer: at most one for each episode.
+        """
         unanswered = []
         try:
             with self._handle.serving():

@@ -68,20 +68,20 @@ class ServedEnv:
     def spaces_of(self, agent_id: AgentId) -> tuple[Any, Any]:
         """One agent's observation space and action space."""
         own = (self._schema.observation.space_of(agent_id), self._schema.action.space_of(agent_id))
-        return (spaces.zero_based(own[0]), spaces.zero_based(own[1])) if self._has_start else own
+        return (spaces.zero_based(own[0]), spaces.zero_based(own[1])) if self._has_offset else own
 
     def turns_of(self, step: Step) -> dict[AgentId, Turn]:
         """The step's turns, with their observations as RLlib counts them."""
-        if not self._has_start:
+        if not self._has_offset:
             return step.turns
         space_of = self._schema.observation.space_of
         return {a: t._replace(observation=spaces.to_zero(t.observation, space_of(a))) for a, t in step.turns.items()}
 
     def from_driver(self, agent_id: AgentId, action: Any) -> Any:
-        return spaces.to_zero(action, self._schema.action.space_of(agent_id)) if self._has_start else action
+        return spaces.to_zero(action, self._schema.action.space_of(agent_id)) if self._has_offset else action
 
     def to_driver(self, actions: ByAgent) -> ByAgent:
-        if not self._has_start:
+        if not self._has_offset:
             return actions
         return {a: spaces.from_zero(action, self._schema.action.space_of(a)) for a, action in actions.items()}
 
@@ -111,7 +111,7 @@ class ServedEnv:
             setattr(env, name, spaces.translate(space, versions.SPACES))
         schema = self._schema = self.handle.schema
         observation_space, action_space = env.observation_space, env.action_space
-        self._has_start = any(spaces.zero_based(space) is not space for space in (observation_space, action_space))
+        self._has_offset = any(spaces.zero_based(space) is not space for space in (observation_space, action_space))
         if multi_agent:
             # RLlib wants a space for each agent up front. Agents that share one need not be declared,
             # and then the modules' ids stand in for theirs.

@@ -139,11 +139,10 @@ def test_sigterm_stops_the_rigs_while_the_output_is_blocked(tmp_path, ray_cluste
             threading.Event().wait()
 
     def block_output(**_):
-        if "iteration" in lines(log):
-            Progress.refresh = lambda progress: progress.say("A line.")
-            sys.stderr = Blocked()
+        Progress.refresh = lambda progress: progress.say("A line.")
+        sys.stderr = Blocked()
 
-    config = noting_saves(config_of("PPO"), log).callbacks(on_train_result=block_output)
+    config = config_of("PPO").callbacks(on_train_result=block_output)
     with (
         connected(Valve({"log": log, "tick": 0.01, "length": 10**6}), address) as rig,
         trainer(config, tmp_path / "run", listen=address) as process,

@@ -33,15 +33,18 @@ OLD_RAY = [
     *tests("rllib", "samplers", "compat", "values/test_spaces.py", "test_examples.py"),
 ]
 OLDEST_RAY_WITH_THE_RUNNER = "2.53.0"
+# These reach into RLlib's algorithms, connectors and checkpoints, or use the packages of the export.
+RLLIBS_INSIDES = [
+    *tests("policies", "rllib/export", "rllib/training", "rllib/warm_start"),
+    *tests(*(f"rllib/test_{name}.py" for name in ["choice", "oversight", "pixels", "versions"])),
+    *tests(*(f"rllib/runner/test_{name}.py" for name in ["algorithms", "reviewed_settings", "runner", "weights"])),
+]
 RAYS = {  # The Python that each runs on, and the arguments of each run of pytest.
     "2.2.0": ("3.9", [OLD_RAY]),
     "2.9.3": ("3.11", [OLD_RAY]),
     "2.38.0": ("3.11", [OLD_RAY]),
     "2.45.0": ("3.11", [OLD_RAY]),
-    OLDEST_RAY_WITH_THE_RUNNER: (
-        "3.11",
-        [[*conformance("runner", "snapshot"), "-m", "not long"], tests("rllib", "policies")],
-    ),
+    OLDEST_RAY_WITH_THE_RUNNER: ("3.11", [[*conformance("runner", "snapshot"), "-m", "not long"], RLLIBS_INSIDES]),
 }
 # With no Ray, the env has other base classes, and nothing that a device runs may import it.
 NO_RAY = [

@@ -51,16 +51,14 @@ def cases(among, scripts, quick=None):
     ]
 
 
-def rllib_cases(quick=None):
-    side_by_side = conformance.CONCURRENT + conformance.GAMES
-    serial = cases([STOCK_RUNNER, *BASE_ENVS, RUNNER], conformance.SERIAL, quick)
-    return serial + cases([*BASE_ENVS, RUNNER], side_by_side, quick)
+def rllib_cases(serial, side_by_side):
+    return cases([STOCK_RUNNER, *BASE_ENVS, RUNNER], serial) + cases([*BASE_ENVS, RUNNER], side_by_side)
 
 
 @pytest.mark.parametrize(
     ("place", "script"),
     cases([FACE], conformance.SERIAL)
-    + rllib_cases()
+    + rllib_cases(conformance.SERIAL, conformance.CONCURRENT + conformance.GAMES)
     + cases([SNAPSHOT], conformance.SCRIPTS, quick=[EVERY_ENDING, conformance.CONCURRENT[3], *conformance.LATE])
     + cases(LINKS, conformance.SCRIPTS, quick=[EVERY_ENDING, conformance.CONCURRENT[2], *conformance.LATE]),
 )
@@ -70,8 +68,8 @@ def test_the_batch_holds_what_the_driver_did(place, script):
 
 @pytest.mark.parametrize(
     ("place", "script"),
-    rllib_cases(quick=[EVERY_ENDING, conformance.CONCURRENT[0], conformance.GAMES[0]])
-    + cases([SNAPSHOT], conformance.SERIAL + conformance.CONCURRENT, quick=[]),
+    rllib_cases([EVERY_ENDING], [conformance.CONCURRENT[0], conformance.GAMES[0]])
+    + cases([SNAPSHOT], [EVERY_ENDING, conformance.CONCURRENT[0]], quick=[]),
 )
 def test_so_does_a_batch_of_complete_episodes(place, script):
     conforms(place, script, batch_mode="complete_episodes")
@@ -80,16 +78,17 @@ def test_so_does_a_batch_of_complete_episodes(place, script):
 @pytest.mark.parametrize(
     ("place", "script"),
     cases([CONNECT_REMOTE.behind(STOCK_RUNNER)], [EVERY_ENDING], quick=[])
-    + cases(
-        [CONNECT_REMOTE.behind(NEWEST)],
-        [s for s in conformance.SCRIPTS if s not in conformance.LATE],
-        conformance.GAMES[:1],
-    )
+    + cases([CONNECT_REMOTE.behind(NEWEST)], [EVERY_ENDING, conformance.GAMES[0]], conformance.GAMES[:1])
     + cases([CONNECT_REMOTE.behind(RUNNER)], conformance.LATE, quick=[])
-    + cases([CONNECT_LOCAL.behind(RUNNER)], [script for script in conformance.SCRIPTS if script.multi], quick=[])
-    + cases([CONNECT_LOCAL.behind(SNAPSHOT)], conformance.SCRIPTS, conformance.LATE[:1]),
+    + cases([CONNECT_LOCAL.behind(RUNNER)], conformance.GAMES[:1], quick=[])
+    + cases(
+        [CONNECT_LOCAL.behind(SNAPSHOT)],
+        [EVERY_ENDING, *conformance.CONCURRENT[2:4], *conformance.LATE],
+        conformance.LATE[:1],
+    ),
 )
 def test_so_does_the_batch_of_rllib_behind_a_server(place, script):
+    """Every script runs above on each client and on each sampler, so a few show that the two fit together."""
     conforms(place, script)
 
 

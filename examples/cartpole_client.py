@@ -7,6 +7,7 @@ If the server has a token, set the variable SAFE_EXTERNAL_ENV_TOKEN to it.
 
 import argparse
 import itertools
+import os
 
 import gymnasium
 
@@ -27,8 +28,8 @@ def main():
     options = parser.parse_args()
 
     game = gymnasium.make("CartPole-v1")  # Replace the game with your own.
-    ssl = False if options.no_tls else None
-    with PolicyClient(options.address, options.inference, ssl=ssl, on_episode_closed=make_safe) as client:
+    access = {"token": os.environ.get("SAFE_EXTERNAL_ENV_TOKEN"), "ssl": False if options.no_tls else None}
+    with PolicyClient(options.address, options.inference, **access, on_episode_closed=make_safe) as client:
         for _ in itertools.islice(itertools.count(), options.episodes):
             try:
                 with client.episode() as episode:

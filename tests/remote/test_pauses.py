@@ -6,7 +6,6 @@ import threading
 import pytest
 
 from safe_external_env import LinkError, PolicyClient, TooManyEpisodesError, connect
-from safe_external_env.remote import tokens
 from safe_external_env.remote.server.client_session import ClientSession
 from safe_external_env.samplers.interface import handle_of
 from testkit.clock import Call
@@ -77,19 +76,21 @@ def test_a_pause_outlasts_two_restarts_of_the_trainer_until_a_resume(name, whom,
                     env.start_episode(timeout=PATIENCE)
 
 
-@pytest.mark.parametrize("token", ["", "secret"], ids=["plain", "TLS"])
-def test_the_next_server_keeps_the_pause_though_the_rig_is_restarted_too(port, token, monkeypatch):
-    monkeypatch.setenv(tokens.CLIENT, token)
-    with PolicyClient(f"127.0.0.1:{port}", "remote", name="left") as client, contextlib.ExitStack() as stack:
-        with answering(Server(port=port, token=token or None)) as server:
+@pytest.mark.parametrize("token", [None, "secret"], ids=["plain", "TLS"])
+def test_the_next_server_keeps_the_pause_though_the_rig_is_restarted_too(port, token):
+    with (
+        PolicyClient(f"127.0.0.1:{port}", "remote", token=token, name="left") as client,
+        contextlib.ExitStack() as stack,
+    ):
+        with answering(Server(port=port, token=token)) as server:
             client.start_episode()
             server.pause()
-        server = stack.enter_context(answering(Server(port=port, token=token or None)))
+        server = stack.enter_context(answering(Server(port=port, token=token)))
         eventually(server._connected_rigs)
         client.close()
-        with PolicyClient(server.address, "remote", name="left") as again:
+        with PolicyClient(server.address, "remote", token=token, name="left") as again:
             eventually(lambda: again.episode_stats().paused)
-        with PolicyClient(server.address, "remote", name="right") as other:
+        with PolicyClient(server.address, "remote", token=token, name="right") as other:
             other.start_episode(timeout=PATIENCE)
 
 

@@ -14,7 +14,8 @@ import pytest
 
 from safe_external_env import LinkError, PolicyClient, PolicyServer, connect
 from safe_external_env.remote import tls, tokens
-from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, obs
+from safe_external_env.remote.client import dialer
+from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, obs
 from testkit.proxy import Proxy
 from testkit.servers import PATIENCE, Server, answering
 
@@ -132,10 +133,29 @@ def test_a_server_with_only_an_operators_token_serves_plain_clients(monkeypatch)
         assert "1 open" in run("status", server.address).out
 
 
-def test_a_token_that_is_passed_beats_the_variable(monkeypatch):
+def test_only_connect_reads_the_variable_and_only_if_no_token_is_passed(monkeypatch):
     monkeypatch.setenv(tokens.CLIENT, "left over")
-    with answering(Server(token="é\ud800")) as server, PolicyClient(server.address, token="é\ud800") as client:
+    with answering(Server(token="é\ud800")) as server:
+        assert connect(Rig(endless), server.address, inference_mode="remote", episodes=1, token="é\ud800").ended
+    with answering(Server()) as server, PolicyClient(server.address, "remote") as client:
         client.start_episode()
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+@pytest.mark.parametrize(("scheme", "remedy"), [("ws", "pass ssl=False"), ("wss", "ws://")])
+def test_a_client_whose_handshake_gets_no_answer_names_the_remedy_while_it_waits(
+    scheme, remedy, hangs_up, monkeypatch, caplog
+):
+    """A server without TLS may wait for the end of a line that never comes."""
+    monkeypatch.setattr(dialer, "HELLO_WAIT", PATIENCE if hangs_up else 0)
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        address = f"{scheme}://127.0.0.1:{listening.getsockname()[1]}"
+        with PolicyClient(address, "remote", token=TOKEN, link_timeout=0.1):
+            if hangs_up:
+                with listening.accept()[0] as connection:
+                    connection.recv(2**16)
+            eventually(lambda: "Waiting for the server" in caplog.text)
+    assert remedy in caplog.text
 
 
 def test_the_health_check_needs_no_tls_and_an_idle_connection_holds_nothing_up():

@@ -66,7 +66,7 @@ def connect(
         Exception: Whatever ``run()`` raised.
     """
     handle = handle_of(env)
-    dialer = Dialer(address, _given_or_from_variable(token), ssl, link_timeout)
+    dialer = Dialer(address, tokens.read(tokens.CLIENT) if token is None else token, ssl, link_timeout)
     options = LinkOptions(
         arguments.rig_name(name), _is_local(inference_mode), episodes=arguments.limit(episodes, "episodes")
     )
@@ -105,7 +105,8 @@ class PolicyClient:
         update_interval: None, False or 0 keeps the weights until ``update_policy_weights`` or a new connection.
             Otherwise each version is taken as it comes.
         session: Not used.
-        token: As for ``connect``, and so are ``ssl`` and ``link_timeout``.
+        token: The server's. Unlike ``connect``, it reads no variable, which may be meant for another server.
+        ssl: As for ``connect``, and so is ``link_timeout``.
         on_episode_closed: Makes the device safe. It is given the ``EpisodeReport`` of each episode, once.
         name: The rig's, in the server's status and log, in recordings, and for a pause.
         record: A folder, or a ``Recorder``, for every step of this client.
@@ -128,7 +129,7 @@ class PolicyClient:
         max_aborts: int | None = None,
     ) -> None:
         max_aborts = arguments.limit(max_aborts, "max_aborts")
-        dialer = Dialer(address, _given_or_from_variable(token), ssl, link_timeout)
+        dialer = Dialer(address, token, ssl, link_timeout)
         options = LinkOptions(arguments.rig_name(name), _is_local(inference_mode), _follows(update_interval))
         if on_episode_closed is not None and not callable(on_episode_closed):
             raise TypeError(f"on_episode_closed must be a function of a report, but it is {on_episode_closed!r}.")
@@ -327,10 +328,6 @@ def _build_client_env(
     handle = handle_of(env)
     handle.supervisor.owner_thread = None  # It stays open while any non-daemon thread lives: any may be its driver.
     return handle
-
-
-def _given_or_from_variable(token: str | None) -> str | None:
-    return tokens.read(tokens.CLIENT) if token is None else token
 
 
 def _is_local(inference_mode: object) -> bool:

@@ -38,8 +38,8 @@ class _Remedies(NamedTuple):
 
 
 _FOR_CLIENT = _Remedies(
-    token=f"pass the server's token as token=, or in {tokens.CLIENT}",
-    no_token=f"leave out token= here and unset {tokens.CLIENT}",
+    token=f"pass the server's token as token= (connect also reads {tokens.CLIENT})",
+    no_token=f"leave out token= here (for connect, also unset {tokens.CLIENT})",
     no_tls="ssl=False",
     trust="ssl=",
     what_to_trust="with a context that trusts its certificate",
@@ -127,10 +127,11 @@ class Dialer:
         try:
             await asyncio.wait_for(self._open(connection), max(self.link_timeout, HELLO_WAIT))
         except BaseException as error:
-            if hasattr(connection, "transport"):
+            opened = hasattr(connection, "transport")
+            if opened:
                 connection.transport.abort()
             if isinstance(error, asyncio.TimeoutError):
-                raise OSError("no answer came") from None
+                raise OSError("no answer came" + ("" if opened else self._hint_of_no_tls())) from None
             if isinstance(error, _WrongServerError):
                 # After a welcome, the address is right. While the trainer restarts, a proxy may answer anything.
                 raise (OSError if self._was_welcomed else LinkError)(str(error)) from None
@@ -159,7 +160,7 @@ class Dialer:
             )
         except OSError as error:
             if isinstance(error, SSLEOFError) or not str(error):  # asyncio's error for this has no text.
-                raise OSError("it closed the connection during the TLS handshake, and may have no TLS") from None
+                raise OSError(f"it closed the connection during the TLS handshake{self._hint_of_no_tls()}") from None
             if isinstance(error, SSLError):
                 raise _WrongServerError(self._explain(error)) from None
             raise
@@ -173,6 +174,14 @@ class Dialer:
                 f"The server at {self.name} has no token, so it may not be yours, and lets anyone in. Give it the "
                 f"same token as this end; or {self._remedies.no_token}."
             )
+
+    def _hint_of_no_tls(self) -> str:
+        """For an unanswered handshake. That is no reason to give up: a proxy whose server is down does the same."""
+        if self._ssl is None or self._was_welcomed:
+            return ""
+        if self._uri.secure:
+            return " (if it has no TLS, begin the address with ws://)"
+        return f" (if it has no TLS, as in release 0.3.0, pass {self._remedies.no_tls})"
 
     def _explain(self, error: SSLError) -> str:
         remedies, untrusted = self._remedies, isinstance(error, SSLCertVerificationError)

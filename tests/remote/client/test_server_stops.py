@@ -74,8 +74,8 @@ def test_a_dismissed_client_raises_at_each_start_and_connect_returns(token, monk
     env, reports = Rig(script), []
     with ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as stack:
         with answering(Server(max_concurrent=2, on_limit="wait", dismiss_clients=True, token=token or None)) as server:
-            client = stack.enter_context(PolicyClient(server.address, "remote", on_episode_closed=reports.append))
-            episode = client.start_episode()
+            client = PolicyClient(server.address, "remote", token=token or None, on_episode_closed=reports.append)
+            episode = stack.enter_context(client).start_episode()
             done = pool.submit(connect, env, server.address, inference_mode="remote", link_timeout=PATIENCE)
             eventually(lambda: server.episode_stats().waiting == 1)
             start = pool.submit(client.start_episode)

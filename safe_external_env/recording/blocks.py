@@ -144,7 +144,7 @@ def _record_at(stream: IO[bytes], position: int) -> Place:
 
 
 def _is_sound(place: Place, size: int) -> bool:
-    """No checksum covers a record's type and length. But a chunk and an index each give their length twice."""
+    """No checksum covers a record's type and length. But in those that we write, the fields give the length too."""
     length = place.end - place.start
     if place.opcode not in _OPCODES or place.end > size:
         return False
@@ -153,9 +153,17 @@ def _is_sound(place: Place, size: int) -> bool:
         return bool(length == data_at + int.from_bytes(place.head[data_at - 8 : data_at], "little"))
     if place.opcode == Opcode.MESSAGE_INDEX:
         return bool(length == _INDEX_START.size + _INDEX_START.unpack_from(place.head)[1])
+    if place.opcode in (Opcode.HEADER, Opcode.METADATA):  # Two fields, each after its length.
+        second_at = _RECORD_START.size + 4 + _length_at(place, _RECORD_START.size)
+        if second_at + 4 <= _HEAD_SIZE:
+            return length == second_at + 4 + _length_at(place, second_at)
     if place.opcode == Opcode.DATA_END:
         return length == _RECORD_START.size + 4
     return not place.head.startswith(_ZSTD, _ZSTD_OFFSET, length)
+
+
+def _length_at(place: Place, offset: int) -> int:
+    return int.from_bytes(place.head[offset : offset + 4], "little")
 
 
 def _next_chunk(stream: IO[bytes], position: int, size: int) -> int:

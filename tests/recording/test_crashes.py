@@ -3,6 +3,7 @@
 import io
 import random
 import re
+import struct
 
 import pytest
 from mcap.records import Message
@@ -47,7 +48,7 @@ def messages_that_mcap_finds(data, containing=b""):
     return count
 
 
-@pytest.mark.parametrize("stride", [97, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [97, pytest.param(1, marks=pytest.mark.long)])
 def test_a_file_cut_at_any_byte_gives_all_that_is_whole(whole, stride):
     path, data = whole
     totals = set()
@@ -133,6 +134,15 @@ def test_whatever_byte_is_damaged_no_step_is_wrong_and_an_error_names_the_file(t
             assert episode.rewards.tolist() == [100] * (3 - episode.missing_steps), position
             lengths.add(len(episode))
     assert lengths == {1, 2, 3}  # Damage to an observation also leaves the reward before it in doubt.
+
+
+def test_a_damaged_length_in_the_header_does_not_make_the_file_look_empty(whole):
+    path, data = whole
+    metadata = data.index(b"\x11\0\0\0safe_external_env") - 9
+    for record in (8, metadata):
+        past_the_data = struct.pack("<Q", len(data) - record - 20)
+        path.write_bytes(data[: record + 1] + past_the_data + data[record + 9 :])
+        pytest.raises(ValueError, load_recording, path.parent).match(path.name)
 
 
 def test_a_reward_in_a_file_that_is_gone_makes_its_step_missing(tmp_path, late_rewards, small_files):

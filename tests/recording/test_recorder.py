@@ -103,9 +103,8 @@ def test_with_a_bound_only_its_own_oldest_files_go(tmp_path):
 def test_the_bound_holds_for_many_envs_that_share_a_recorder(tmp_path, quick_writes):
     recorder, random = Recorder(tmp_path, max_bytes=400_000), np.random.default_rng(0)
     with contextlib.ExitStack() as stack:
-        for (
-            name
-        ) in "abcdefghijklmnop":  # Each writes a little less than an eighth of the bound, which cannot be compressed.
+        # Each writes a little less than an eighth of the bound, which cannot be compressed.
+        for name in "abcdefghijklmnop":
             env = stack.enter_context(recording(recorder))
             env.log_action(env.start_episode(name), obs(0), 0)
             env.log_returns(name, 0, {"noise": random.bytes(40_000)})

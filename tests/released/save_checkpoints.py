@@ -83,7 +83,7 @@ def best_actions(algorithm, folder):
     """What the driver gets in one whole episode, with no exploration."""
     for connector in algorithm.env_runner._env_to_module.connectors:
         if isinstance(connector, MeanStdFilter):
-            connector._update = False
+            connector._update_stats = False
     algorithm.env_runner.sample(num_episodes=2, explore=False)  # The first may have begun in training.
     return pickle.loads((folder / "latest actions").read_bytes())
 

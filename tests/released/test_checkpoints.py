@@ -66,8 +66,7 @@ def saved_by(ray_cluster, tmp_path_factory):
 @pytest.mark.parametrize(
     "version", [pytest.param(v, marks=() if v == "0.3.0" else long) for v in [*RELEASES, "current"]]
 )
-def test_a_checkpoint_loads_with_the_same_weights_and_actions_and_trains_on(saved_by, version, sampler, monkeypatch):
-    monkeypatch.setenv("SAFE_EXTERNAL_ENV_SNAPSHOTS", "0")  # A snapshot would not see best_actions freeze the filter.
+def test_a_checkpoint_loads_with_the_same_weights_and_actions_and_trains_on(saved_by, version, sampler):
     folder = saved_by(version) / sampler
     saved = flat(pickle.loads((folder / "weights").read_bytes()))
     algorithm = Algorithm.from_checkpoint(str(folder / "checkpoint"))

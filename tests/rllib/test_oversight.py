@@ -38,7 +38,8 @@ def class_name(runner):
 @needs_runner
 @slow
 def test_other_envs_give_the_same_samples_and_metrics_and_are_built_as_often(tmp_path):
-    variables = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    # RLlib orders agents by a set, so the hash seed decides which of them gets which random draw.
+    variables = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address, "PYTHONHASHSEED": "0"}
     for mode in ("without", "with"):
         command = [sys.executable, Path(__file__).with_name("ordinary_envs.py"), mode, tmp_path / mode]
         subprocess.run(command, env=variables, check=True, timeout=190)

@@ -8,7 +8,8 @@ Ray kills such runners outright, and a call to one would queue behind its ``samp
 - A Ray that gets the script's SIGTERM too is suspended until they have closed, by ``sigterm_watcher``.
 
 Importing this module sets up the script's part, since the script may build no env of its own. So the script must
-import the package, and must not be connected by ``ray://``. A restart of Ray's head closes the envs too.
+import an env class, or both the package and RLlib, and must not be connected by ``ray://``. A restart of Ray's head
+closes the envs too.
 
 Ray may still kill a runner before its hook has run, in these cases:
 

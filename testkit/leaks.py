@@ -1,3 +1,4 @@
+import sys
 import threading
 
 from safe_external_env.process import shutdown
@@ -22,6 +23,10 @@ def find_leaks(threads_before, patience=5.0):
             thread.join(patience)
             if thread.is_alive():
                 leaks.append(f"thread {thread.name}")
+    torch = sys.modules.get("torch")
+    if torch and not torch.is_grad_enabled():  # Nothing would learn on this thread any more.
+        torch.set_grad_enabled(True)
+        leaks.append("PyTorch's gradients are off")
     return leaks
 
 

@@ -36,7 +36,7 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 @pytest.fixture(autouse=True)
 def no_leaks():
-    """Fails any test that leaves a thread or an open episode."""
+    """Fails any test that leaves a thread or an open episode, or PyTorch without gradients."""
     before = set(threading.enumerate())
     yield
     leaks = find_leaks(before)

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
@@ -200,6 +201,7 @@ class _ExternalRunner:
 
     def sample(self, *, num_timesteps: int | None = None, num_episodes: int | None = None, **options: Any) -> Any:
         """As RLlib's. Whatever it raises, the open episodes are aborted first, and it may be called again."""
+        had_gradients = torch.is_grad_enabled()
         try:
             if self._collector:
                 self._collector.processor.backlog.begin_batch()
@@ -211,6 +213,8 @@ class _ExternalRunner:
                 return self._sample_for_trainer(options)
             return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **options)  # type: ignore[misc]
         except BaseException as error:
+            # Ctrl-C at the edge of a `no_grad` block leaves them off, and PPO then learns nothing, with no error.
+            torch.set_grad_enabled(had_gradients)
             if self.env is not None:
                 if isinstance(error, KeyboardInterrupt):
                     interruption.interrupt(self.env.handle, error)

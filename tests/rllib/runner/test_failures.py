@@ -20,6 +20,7 @@ from testkit.samplers import built, configure, rows, steps_sampled
 if not HAS_RUNNER:
     pytest.skip("this Ray is too old for ExternalEnvRunner", allow_module_level=True)
 
+import torch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
 both_rigs = pytest.mark.parametrize("rig", [Rig, MultiRig])
@@ -122,6 +123,18 @@ def test_ctrl_c_at_any_moment_leaves_no_driver_blocked_and_the_runner_usable(rig
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert env.episode_stats().aborted >= interrupts / 4
+
+
+def test_ctrl_c_at_the_end_of_a_forward_pass_leaves_the_learner_its_gradients(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    env = MultiRig(counting)
+    env.pace = 0
+    with running(env) as runner:
+        monkeypatch.setattr(torch.no_grad, "__exit__", interrupt)
+        pytest.raises(KeyboardInterrupt, runner.sample, num_timesteps=3)
+    assert torch.is_grad_enabled()
 
 
 @both_rigs

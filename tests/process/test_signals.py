@@ -14,7 +14,8 @@ from .program import ROOT
 START = """
 import asyncio, ctypes, os, signal, socket, sys, threading, time
 sys.modules["ray"] = None
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
+for number in (signal.SIGHUP, signal.SIGQUIT):  # A background job starts with these ignored.
+    signal.signal(number, signal.SIG_DFL)
 from safe_external_env import close_all, play
 from testkit.envs import Rig, endless, eventually
 

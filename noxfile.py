@@ -80,7 +80,7 @@ def declared(folder, *extras):
 
 def install_lowest(session, requirements):
     """The lowest version of each that has a wheel and suits the others. Returns the file that pins them."""
-    pins = Path(session.create_tmp(), "lowest.txt")
+    pins = Path(session.virtualenv.location, "lowest.txt")  # create_tmp() would set a TMPDIR that Ray refuses.
     wanted = pins.with_suffix(".in")
     wanted.write_text("\n".join(requirements))
     resolve = "uv pip compile --upgrade --resolution lowest-direct --only-binary :all: --no-annotate --no-header"

@@ -24,6 +24,7 @@ if not samplers.HAS_RUNNER:
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.tune import register_env
 
 from safe_external_env.rllib import choice, wraps
 
@@ -40,6 +41,9 @@ def runner_for():
     runners = []
 
     def build(env, **settings):
+        if settings.get("policies") and callable(env):  # For several agents, Ray 2.53 takes a creator only by name.
+            register_env("creator", env)
+            env = "creator"
         runners.append(chosen_runner(configure("runner", env, **settings)))
         return runners[-1]
 

@@ -28,7 +28,7 @@ def show(options: argparse.Namespace) -> int:
     roles = {"latest": folder.latest(index), "best": folder.best(index)}
     header = ["save", "time", "steps", "score", "episodes", "weights", "notes"]
     print(table(header, (_row(save, folder, roles) for save in index.saves)))
-    print("\nA recorded step came after the last save whose `weights` are no higher than its own.")
+    print("\nTo find the save before a recorded step, take the last one whose `weights` is at most the step's.")
     return 0
 
 

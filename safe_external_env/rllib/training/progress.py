@@ -12,6 +12,11 @@ from tqdm import tqdm
 _WAIT_WORTH_A_LINE = 90.0  # A remote runner reports at least every 45 s, but an iteration may need several reports.
 
 
+def say(line: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # A closed terminal, or a full disk, must not prevent the save.
+        tqdm.write(line, file=sys.stderr)
+
+
 class Progress:
     """The trainer sets the attributes, and another thread calls ``refresh``, since the trainer may wait for long.
 
@@ -29,10 +34,6 @@ class Progress:
         self._bar = tqdm(initial=steps, total=goal, unit=" steps", disable=None, dynamic_ncols=True, smoothing=0.1)
         self._shown_steps = steps
 
-    def say(self, line: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # A closed terminal, or a full disk, must not prevent the save.
-            tqdm.write(line, file=sys.stderr)
-
     def refresh(self) -> None:
         steps, rigs = self.steps, self._rigs() if self._rigs else None
         if steps != self._shown_steps:
@@ -43,7 +44,7 @@ class Progress:
         elif time.monotonic() > self._steps_changed_at + _WAIT_WORTH_A_LINE:
             waiting_for = "enough steps for the next update"
         if waiting_for and waiting_for != self._waiting_for:
-            self.say(f"Waiting for {waiting_for}.")
+            say(f"Waiting for {waiting_for}.")
         facts = [
             None if self.mean_return is None else f"return {self.mean_return:.4g}",
             None if rigs is None else f"{len(rigs)} rig{'' if len(rigs) == 1 else 's'}",

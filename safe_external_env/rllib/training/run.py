@@ -20,7 +20,7 @@ from ..warm_start import warm_start
 from . import configs
 from .drivers import Drivers
 from .interruptions import Interruptions
-from .progress import Progress
+from .progress import Progress, say
 from .saver import Saver
 from .state import steps_of
 from .tensorboard import TensorBoard
@@ -45,6 +45,7 @@ class Plan(NamedTuple):
 
 def run(config: Any, given_config: Any, folder: Folder, plan: Plan) -> dict[str, Any]:
     """``config`` is ``given_config`` as ``configs`` has changed it. The caller holds the folder."""
+    say("Starting Ray and the env, which may take a minute.")
     algorithm = configs.build(config, given_config)
     return _Run(algorithm, given_config, folder, plan).to_the_end()
 
@@ -91,12 +92,12 @@ class _Run:
         self._progress = stack.enter_context(contextlib.closing(progress))
         if resumed:
             progress.last_save = resumed.name
-            progress.say(f"Resumed from save {resumed.name} of {self._folder.path}, at {progress.steps:,} steps.")
+            say(f"Resumed from save {resumed.name} of {self._folder.path}, at {progress.steps:,} steps.")
         else:
-            progress.say(f"Training in {self._folder.path}.")
+            say(f"Training in {self._folder.path}.")
         if saver.newest is None and plan.demonstrations is not None:
             report = warm_start(algorithm, plan.demonstrations)
-            progress.say(f"Warm start from {report.steps:,} steps in {report.episodes:,} episodes.")
+            say(f"Warm start from {report.steps:,} steps in {report.episodes:,} episodes.")
             self._save()
         elif saver.has_news():  # After a rollback. Recorded steps from here on must lead to a save with these weights.
             self._save()
@@ -120,7 +121,7 @@ class _Run:
             self._saver.keep_versions_reserved()
             interruptions.rollback_wanted = False
             if self._saver.rollback_is_wanted():
-                self._progress.say(f"Rolled back to save {self._saver.roll_back().name}.")
+                say(f"Rolled back to save {self._saver.roll_back().name}.")
             elif time.monotonic() < saved_at + (plan.save_every or math.inf) or not self._saver.has_news():
                 continue
             self._save()
@@ -133,7 +134,7 @@ class _Run:
         if save := self._saver.save():
             self._progress.last_save = save.name
             score = "no score" if save.score is None else f"score {save.score:.6g}"
-            self._progress.say(f"Saved {save.name} at {save.steps:,} steps, with {score}.")
+            say(f"Saved {save.name} at {save.steps:,} steps, with {score}.")
 
     def _on_signal(self) -> None:
         assert self._interruptions.signal is not None
@@ -142,7 +143,7 @@ class _Run:
     def _stop_drivers(self) -> None:
         self._stop_reasons.put("The training has ended.")
         if self._interruptions.signal and not self._interruptions.abandoned:
-            self._progress.say("Stopping, and then saving. A second Ctrl-C skips that save.")
+            say("Stopping, and then saving. A second Ctrl-C skips that save.")
         self._stopped.wait(_STOP_PATIENCE)  # If Ray has died, the other thread may never come back from it.
 
     def _stop_when_asked(self) -> None:

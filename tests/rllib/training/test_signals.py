@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from safe_external_env.rllib.training.progress import Progress
+from safe_external_env.rllib.training.progress import Progress, say
 from safe_external_env.saves.folder import Folder
 from testkit.envs import eventually
 
@@ -139,7 +139,7 @@ def test_sigterm_stops_the_rigs_while_the_output_is_blocked(tmp_path, ray_cluste
             threading.Event().wait()
 
     def block_output(**_):
-        Progress.refresh = lambda progress: progress.say("A line.")
+        Progress.refresh = lambda progress: say("A line.")
         sys.stderr = Blocked()
 
     config = config_of("PPO").callbacks(on_train_result=block_output)

@@ -41,10 +41,10 @@ def example(name, *arguments, before="", changes=""):
             process.reader.join(60)
 
 
-def output_of(process, code=0):
+def output_of(process, codes=(0,)):
     process.reader.result(400)
     output = "".join(process.lines)
-    assert process.wait(60) == code, output
+    assert process.wait(60) in codes, output
     return output
 
 
@@ -58,7 +58,8 @@ def test_the_pendulum_survives_its_faults_and_ctrl_c_and_then_resumes_and_plays(
     with example("pendulum", "--faults", "--folder", tmp_path, before=take_ctrl_c) as trainer:
         eventually(lambda: has_said(trainer, "Saved 0001"), patience=300)
         os.killpg(trainer.pid, signal.SIGINT)  # As a terminal does.
-        output = output_of(trainer, -signal.SIGINT)
+        output = output_of(trainer, (-signal.SIGINT, 1))  # Ray's imports at exit can make Python forget the signal.
+    assert "\nKeyboardInterrupt\n" in output
     assert re.search("Episode aborted .* Motor: off", output) and re.search("Episode reaped .* Motor: off", output)
     assert "Motor: ON" not in output and "Playing" not in output
 

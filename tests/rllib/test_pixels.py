@@ -15,7 +15,7 @@ from safe_external_env import (
     load_policy,
     warm_start,
 )
-from safe_external_env.rllib.versions import HAS_RUNNER
+from safe_external_env.rllib.versions import HAS_RUNNER, RAY
 from testkit.envs import MultiRig, Rig
 from testkit.policies import needs
 from testkit.runners import agents, column, config_for, for_agents, report, running
@@ -145,6 +145,8 @@ def test_each_algorithm_trains_its_cnn_on_uint8_frames(case):
         [weights] = algorithm.learner_group.get_weights().values()
         return next(own for own in weights.values() if own.ndim == 4).copy()
 
+    if "SAC" in case and RAY < (2, 61):
+        pytest.skip("this Ray's SAC may take no images at all")
     with built(CASES[case]()) as algorithm:
         before = first_layer()
         assert any(algorithm.train() and (first_layer() != before).any() for _ in range(50))

@@ -29,6 +29,8 @@ def running(env, config=None, *, worker_index=None, attributes=None, **settings)
 
     with env:
         config = config or config_for(env, **settings)
+        if config.is_multi_agent and not isinstance(config.env, (str, type)):  # Ray 2.53's runner takes no function.
+            config.env = _as_class(config.env)
         if attributes:
             runner = type("Runner", (choice.our_class(config),), attributes)(config=config, worker_index=worker_index)
         else:
@@ -40,6 +42,10 @@ def running(env, config=None, *, worker_index=None, attributes=None, **settings)
             yield runner
         finally:
             runner.stop()
+
+
+def _as_class(creator):
+    return type("Creator", (gymnasium.Env,), {"__new__": lambda cls, context: creator(context)})
 
 
 @contextlib.contextmanager

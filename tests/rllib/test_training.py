@@ -29,7 +29,10 @@ DEFAULT = "runner" if HAS_RUNNER else "face" if HAS_NEW_STACK_BY_DEFAULT else "b
 def test_an_upstream_style_driver_trains_on_the_default_sampler(runners, mode, seed):
     with built(configure(DEFAULT, drivers.SerialRig, runners=runners, batch_mode=mode, seed=seed)) as algorithm:
         results = [algorithm.train() for _ in range(3)]
-    assert steps_sampled(results[-1]) >= 3 * 64
+    if DEFAULT == "face":  # With no remote runner, Ray 2.45 gets the lifetime's count wrong for any env.
+        assert all(result["env_runners"]["num_env_steps_sampled"] >= 64 for result in results)
+    else:
+        assert steps_sampled(results[-1]) >= 3 * 64
 
 
 @pytest.mark.slow

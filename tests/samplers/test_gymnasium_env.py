@@ -17,7 +17,8 @@ from testkit.envs import OBSERVATIONS, MultiRig, Rig, endless, eventually, obs
 from testkit.samplers import built, configure, mean_return, needs_face, rows, sampling
 
 pytestmark = [needs_face] if RAY else []  # With no Ray, the face still serves any other Gymnasium trainer.
-WAY_OUT = "let the library's runner serve" if HAS_RUNNER or not RAY else r"config\.api_stack\("
+RUNNER = "let the library's runner serve"
+WAY_OUT = RUNNER if HAS_RUNNER or not RAY else r"config\.api_stack\("
 needs_gymnasium_1 = pytest.mark.skipif(
     gymnasium.__version__.startswith("0."), reason="before 1.0, wrappers have other names and vector envs reset sooner"
 )
@@ -288,7 +289,8 @@ class OwnStep(Rig):
 @needs_face
 def test_what_it_cannot_serve_is_refused_when_the_runner_is_built(make, says):
     env = make()
-    with pytest.raises(UnsupportedError, match=f"(?s){says}.*{WAY_OUT}"), sampling("face", env):
+    way_out = RUNNER if "realtime" in says else WAY_OUT  # The old API stack also makes the driver wait.
+    with pytest.raises(UnsupportedError, match=f"(?s){says}.*{way_out}"), sampling("face", env):
         pass
     assert not threading.Thread.is_alive(env)
 

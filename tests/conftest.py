@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 import threading
 
 import pytest
@@ -56,6 +57,8 @@ def ray_cluster():
     ray = pytest.importorskip("ray")
     root = os.path.dirname(os.path.dirname(__file__))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup. Ray's workers would ignore it too.
+        signal.signal(signal.SIGHUP, lambda number, frame: None)
     ray.init(num_cpus=4, include_dashboard=False, object_store_memory=300_000_000)
     assert ray.util.get_node_ip_address() == "127.0.0.1"
     yield

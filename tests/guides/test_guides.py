@@ -99,6 +99,8 @@ def test_own_computer_and_then_overnight(reader):
 
     night = reader.start("python night.py")
     night.wait_for("Resumed from save")
+    # The port opens later, with the first iteration.
+    eventually(lambda: rig.output.count("Connected to the server") >= 3, patience=PATIENCE)
     reader.start(watch).wait_for("left")
     assert paused_rigs() == ["left"]
     reader.run("safe-external-env resume ws://trainer:9900 left")

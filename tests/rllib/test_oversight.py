@@ -184,6 +184,8 @@ def test_train_raises_the_error_of_a_driver_that_cannot_start(name):
 
     algorithm = type(ALGORITHMS[name]()[1])
     with built(configure("runner", lambda context: Rig(no_device), algorithm, runners=1)) as algorithm:
+        if name == "APPO":  # It does not wait for samples, so an iteration may end before the driver has begun.
+            pytest.raises(DriverStoppedError, lambda: [algorithm.train() for _ in range(8)])
         for _ in range(2):
             pytest.raises(DriverStoppedError, algorithm.train).match("no such device")
 

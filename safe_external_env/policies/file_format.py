@@ -13,7 +13,8 @@ from typing import Any
 
 from ..errors import InvalidPolicyError
 
-FORMAT = 2  # The newest. It has the layout of version 1, whose readers neither squash a best action nor clip to a Box.
+# The newest. It has the layout of version 1, whose readers do not squash a best action, clip to a Box, or keep starts.
+FORMAT = 2
 _KEYS = tuple(f"safe_external_env.{name}".encode() for name in ("format", "sha256", "policy"))
 
 # The numbers of fields in onnx.proto.

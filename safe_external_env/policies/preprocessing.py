@@ -29,7 +29,7 @@ class Flatten:
                 pieces.append(leaves[index].ravel())
             else:
                 one_hot = np.zeros(sum(sizes), np.float32)
-                one_hot[self._offsets[index] + leaves[index]] = 1
+                one_hot[self._offsets[index] + np.mod(leaves[index], sizes)] = 1  # In RLlib, -1 is the last category.
                 pieces.append(one_hot)
         return [np.concatenate(pieces).astype(np.float32, copy=False)]
 
@@ -101,13 +101,16 @@ Stage = Union[Flatten, Normalize]
 
 
 class Preprocessor:
-    """Splits an observation into leaves, counts its categories from zero, and passes it through the stages."""
+    """Splits an observation into leaves, counts its categories from zero, and passes it through the stages.
 
-    def __init__(self, space: Any, stages: Sequence[Stage]) -> None:
-        self.space, self.stages = space, list(stages)
+    With ``keeps_starts``, categories stay as the env gives them, as they do on RLlib's own runner.
+    """
+
+    def __init__(self, space: Any, stages: Sequence[Stage], keeps_starts: bool = False) -> None:
+        self.space, self.stages, self.keeps_starts = space, list(stages), keeps_starts
         self.learns = any(isinstance(stage, Normalize) and stage.running for stage in stages)
         self._split = structure.splitter(space)
-        starts = [structure.start_of(leaf) for leaf in structure.leaves(space)]
+        starts = [] if keeps_starts else [structure.start_of(leaf) for leaf in structure.leaves(space)]
         self._starts = [(index, start) for index, start in enumerate(starts) if start is not None]
 
     def __call__(self, observation: Any, learn: bool = False) -> list[Any]:

@@ -118,7 +118,11 @@ class Snapshot:
         }
         if self.scaling.clips_more:
             description["within_bounds"] = True
-        needs_version_2 = self.scaling.clips_more or (self.distribution is not None and self.distribution.squashed)
+        keeps_starts = any(own.keeps_starts for own in self.preprocessors.values())
+        if keeps_starts:
+            description["keeps_starts"] = True
+        squashed = self.distribution is not None and self.distribution.squashed
+        needs_version_2 = self.scaling.clips_more or squashed or keeps_starts
         return file_format.pack(description, self.network.model, 2 if needs_version_2 else 1)
 
     @staticmethod
@@ -128,11 +132,12 @@ class Snapshot:
         try:
             described = json.loads(text)
             observations, actions = (space_from_json(described[f"{own}_space"]) for own in ("observation", "action"))
+            keeps_starts = described.get("keeps_starts", False)
             snapshot = Snapshot(
                 observations,
                 actions,
                 {
-                    own["id"]: Preprocessor(observations, list(map(to_stage, own["stages"])))
+                    own["id"]: Preprocessor(observations, list(map(to_stage, own["stages"])), keeps_starts)
                     for own in described["agents"]
                 },
                 Network(model),

@@ -19,6 +19,7 @@ from ...policies.network import Network
 from ...policies.preprocessing import Preprocessor
 from ...policies.scaling import Scaling
 from ...values.space_codec import same_space, space_to_json
+from ...values.spaces import zero_based
 from . import connectors
 from .forward import FlatForward, initial_state, is_plain_dqn, numpy_distribution
 from .graph import TracedGraph
@@ -51,6 +52,9 @@ class Exporter:
         module.eval()
         self._observation_space = self._shared_space(source.env_to_module.input_observation_space)
         self._action_space = self._shared_space(source.env_to_module.input_action_space)
+        # Our runners show RLlib a space that counts from zero. If it saw a start, it also saw the env's own numbers.
+        shown = connectors.of_agent(source.env_to_module.input_observation_space, source.agents[0])
+        self._keeps_starts = zero_based(shown) is not shown
         mode = connectors.scaling_mode(source.module_to_env)
         self._scaling = Scaling(mode, self._action_space, within_bounds=not training)
         self._weights: list[bytes] | None = None
@@ -144,7 +148,8 @@ class Exporter:
         self.check(self.snapshot())
 
     def _preprocessor(self, agent_id: AgentId) -> Preprocessor:
-        return Preprocessor(self._observation_space, connectors.stages(self.observation_connectors, agent_id))
+        stages = connectors.stages(self.observation_connectors, agent_id)
+        return Preprocessor(self._observation_space, stages, self._keeps_starts)
 
     def _preprocessors(self) -> dict[AgentId, Preprocessor]:
         """By agent id, or under None if they are all alike."""

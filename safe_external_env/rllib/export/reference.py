@@ -79,7 +79,7 @@ class Reference:
         split = structure.splitter(self._module.observation_space)
         for agent_id in agent_ids:
             preprocessor = snapshot.preprocessors.get(agent_id) or snapshot.preprocessors[None]
-            really_seen = self._through_connectors(agent_id, snapshot.observation_space)
+            really_seen = self._through_connectors(agent_id, preprocessor)
             for observation, real in zip(self._samples.observations, really_seen):
                 _compare("its observations", preprocessor(observation), split(real))
         states = [snapshot.state] * ROWS
@@ -93,12 +93,13 @@ class Reference:
             if snapshot.recurrent:
                 states = [[leaf[row] for leaf in outputs[-len(snapshot.state) :]] for row in range(ROWS)]
 
-    def _through_connectors(self, agent_id: AgentId, space: Any) -> Iterator[Any]:
+    def _through_connectors(self, agent_id: AgentId, preprocessor: Preprocessor) -> Iterator[Any]:
         frozen = copy.deepcopy(self._connectors)
         for connector in frozen:
             connector._update_stats = False
         for observation in self._samples.observations:
-            episode = SingleAgentEpisode(observations=[to_zero(observation, space)], agent_id=agent_id)
+            shown = observation if preprocessor.keeps_starts else to_zero(observation, preprocessor.space)
+            episode = SingleAgentEpisode(observations=[shown], agent_id=agent_id)
             for connector in frozen:
                 connector(rl_module=self._module, batch={}, episodes=[episode], explore=False, shared_data={})
             yield episode.get_observations(-1)

@@ -197,7 +197,10 @@ LSTM = {"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 4}
 CNN = {"conv_filters": [[4, 4, 2], [4, 3, 2]], "head_fcnet_hiddens": [8]}
 IMAGE = spaces.Box(0, 1, (12, 12, 3), np.float32)
 DICT = spaces.Dict({"x": VECTOR, "gear": spaces.Discrete(3)})
+# RLlib's own runner does not count these from zero.
+SIGNED = spaces.Dict(x=VECTOR, gear=spaces.Discrete(3, start=-1), levers=spaces.MultiDiscrete([2, 3], start=[0, -2]))
 CASES = {
+    "PPO, starts": lambda: config_for(SIGNED, **pipeline(FlattenObservations, MeanStdFilter)),
     "PPO, nested": lambda: config_for(MIXED, COMMANDS, **pipeline(FlattenObservations, MeanStdFilter)),
     "PPO, LSTM": lambda: config_for(model=LSTM, **pipeline(MeanStdFilter)),
     "SAC": lambda: config_for(algorithm=SACConfig, **pipeline(MeanStdFilter)),
@@ -212,6 +215,9 @@ SLOW_CASES = {
     "SAC, discrete": lambda: config_for(actions=spaces.Discrete(5), algorithm=SACConfig),
     "DQN, atoms": lambda: config_for(actions=spaces.Discrete(5), algorithm=DQNConfig, num_atoms=5),
     "DQN, LSTM": lambda: config_for(actions=spaces.Discrete(5), algorithm=DQNConfig, model=LSTM),
+    "own module, starts": lambda: config_for(
+        spaces.Dict(x=VECTOR, gear=spaces.Discrete(2, start=1)), spaces.Discrete(4), module=Own
+    ),
     "own module": lambda: config_for(DICT, spaces.Discrete(4), module=Own),
     "own distribution": lambda: config_for(module=OwnDistribution),
     "one row at a time": lambda: config_for(module=OneRow),
@@ -285,13 +291,17 @@ def test_one_module_of_several_keeps_the_filter_of_each_of_its_agents(tmp_path):
         pair(observations["a"])
 
 
+@pytest.mark.parametrize("spaces_in_config", [False, pytest.param(True, marks=slow)])
 @pytest.mark.parametrize("settings", [{}, pytest.param({"runners": 1, "create_local_env_runner": False}, marks=slow)])
-def test_a_checkpoint_exports_with_no_device_and_keeps_the_starts(settings, tmp_path, monkeypatch):
+def test_a_checkpoint_exports_with_no_device_and_keeps_the_starts(settings, spaces_in_config, tmp_path, monkeypatch):
     observations, actions = spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[5, -7])
+    if spaces_in_config:
+        settings = {**settings, "observation_space": observations, "action_space": actions}
     with built(configure("runner", lambda _: Rig(actions=actions, observations=observations), **settings)) as algorithm:
         module = algorithm.get_module()
         logits = module.forward_inference({"obs": torch.eye(3)})["action_dist_inputs"].numpy()
         saved = algorithm.save(str(tmp_path / "checkpoint"))
+        export_policy(algorithm, tmp_path / "live.onnx")
     monkeypatch.setattr(Rig, "__init__", lambda *_, **__: pytest.fail("the env was built"))
     export_policy(saved, tmp_path / "policy.onnx")
     policy = load_policy(tmp_path / "policy.onnx")
@@ -299,6 +309,7 @@ def test_a_checkpoint_exports_with_no_device_and_keeps_the_starts(settings, tmp_
     for number, row in zip((-1, 0, 1), logits):
         assert policy(number).tolist() == [row[:2].argmax() + 5, row[2:].argmax() - 7]
     assert b"site-packages" not in (tmp_path / "policy.onnx").read_bytes()
+    assert not any(b"keeps_starts" in file.read_bytes() for file in tmp_path.glob("*.onnx"))  # Ours counts from 0.
 
 
 @slow

@@ -88,6 +88,7 @@ def test_eviction_takes_the_episode_that_was_idle_longest(clock, caplog):
         act(env, clock, "active", obs(0))
         env.start_episode("new")
         assert env.outcomes == {"idle": "evicted"}
+        clock.settle()  # The slot is free before the line is logged.
         assert f"'idle' was evicted to make room for episode 'new'. Thread 'MainThread' started it at {__file__}" in (
             caplog.text
         )

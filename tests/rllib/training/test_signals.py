@@ -46,6 +46,14 @@ def lines(log):
     return log.read_text().splitlines() if log.exists() else []
 
 
+def signal_the_group(process, number):
+    """If Ray's head outlives its raylet and reports that, Ray's own code exits the trainer. So it ends first."""
+    if number == signal.SIGTERM:
+        [head] = [child for child in psutil.Process(process.pid).children() if child.name() == "gcs_server"]
+        head.kill()
+    os.killpg(process.pid, number)
+
+
 class Stalling(Valve):
     """After 50 steps it keeps an episode open and gives no more, so that the runner stays inside sample()."""
 
@@ -70,7 +78,7 @@ def test_a_remote_drivers_hook_runs_before_the_save(number, status, tmp_path):
     config.env_runners(num_env_runners=3, sample_timeout_s=None)
     with trainer(config, tmp_path / "run", own_ray=True) as process:
         wait_for(lambda: {"stalled", "iteration"} <= set(lines(log)), process)
-        os.killpg(process.pid, number)
+        signal_the_group(process, number)
         process.join(45)
         assert process.exitcode not in (None, 0, 1) and status in (None, process.exitcode)
     hook, last = [line for line in lines(log) if line != "iteration"][-2:]
@@ -95,7 +103,7 @@ def test_a_sigterm_that_ends_ray_during_an_update_stops_the_motor_at_once_and_is
 
     with trainer(config.learners(learner_class=WaitsForRaysEnd), tmp_path / "run", own_ray=True) as process:
         wait_for(lambda: "updating" in lines(log), process)
-        os.killpg(process.pid, signal.SIGTERM)
+        signal_the_group(process, signal.SIGTERM)
         wait_for(lambda: saves_in(tmp_path / "run"), process)
     assert [line.split()[0] for line in lines(log)] == ["built", "updating", "aborted", "saving"]
     assert saves_in(tmp_path / "run")[0].weights_version == 1

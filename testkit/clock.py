@@ -140,7 +140,7 @@ class Call(threading.Thread):
 
     @property
     def blocked(self):
-        return self.is_alive()
+        return self in threading.enumerate()  # As in settle(). On Python 3.13, is_alive() stays true a little longer.
 
     def result(self, timeout=PATIENCE):
         self.join(timeout)

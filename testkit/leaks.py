@@ -20,6 +20,7 @@ def find_leaks(threads_before, patience=5.0):
         supervisor.close_env()
     for thread in set(threading.enumerate()) - threads_before:
         if not isinstance(thread, threading._DummyThread) and not _belongs_to_a_dependency(thread):
+            thread._started.wait(5)  # A thread is listed while another is still starting it, and join() would raise.
             thread.join(patience)
             if thread.is_alive():
                 leaks.append(f"thread {thread.name}")

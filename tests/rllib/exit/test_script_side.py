@@ -13,12 +13,17 @@ from ...process.program import ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.every_version]
 
 START = """
-import os, signal, psutil, ray
+import os, signal, time, psutil, ray
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+def command(child):
+    while not child.cmdline():  # It is empty for a moment after Popen has returned.
+        time.sleep(0.01)
+    return " ".join(child.cmdline())
 
 def state():
     children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
-    watchers = [child for child in children if "sigterm_watcher" in " ".join(child.cmdline())]
+    watchers = [child for child in children if "sigterm_watcher" in command(child)]
     print("state", len(watchers), "default" if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL else "handled")
 
 def init():

@@ -90,8 +90,9 @@ def test_twenty_trials_leave_no_thread_descriptor_or_claim():
         del algorithm
         gc.collect()
         counts.append((threading.active_count(), psutil.Process().num_fds()))
-    assert counts[-1][0] <= counts[1][0]
-    assert counts[-1][1] <= counts[1][1]
+    # Since each sampler has run once: the first export of a snapshot starts a thread of tqdm's, which stays.
+    assert counts[-1][0] <= counts[3][0]
+    assert counts[-1][1] <= counts[3][1]
 
 
 def test_an_env_that_holds_200_mb_trains_remotely_without_being_serialised():

@@ -379,6 +379,9 @@ class ClientSession:
             self.count_lost(1)
         if self._shared.stopped:  # The connection is about to close. The client then waits for the next server.
             return
+        if isinstance(error, EpisodeClosedError) and episode.state and episode.state.report:
+            # The notice goes first. From the error alone, the rig would take a pause or an eviction for its own fault.
+            self._shared.episode_closed(episode.state)
         if not is_clients_doing(error):
             self._handle.notices.rationed("request", f"A request of the {self} failed.", error)
         worded = self._errors.error(error, episode.name, self._open_episodes)

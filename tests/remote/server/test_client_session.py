@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed
 
 from safe_external_env import EnvClosedError
 from safe_external_env.core.turns import SOLO
-from safe_external_env.remote.server import client_session
+from safe_external_env.remote.server import client_session, sessions
 from testkit.envs import ACTIONS, OBSERVATIONS, eventually, obs
 from testkit.servers import MultiServer, Server, answering
 
@@ -52,6 +52,22 @@ def test_an_episode_with_its_requests_sent_ahead():
         ]
         assert (turns[1].info, server.steps[2].applied) == ({"k": 1}, {SOLO: 6})
         assert "already completed" in raw.ask("start", "a")["message"]
+
+
+@pytest.mark.parametrize("kind", ["get_action", "log_action", "keep_alive"])
+@pytest.mark.parametrize(("outcome", "fault"), [("aborted", False), ("evicted", True)])
+def test_a_client_hears_how_its_episode_closed_before_a_request_fails_for_it(monkeypatch, kind, outcome, fault):
+    """From the error alone, a rig would report an abort, and count a pause towards its ``max_aborts``."""
+    monkeypatch.setattr(sessions.Sessions, "closed", lambda *_: None)  # The request reaches the loop before the news.
+    with answering(Server(max_concurrent=1, on_limit="evict")) as server, greeted(server.address) as raw:
+        raw.ask("start", "a")
+        if outcome == "aborted":
+            server.pause(abort=True)
+        else:
+            raw.ask("start", "b")
+        notice = raw.ask(kind, "a", observation=obs(1), action=1)
+        assert (notice["type"], notice.get("outcome"), notice.get("fault")) == ("closed", outcome, fault)
+        assert raw.read()["error"] == "EpisodeClosedError"
 
 
 def test_json_keys_stand_for_integer_agents():

@@ -16,7 +16,7 @@ from .rllib import callers, versions
 from .rllib.first_steps import FirstStepWatch
 from .samplers.gymnasium_sampler import GymnasiumSampler
 from .samplers.interface import EnvHandle
-from .values.spaces import from_zero, zero_based
+from .values.spaces import from_zero, has_offset
 
 _NAME = "A Gymnasium trainer"
 
@@ -104,7 +104,7 @@ class _RayAwareSampler(GymnasiumSampler):
         handle.attach(_capabilities())
         super().__init__(handle, versions.applied_is_not_trained_on(_NAME), versions.RUNNER_CHECKS_BOUNDS)
         self._first_step = FirstStepWatch()
-        self.has_offset = zero_based(handle.env.action_space) is not handle.env.action_space
+        self.has_offset = has_offset(handle.env.action_space)
 
     def reset(self) -> tuple[Any, dict[str, Any]]:
         try:

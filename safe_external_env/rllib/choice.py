@@ -18,7 +18,7 @@ import gymnasium
 
 from ..errors import UnsupportedError
 from ..samplers.interface import handle_of
-from ..values.spaces import zero_based
+from ..values.spaces import has_offset
 from . import callers
 
 _STOCK_RUNNERS = ("SingleAgentEnvRunner", "MultiAgentEnvRunner", "OfflineSingleAgentEnvRunner")
@@ -131,7 +131,7 @@ def _gets_wrapped(spec_id: str, config: Any) -> bool:
 def _why_not_ours(env: Any, config: Any, is_wrapped: bool) -> str | None:
     if is_wrapped:
         return "it is inside a Gymnasium wrapper"
-    if zero_based(env.observation_space) is not env.observation_space and _reads_observations_itself(config):
+    if has_offset(env.observation_space) and _reads_observations_itself(config):
         # Ours counts observations from 0, which would change what such a policy's checkpoints do.
         return "its observation space has a `start`, and the config has a connector or a module of its own"
     return our_class(config).obstacle(config)  # type: ignore[no-any-return]

@@ -71,8 +71,7 @@ def _parts_by_key(space: Any) -> Mapping[Any, Any] | None:
 def zero_based(space: Any) -> Any:
     """``space`` as RLlib counts it: each ``Discrete`` and ``MultiDiscrete`` in it starts at 0.
 
-    It is the same object if they all do already, so ``zero_based(space) is space`` says that no value needs a
-    shift. A plain dict of spaces by agent, and None, may be passed too.
+    It is the same object if they all do already. A plain dict of spaces by agent, and None, may be passed too.
     """
     name = kind(space)
     if name in ("Discrete", "MultiDiscrete") and np.any(getattr(space, "start", 0)):
@@ -87,6 +86,11 @@ def zero_based(space: Any) -> Any:
         if any(a is not b for a, b in zip(old, new)):
             return type(space)(zip(space, new) if isinstance(space, dict) else new)
     return space
+
+
+def has_offset(space: Any) -> bool:
+    """Whether a ``Discrete`` or ``MultiDiscrete`` in it starts elsewhere than at 0, so that values need a shift."""
+    return zero_based(space) is not space
 
 
 def to_zero(value: Any, space: Any) -> Any:

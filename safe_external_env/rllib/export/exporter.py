@@ -19,7 +19,7 @@ from ...policies.network import Network
 from ...policies.preprocessing import Preprocessor
 from ...policies.scaling import Scaling
 from ...values.space_codec import same_space, space_to_json
-from ...values.spaces import zero_based
+from ...values.spaces import has_offset
 from . import connectors
 from .forward import FlatForward, initial_state, is_plain_dqn, numpy_distribution
 from .graph import TracedGraph
@@ -54,7 +54,7 @@ class Exporter:
         self._action_space = self._shared_space(source.env_to_module.input_action_space)
         # Our runners show RLlib a space that counts from zero. If it saw a start, it also saw the env's own numbers.
         shown = connectors.of_agent(source.env_to_module.input_observation_space, source.agents[0])
-        self._keeps_starts = zero_based(shown) is not shown
+        self._keeps_starts = has_offset(shown)
         mode = connectors.scaling_mode(source.module_to_env)
         self._scaling = Scaling(mode, self._action_space, within_bounds=not training)
         self._weights: list[bytes] | None = None

@@ -21,7 +21,7 @@ from ...samplers.interface import STOPS, EnvHandle
 from ...samplers.pause_log import PauseLog
 from ...samplers.start_gate import StartGate
 from ...values.schema import Schema
-from ...values.spaces import from_zero, to_zero, zero_based
+from ...values.spaces import from_zero, has_offset, to_zero
 from .. import versions
 from ..first_steps import FirstStepWatch
 from .stalls import AbandonedEpisodeWatch, DeadSamplerWatch
@@ -125,7 +125,7 @@ class ExternalBaseEnv(BaseEnv):
         self._abandoned = AbandonedEpisodeWatch(handle)
         self._sampler_watch: DeadSamplerWatch | None = None
         self._multi_agent = handle.schema.multi_agent
-        self._has_offset = zero_based(self.action_space) is not self.action_space
+        self._has_offset = has_offset(self.action_space)
 
     @property
     def observation_space(self) -> Any:

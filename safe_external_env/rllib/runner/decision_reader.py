@@ -16,7 +16,7 @@ from ...core.episode_state import Step
 from ...core.turns import SOLO
 from ...policies import Snapshot, structure
 from ...policies.preprocessing import Preprocessor
-from ...values.spaces import to_zero, zero_based
+from ...values.spaces import has_offset, to_zero
 from ..export import connectors
 from ..export.forward import is_plain_dqn
 from ..export.sources import PolicySource
@@ -36,7 +36,7 @@ class DecisionReader:
         self._env_space = snapshot.observation_space
         self._module_space = source.env_to_module.observation_space
         self._preprocessed = bool(snapshot.preprocessors[None].stages)
-        self._has_offset = zero_based(self._env_space) is not self._env_space
+        self._has_offset = has_offset(self._env_space)
         self._join_observation = structure.joiner(module.observation_space)
         self._join_action = structure.joiner(snapshot.action_space)
 

@@ -111,7 +111,7 @@ class ServedEnv:
             setattr(env, name, spaces.translate(space, versions.SPACES))
         schema = self._schema = self.handle.schema
         observation_space, action_space = env.observation_space, env.action_space
-        self._has_offset = any(spaces.zero_based(space) is not space for space in (observation_space, action_space))
+        self._has_offset = spaces.has_offset(observation_space) or spaces.has_offset(action_space)
         if multi_agent:
             # RLlib wants a space for each agent up front. Agents that share one need not be declared,
             # and then the modules' ids stand in for theirs.

@@ -30,7 +30,7 @@ def running(env, config=None, *, worker_index=None, attributes=None, **settings)
     with env:
         config = config or config_for(env, **settings)
         if config.is_multi_agent and not isinstance(config.env, (str, type)):  # Ray 2.53's runner takes no function.
-            config.env = _as_class(config.env)
+            config.env = as_class(config.env)
         if attributes:
             runner = type("Runner", (choice.our_class(config),), attributes)(config=config, worker_index=worker_index)
         else:
@@ -44,7 +44,7 @@ def running(env, config=None, *, worker_index=None, attributes=None, **settings)
             runner.stop()
 
 
-def _as_class(creator):
+def as_class(creator):
     return type("Creator", (gymnasium.Env,), {"__new__": lambda cls, context: creator(context)})
 
 

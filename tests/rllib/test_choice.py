@@ -15,7 +15,7 @@ import safe_external_env
 from safe_external_env import UnsupportedError
 from testkit import samplers
 from testkit.envs import OBSERVATIONS, MultiRig, Rig, obs
-from testkit.runners import play_episode
+from testkit.runners import as_class, play_episode
 from testkit.samplers import chosen_runner, configure, rows, sampling
 
 if not samplers.HAS_RUNNER:
@@ -24,7 +24,6 @@ if not samplers.HAS_RUNNER:
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
-from ray.tune import register_env
 
 from safe_external_env.rllib import choice, wraps
 
@@ -41,9 +40,8 @@ def runner_for():
     runners = []
 
     def build(env, **settings):
-        if settings.get("policies") and callable(env):  # For several agents, Ray 2.53 takes a creator only by name.
-            register_env("creator", env)
-            env = "creator"
+        if settings.get("policies") and callable(env):  # For several agents, Ray 2.53 takes no function.
+            env = as_class(env)
         runners.append(chosen_runner(configure("runner", env, **settings)))
         return runners[-1]
 

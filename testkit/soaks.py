@@ -129,6 +129,9 @@ def faults(episodes, seed=0, faultiness=1, upset_every=None):
                 rigs[index].process.wait(LONG_PATIENCE)
                 rigs[index] = start_rig(BUSY_RIGS[index])
         wait_for_episodes(episodes)
+        # Until rigs are known to have moved together, the check of the limit could not fail. A busy machine takes long.
+        while _most_moving(map(_read, journals))[0] <= THREADS:
+            wait_for_episodes(trainer.started + 100)
 
         for rig in rigs:
             rig.tell()
@@ -147,7 +150,7 @@ def faults(episodes, seed=0, faultiness=1, upset_every=None):
 
 def _read(path):
     journal = defaultdict(list)
-    for line in path.read_text().splitlines():
+    for line in path.read_text().split("\n")[:-1]:  # A living rig may be in the middle of a line.
         facts = json.loads(line)
         journal[facts["kind"]].append(facts)
     return journal
@@ -191,7 +194,7 @@ def _most_moving(journals):
         for opened in journal["open"]:
             whole_until[opened["connection"]] = max(whole_until[opened["connection"]], opened["asked"])
         for opened in journal["open"]:
-            until = min(safe_at[opened["id"]], whole_until[opened["connection"]])
+            until = min(safe_at.get(opened["id"], 0), whole_until[opened["connection"]])
             if opened["at"] < until:
                 changes += [(opened["at"], 1), (until, -1)]
-    return max(itertools.accumulate(change for _, change in sorted(changes))), len(changes) // 2
+    return max(itertools.accumulate(change for _, change in sorted(changes)), default=0), len(changes) // 2

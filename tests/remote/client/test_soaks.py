@@ -17,8 +17,7 @@ def test_no_rig_ends_when_the_trainer_stops_and_comes_back():
 def test_a_faulty_connection_keeps_the_limit_and_the_servers_count_is_exact():
     result = soaks.faults(episodes=1500, faultiness=15)
     assert result["counted_by_servers"] > 0 and result["faults"]["cut"] > 0
-    # An episode counts as moving only while its connection is known to be whole, which a busy machine makes rare.
-    assert result["most open on the server"] > soaks.THREADS and result["most moving"] > 1
+    assert result["most moving"] > soaks.LIMIT / 2
 
 
 @pytest.mark.long

@@ -30,8 +30,7 @@ def train(
 
     At Ctrl-C, SIGTERM or SIGHUP it stops the drivers, saves, and then lets the signal have its usual effect. So Ctrl-C
     raises ``KeyboardInterrupt``, and the script does not go on to whatever would move the rig next. A handler of your
-    own is called only then. A second Ctrl-C skips the save. If SIGTERM also goes to Ray's processes, Ray may end the
-    script before it has saved. The earlier saves stay whole.
+    own is called only then. A second Ctrl-C skips the save. The earlier saves stay whole.
 
     A save's score counts only the episodes that ended, and not those that were aborted or reaped. ``latest.onnx`` and
     ``best.onnx`` need the extra ``onnx``, and a policy that ``export_policy`` takes.

@@ -21,8 +21,8 @@ Ray may still kill a runner before its hook has run, in these cases:
 """
 
 from .runner_side import follow, in_worker
-from .script_side import install
+from .script_side import install, outliving_ray
 
-__all__ = ["follow", "in_worker"]
+__all__ = ["follow", "in_worker", "outliving_ray"]
 
 install()

@@ -7,6 +7,7 @@ import contextlib
 import os
 import time
 import weakref
+from collections.abc import Iterator
 
 from ...core.notices import logger
 from ...process import shutdown
@@ -27,6 +28,16 @@ def install() -> None:
     with ray_private.or_warn(_NO_SIGNALS):
         ray_private.after_init_hooks().append(_after_ray_init)
     _after_ray_init()  # It may have come before this import.
+
+
+@contextlib.contextmanager
+def outliving_ray() -> Iterator[None]:
+    """Within the block, a SIGTERM that also reaches the script's own Ray does not make Ray exit the script."""
+    with contextlib.ExitStack() as stack:
+        if os.name == "posix":
+            with ray_private.or_warn("At a SIGTERM to the process group, the last save may be missing."):
+                stack.enter_context(sigterm_watcher.delaying_sigterm(ray_private.worker().node.get_session_dir_path()))
+        yield
 
 
 class _RayRun:

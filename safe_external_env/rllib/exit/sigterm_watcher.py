@@ -1,8 +1,8 @@
 """Suspends Ray's processes at a SIGTERM to their group, until the envs on this machine have closed.
 
-Each env keeps a shared lock on one folder, and learns of the signal from a file in it. The watcher is a small process
-in the same group, because it must answer within a millisecond, and a Python that trains cannot. It runs this file, so
-only the standard library is used here.
+Each env keeps a shared lock on one folder, and learns of the signal from a file in it. ``train`` keeps one too. The
+watcher is a small process in the same group, because it must answer within a millisecond, and a Python that trains
+cannot. It runs this file, so only the standard library is used here.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Watcher:
     """Ends with this process, or when it is dismissed."""
 
     def __init__(self, folder: str, processes: Sequence[Popen[bytes]]) -> None:
-        """Raises ``OSError`` if it cannot start."""
+        """``processes`` are Ray's head and then its raylet. Raises ``OSError`` if it cannot start."""
         os.stat(__file__)  # There is none in a zip archive.
         _remove_sigterm_file(folder)  # Ray may use a folder again.
         command = [sys.executable, "-S", __file__, folder, *(str(process.pid) for process in processes)]
@@ -83,8 +83,8 @@ def _any_env_is_open(descriptor: int) -> bool:
 def _watch(folder: str, pids: Sequence[int]) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
 
-    def send(number: int) -> None:
-        for pid in pids:
+    def send(number: int, to: Sequence[int] = pids) -> None:
+        for pid in to:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
@@ -106,6 +106,9 @@ def _watch(folder: str, pids: Sequence[int]) -> None:
                 send(signal.SIGSTOP)  # Again and again: `timeout` and systemd send SIGCONT too.
                 time.sleep(0.0005)
         finally:
+            # If the head outlived the raylet and reported its end, Ray's own code would exit the script, even in the
+            # middle of its last save. The head is about to end anyway.
+            send(signal.SIGKILL, to=pids[:1])
             send(signal.SIGCONT)
             _remove_sigterm_file(folder)
 

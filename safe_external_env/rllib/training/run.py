@@ -16,6 +16,7 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EPISODE_RETURN_MEAN
 
 from ...core.threads import start_thread
 from ...saves.folder import Folder
+from ..exit.job_exit import outliving_ray
 from ..warm_start import warm_start
 from . import configs
 from .drivers import Drivers
@@ -60,7 +61,7 @@ class _Run:
         with contextlib.ExitStack() as stack:
             stack.callback(self._algorithm.stop)
             self._prepare(stack)
-            with self._interruptions.handling_signals(self._on_signal):
+            with self._interruptions.handling_signals(self._on_signal), outliving_ray():
                 start_thread(self._stop_when_asked, "stop")
                 start_thread(self._watch, "progress")
                 try:

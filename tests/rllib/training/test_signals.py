@@ -1,5 +1,6 @@
 """The motor stops first, and then the trainer saves."""
 
+import contextlib
 import io
 import os
 import pickle
@@ -12,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
+from safe_external_env.rllib.exit import sigterm_watcher
 from safe_external_env.rllib.training.progress import Progress, say
 from safe_external_env.saves.folder import Folder
 from testkit.envs import eventually
@@ -47,11 +49,17 @@ def lines(log):
 
 
 def signal_the_group(process, number):
-    """If Ray's head outlives its raylet and reports that, Ray's own code exits the trainer. So it ends first."""
-    if number == signal.SIGTERM:
-        [head] = [child for child in psutil.Process(process.pid).children() if child.name() == "gcs_server"]
-        head.kill()
-    os.killpg(process.pid, number)
+    """A SIGTERM comes in the worst order: Ray's head never acts on it, and so would report its raylet's end."""
+    if number != signal.SIGTERM:
+        os.killpg(process.pid, number)
+        return
+    children = psutil.Process(process.pid).children()
+    [raylet] = [child for child in children if child.name() == "raylet"]
+    [watcher] = [child for child in children if sigterm_watcher.__file__ in child.cmdline()]
+    watcher.terminate()
+    eventually(lambda: raylet.status() == psutil.STATUS_STOPPED)
+    for each in [process, raylet, *raylet.children()]:
+        each.terminate()
 
 
 class Stalling(Valve):
@@ -88,9 +96,11 @@ def test_a_remote_drivers_hook_runs_before_the_save(number, status, tmp_path):
 
 
 @pytest.mark.long
-def test_a_sigterm_that_ends_ray_during_an_update_stops_the_motor_at_once_and_is_saved_after_it(tmp_path):
-    log = tmp_path / "log"
-    config = noting_saves(config_of("PPO", log=log, realtime=True, tick=0.02, length=10**6), log)
+@pytest.mark.parametrize("listens", [False, True])
+def test_a_sigterm_that_ends_ray_during_an_update_stops_the_motor_at_once_and_is_saved_after_it(listens, tmp_path):
+    log, address = tmp_path / "log", free_address() if listens else None
+    settings = {"log": log, "realtime": True, "tick": 0.02, "length": 10**6}
+    config = noting_saves(config_of("PPO", **settings), log)
 
     class WaitsForRaysEnd(config.get_default_learner_class()):
         def after_gradient_based_update(self, **options):
@@ -99,13 +109,19 @@ def test_a_sigterm_that_ends_ray_during_an_update_stops_the_motor_at_once_and_is
             [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
             while raylet.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.02)
+            time.sleep(1)  # Told of that end, Ray's own code would exit this process within a tenth of a second.
             super().after_gradient_based_update(**options)
 
-    with trainer(config.learners(learner_class=WaitsForRaysEnd), tmp_path / "run", own_ray=True) as process:
+    config.learners(learner_class=WaitsForRaysEnd)
+    with (
+        connected(Valve(settings), address) if listens else contextlib.nullcontext(),
+        trainer(config, tmp_path / "run", own_ray=True, listen=address) as process,
+    ):
         wait_for(lambda: "updating" in lines(log), process)
         signal_the_group(process, signal.SIGTERM)
         wait_for(lambda: saves_in(tmp_path / "run"), process)
-    assert [line.split()[0] for line in lines(log)] == ["built", "updating", "aborted", "saving"]
+        events = [line.split()[0] for line in lines(log) if line != "built"]
+    assert events == ["updating", "aborted", "saving"] and lines(log).count("built") == 1 + listens
     assert saves_in(tmp_path / "run")[0].weights_version == 1
 
 

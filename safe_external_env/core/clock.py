@@ -13,13 +13,13 @@ from typing import Any, Callable, TypeVar
 T = TypeVar("T")
 
 if sys.platform == "win32":
-    # A thread that waits for a lock runs no signal handler there, so it would never see Ctrl-C. It waits in slices.
-    _LONGEST_WAIT = 0.05
     _now = time.perf_counter  # Before Python 3.13, monotonic() moves in steps of 15.6 ms there.
     _winmm = ctypes.WinDLL("winmm")
 else:
-    _LONGEST_WAIT = 86_400.0  # A lock refuses a huge timeout.
     _now = time.monotonic
+
+_SLICE = 0.05
+_LONGEST_WAIT = 86_400.0  # A lock refuses a huge timeout.
 
 # A core that has been idle is slow to wake, which would make a fallback late. So the last part of a wait is made of
 # many short ones.
@@ -63,14 +63,14 @@ class Clock:
     def wait(self, signal: Signal, deadline: float | None) -> None:
         """Block until ``signal`` is put or ``deadline`` has passed. May return sooner."""
         if deadline is None:
-            signal.get(_LONGEST_WAIT if sys.platform == "win32" else -1)
+            signal.get(_longest_wait())
             return
         left = deadline - self.now()
         if left > _LAST_PART + _SHORT_WAIT:
-            timeout = min(left - _LAST_PART, _LONGEST_WAIT)
+            timeout = min(left - _LAST_PART, _longest_wait())
         else:
             timeout = min(max(left, 0.0), _SHORT_WAIT)
-        if sys.platform == "win32" and left < 2 * _LONGEST_WAIT:
+        if sys.platform == "win32" and left < 2 * _SLICE:
             _winmm.timeBeginPeriod(1)  # Otherwise Windows ends a wait only at its next tick, up to 15.6 ms late.
             try:
                 signal.get(timeout)
@@ -85,19 +85,29 @@ class Clock:
         return loop.call_later(deadline - self.now() - 0.001, callback)
 
 
+def _longest_wait() -> float:
+    """The main thread waits in slices, since it runs the signals' handlers, and only between waits.
+
+    A signal does not end a wait if it comes just before it, or goes to another thread. On Windows it never does; and
+    there every thread needs slices, to ask for a finer timer near its deadline.
+    """
+    in_slices = sys.platform == "win32" or threading.get_ident() == threading.main_thread().ident
+    return _SLICE if in_slices else _LONGEST_WAIT
+
+
 def wait_for_event(event: threading.Event, timeout: float | None = None) -> bool:
-    """``event.wait(timeout)``, which Ctrl-C can interrupt on Windows too."""
+    """``event.wait(timeout)``, during which every signal's handler runs in good time."""
     deadline = float("inf") if timeout is None else _now() + timeout
-    while not event.wait(min(deadline - _now(), _LONGEST_WAIT)):
+    while not event.wait(min(deadline - _now(), _longest_wait())):
         if _now() >= deadline:
             return False
     return True
 
 
 def wait_for_future(future: concurrent.futures.Future[T], timeout: float | None = None) -> T:
-    """``future.result(timeout)``, which Ctrl-C can interrupt on Windows too."""
+    """``future.result(timeout)``, during which every signal's handler runs in good time."""
     deadline = float("inf") if timeout is None else _now() + timeout
     while not future.done() and _now() < deadline:
         with contextlib.suppress(concurrent.futures.TimeoutError):
-            future.exception(min(deadline - _now(), _LONGEST_WAIT))
+            future.exception(min(deadline - _now(), _longest_wait()))
     return future.result(0)

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Callable
 
+from ..core.clock import wait_for_future
 from ..process.machine_lock import MachineLock
 from . import index as index_file
 from .index import Index, Save
@@ -234,7 +235,8 @@ def _seal(save: Path) -> None:
     (save / _SIZES).write_text(json.dumps(sizes, indent=1))
     # On a thread: a slow disk takes seconds, and until fsync returns, its thread cannot run a signal's handler.
     with ThreadPoolExecutor(1) as pool:
-        list(pool.map(_sync, [*save.rglob("*"), save]))
+        for path in [*save.rglob("*"), save]:
+            wait_for_future(pool.submit(_sync, path))
 
 
 def _sync(path: Path) -> None:

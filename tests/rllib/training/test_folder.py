@@ -191,10 +191,9 @@ def test_a_signal_is_handled_while_a_slow_disk_syncs_a_save(folder, monkeypatch)
 
     def slow_fsync(descriptor):
         if not in_time:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # No signal interrupts the real one.
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            assert threading.current_thread() is not threading.main_thread(), "no signal interrupts the real one"
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)  # The system may choose any thread.
             in_time.append(handled.wait(10))
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
 
     monkeypatch.setattr(os, "fsync", slow_fsync)
     usual = signal.signal(signal.SIGUSR1, lambda *_: handled.set())

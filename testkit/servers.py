@@ -94,3 +94,11 @@ def reserved_port():
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
+
+
+_RESERVED = contextlib.ExitStack()
+
+
+def free_port():
+    """It stays reserved until this process ends. A Ray that starts before the server would otherwise take it."""
+    return _RESERVED.enter_context(reserved_port())

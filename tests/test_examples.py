@@ -1,5 +1,4 @@
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -36,8 +35,3 @@ def test_before_the_swap_it_does_not():
 @pytest.mark.long
 def test_self_play():
     assert re.search(r"2: \d+ games, \d+% lost by an illegal move", run("self_play.py", "--iterations", "2"))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

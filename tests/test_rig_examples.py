@@ -12,9 +12,9 @@ import pytest
 from testkit.clock import Call
 from testkit.envs import eventually
 from testkit.samplers import needs_runner
+from testkit.servers import free_port
 
 from .test_docs import ROOT
-from .test_examples import free_port
 
 pytestmark = [needs_runner, pytest.mark.slow, pytest.mark.timeout(600)]
 

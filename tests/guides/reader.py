@@ -5,10 +5,10 @@ import re
 import shlex
 import sys
 
+from testkit.servers import free_port
 from testkit.terminal import Terminal
 
 from ..test_docs import ROOT
-from ..test_examples import free_port
 
 NOT_RUN = ("pip install ", "cd ", "export ")  # The tests have their own install, folder and variables.
 

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
 import time
 
 import numpy as np
@@ -36,6 +35,7 @@ from safe_external_env.rllib.training.run import Plan, run
 from safe_external_env.saves.folder import Folder
 from testkit.clock import Call
 from testkit.envs import eventually
+from testkit.servers import free_port
 
 LEVEL = Box(-1, 1, (1,), np.float32)
 LENGTH = 5
@@ -196,8 +196,7 @@ def noted(notes, name):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 @contextlib.contextmanager

@@ -95,6 +95,10 @@ class Interruptions:
             try:
                 self._waits_for_runners = True
                 return function(*args, **kwargs)
+            except KeyboardInterrupt:  # It is what ends a wait of Ray's. Further up, it would pass for a Ctrl-C.
+                if self.signal is None or self.abandoned:
+                    raise
+                raise _Interrupted from None
             finally:
                 self._waits_for_runners = False
 

@@ -40,10 +40,12 @@ def status_of(address):
 
 
 @contextlib.contextmanager
-def child(code, *arguments, **variables):
+def child(code, *arguments, stderr=None, **variables):
     command = [sys.executable, "-u", "-c", NO_RAY + code, *map(str, arguments)]
     variables = {**os.environ, **variables}
-    with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=stderr, text=True
+    ) as process:
         try:
             yield process
         finally:

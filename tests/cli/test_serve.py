@@ -41,7 +41,7 @@ def one_episode(client, steps=5):
     return actions
 
 
-def test_replacing_the_file_under_load_loses_no_request_and_changes_only_new_episodes(tmp_path, caplog, capfd):
+def test_replacing_the_file_under_load_loses_no_request_and_changes_only_new_episodes(tmp_path, caplog):
     path, played, stop = tmp_path / "policy.onnx", {"local": [], "remote": []}, threading.Event()
     shutil.copy(LEFT, path)
 
@@ -52,7 +52,11 @@ def test_replacing_the_file_under_load_loses_no_request_and_changes_only_new_epi
     def both_play(action):
         eventually(lambda: all(episodes[-1:] == [(action,) * 5] for episodes in played.values()))
 
-    with serving(path) as server, contextlib.ExitStack() as stack:
+    def refusals():
+        return log.read_text().count("refused, and the earlier policy goes on")
+
+    log = tmp_path / "log"  # To poll capfd would lose what is written during a read.
+    with log.open("w") as stderr, serving(path, stderr=stderr) as server, contextlib.ExitStack() as stack:
         clients = {mode: stack.enter_context(PolicyClient(server.address, mode, name=mode)) for mode in played}
         long = {client: client.start_episode() for client in clients.values()}
         assert [client.get_action(episode, LEVEL) for client, episode in long.items()] == [0, 0]
@@ -67,8 +71,9 @@ def test_replacing_the_file_under_load_loses_no_request_and_changes_only_new_epi
         assert [client.get_action(episode, LEVEL) for client, episode in long.items()] == [0, 0]
 
         for bad in (LEFT.read_bytes()[:100], SAMPLE.read_bytes()):  # Half written, and with other spaces.
+            before = refusals()
             path.write_bytes(bad)
-            eventually(lambda: "refused, and the earlier policy goes on" in capfd.readouterr().err)
+            eventually(lambda before=before: refusals() > before)
             both_play(1)
         shutil.copy(LEFT, path)
         both_play(0)

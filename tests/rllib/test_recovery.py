@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import uuid
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -61,18 +62,19 @@ class Breaks(SafeExternalEnv):
 
 
 @pytest.mark.parametrize("sampler", [ON_THE_STOCK_RUNNER, "runner"])
-def test_when_run_raises_remotely_the_hook_runs_and_the_user_sees_their_traceback(sampler, tmp_path, capfd):
+def test_when_run_raises_remotely_the_hook_runs_and_the_user_sees_their_traceback(sampler, tmp_path):
     log = tmp_path / "hook"
     config = configure(sampler, Breaks, runners=1, sample_timeout_s=5).environment(env_config={"log": log})
-    output = []
 
     def logged():
-        output.extend(capfd.readouterr())
-        return "in read_the_encoder" in "".join(output) and "OSError: the cable is out" in "".join(output)
+        output = stderr.read_text()
+        return "in read_the_encoder" in output and "OSError: the cable is out" in output
 
     with built(config) as algorithm:
         # RLlib's own wrapper, which sleeps for a minute after an error before it lets the actor die.
         [actor] = algorithm.env_runner_group._worker_manager.actors().values()
+        # The file that Ray copies to the user's terminal. To poll capfd would lose what is written during a read.
+        stderr = Path(ray.get(actor.apply.remote(lambda _: ray._private.worker.global_worker.get_err_file_path())))
         actor.apply.remote(lambda runner: [runner.sample() for _ in range(2)])
         eventually(lambda: log.exists() and log.read_text() == "OSError('the cable is out')")
         eventually(logged)

@@ -1,9 +1,11 @@
 """Scores, refusals, rollbacks and a full disk, with the driver or the server in the test's process."""
 
 import contextlib
+import io
 import logging
 import resource
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -176,10 +178,11 @@ def test_a_rollback_holds_at_the_next_start_and_keeps_the_buffer(tmp_path, no_ex
 
 
 @pytest.mark.slow
-def test_a_rollback_reaches_a_paused_rig_and_its_recording_leads_to_the_save(tmp_path, monkeypatch, capsys):
+def test_a_rollback_reaches_a_paused_rig_and_its_recording_leads_to_the_save(tmp_path, monkeypatch):
     """The trainer is waiting for steps then, and would not finish its iteration."""
     monkeypatch.setenv("SAFE_EXTERNAL_ENV_TOKEN", "a token for the rigs")
-    folder, address, algorithms = tmp_path / "run", free_address(), []
+    folder, address, algorithms, printed = tmp_path / "run", free_address(), [], io.StringIO()
+    monkeypatch.setattr(sys, "stderr", printed)  # To poll capsys would lose what is written during a read.
     config = config_of("SAC", log=tmp_path / "log").callbacks(on_algorithm_init=Keep(algorithms))
     training = Call(
         lambda: train(watched(config, tmp_path / "notes"), folder, listen=address, save_every=ALWAYS, keep=99)
@@ -187,7 +190,7 @@ def test_a_rollback_reaches_a_paused_rig_and_its_recording_leads_to_the_save(tmp
     eventually(lambda: algorithms or not training.is_alive(), patience=200)
     [algorithm] = algorithms
     try:
-        eventually(lambda: f"Waiting for a rig to connect to {address}" in capsys.readouterr().err, patience=200)
+        eventually(lambda: f"Waiting for a rig to connect to {address}" in printed.getvalue(), patience=200)
         with connected(Valve({"tick": 0.01}), address, record=tmp_path / "recording") as rig:
             eventually(lambda: len(saves_in(folder)) >= 4, patience=200)
             rig.pause()

@@ -134,6 +134,13 @@ def test_a_rollback_and_then_a_sigterm_reach_two_drivers_whose_runners_wait_for_
             super().save_to_path(path)
             (path / "served").write_bytes(pickle.dumps(served_by(self)))
 
+        def training_step(self):
+            try:
+                super().training_step()
+            except KeyboardInterrupt:  # The runners would be told of a Ctrl-C, and might hear of it first.
+                (tmp_path / "taken for Ctrl-C").touch()
+                raise
+
     def served_at(save):
         return pickle.loads((folder / "saves" / save.name / "served").read_bytes())
 
@@ -148,6 +155,7 @@ def test_a_rollback_and_then_a_sigterm_reach_two_drivers_whose_runners_wait_for_
         process.join(45)
         assert process.exitcode not in (None, 0, 1)
     assert lines(log).count("built") == 2 and lines(log)[-2:] == ["aborted The trainer got SIGTERM."] * 2
+    assert not (tmp_path / "taken for Ctrl-C").exists()
     expected = (served_at(good)[0][0], marker.weights_version)
     np.testing.assert_equal([served[:2] for served in served_at(marker)], [expected] * 2)
 

@@ -147,17 +147,22 @@ def test_a_frozen_loop_does_not_keep_the_motor_on(place, timeout):
         with contextlib.suppress(ActionTimeoutError, EpisodeClosedError):
             async with site.driver.episode() as episode:
                 while True:
-                    await episode.get_action(obs(0))
-                    steps.append(time.monotonic())
+                    steps.append(await episode.get_action(obs(0)))
 
-    def is_ready():
-        if timeout == "idle_timeout":
-            return steps or stopped.is_set()
-        return site.trainer.asleep.is_set() and time.monotonic() > max([began, *steps]) + ACTION_TIMEOUT / 2
+    async def until_the_task_is_starved():
+        """Counts the loop's turns, not seconds, since a busy machine may take any time to open the episode."""
+        quiet_turns = 0
+        while quiet_turns < 20 and not stopped.is_set():
+            before = len(steps)
+            await asyncio.sleep(ACTION_TIMEOUT / 40)
+            waits = site.trainer.asleep.is_set() and site.driver.episode_stats().open and len(steps) == before
+            quiet_turns = quiet_turns + 1 if waits else 0
 
     async def main():
         task = asyncio.ensure_future(drive())
-        while not is_ready():
+        if timeout == "action_timeout":
+            await until_the_task_is_starved()
+        while timeout == "idle_timeout" and not steps and not stopped.is_set():
             await asyncio.sleep(0.005)
         in_time = stopped.wait(PATIENCE / 6)  # Freezes the loop.
         task.cancel()
@@ -166,8 +171,8 @@ def test_a_frozen_loop_does_not_keep_the_motor_on(place, timeout):
 
     stopped, steps = threading.Event(), []
     with place.open(hook=lambda report: stopped.set(), **{timeout: ACTION_TIMEOUT}) as site:
-        began = time.monotonic()
-        with site.stalled() if timeout == "action_timeout" else contextlib.nullcontext():
+        stall = site.stalled() if timeout == "action_timeout" else contextlib.nullcontext()
+        with stall:
             asyncio.run(main())
 
 

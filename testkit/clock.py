@@ -61,7 +61,7 @@ class FakeClock:
         give_up = time.monotonic() + PATIENCE
         with self._changed:
             while True:
-                threads = {t for t in threading.enumerate() if not _works_only_at_exit(t)} - self._bystanders
+                threads = {t for t in own_threads() if not _works_only_at_exit(t)} - self._bystanders
                 busy = [t for t in threads if t not in self._waits]
                 busy = busy or [t for t in threads if not self._blocked(t)]
                 if not busy:
@@ -93,6 +93,19 @@ class FakeClock:
     def _blocked(self, thread):
         signal, deadline = self._waits[thread]
         return thread in self._held or (signal.empty() and (deadline is None or self._now < deadline))
+
+
+def own_threads():
+    """Leaves out the threads that a cluster of an earlier test may start at any moment, and that never end.
+
+    On an old Ray, gRPC starts one after each line that a worker logs. A dummy stands for a thread of Ray's C++ code.
+    """
+    return {
+        thread
+        for thread in threading.enumerate()
+        if not isinstance(thread, threading._DummyThread)
+        and not (getattr(getattr(thread, "_target", None), "__module__", None) or "").startswith("grpc.")
+    }
 
 
 def _works_only_at_exit(thread):

@@ -18,7 +18,7 @@ from ray import cloudpickle
 from safe_external_env import ExternalEnv, ExternalEnvRunner, ExternalMultiAgentEnv, UnsupportedError
 from safe_external_env.rllib.versions import HAS_RUNNER, UpstreamEnv, UpstreamMultiAgentEnv
 from testkit import samplers
-from testkit.clock import Call
+from testkit.clock import Call, own_threads
 from testkit.envs import ACTIONS, OBSERVATIONS, MultiRig, Rig, endless, obs, waiting_steps
 from testkit.samplers import configure, rows, sampling
 
@@ -87,11 +87,11 @@ def test_a_subclass_may_own_common_names(sampler, when):
 
 
 def test_a_subclass_may_own_a_stop_flag_though_thread_has_a_method_of_that_name():
-    before, env = threading.active_count(), Rig(endless)
+    before, env = own_threads(), Rig(endless)
     env._stop = threading.Event()
     env.reset()
     env.close()
-    assert (threading.active_count(), env.episode_stats().aborted) == (before, 1)
+    assert (own_threads() - before, env.episode_stats().aborted) == (set(), 1)
     del env._stop
 
 

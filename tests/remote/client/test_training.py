@@ -137,4 +137,5 @@ def test_nan_weights_make_the_trainer_raise_and_a_local_rig_does_not_abort_in_a_
         with pytest.raises(ValueError, match="diverged"):
             for _ in range(1000):  # Steps that the good weights decided come first.
                 runner.sample(num_timesteps=20)
-        assert client.episode_stats().aborted <= 1
+        # The episode that met the error, and one that the rig may have started before the error left sample().
+        assert client.episode_stats().aborted <= 2

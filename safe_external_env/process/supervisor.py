@@ -119,6 +119,7 @@ class Supervisor:
     # run()
 
     def _supervise(self, run: Callable[[], object], instance_run: object) -> None:
+        self._started = True  # Ctrl-C may keep start() from setting it, and close() would not wait for run().
         if instance_run is None:
             del self.env.run
         else:
@@ -263,8 +264,11 @@ class Supervisor:
 
     def _wait_for_run(self, timeout: float) -> bool:
         """False if ``run()`` is still going."""
-        if self.env is threading.current_thread() or not self._started:
+        if self.env is threading.current_thread():
             return True
+        with self._lock:  # Without it, a run() that another thread is starting would outlast the device's claim.
+            if not self._started:
+                return True
         if not wait_for_event(self._run_finished, 0 if self._gave_up_on_run else timeout):
             return False
         with contextlib.suppress(TypeError):  # A subclass's own ``_stop`` flag breaks join() on some Pythons.

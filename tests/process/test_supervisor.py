@@ -8,7 +8,7 @@ from safe_external_env.core import hooks
 from safe_external_env.core.listeners import Listener
 from safe_external_env.core.threads import ReserveThread
 from safe_external_env.process import supervisor
-from testkit.clock import Call, Latch
+from testkit.clock import PATIENCE, Call, Latch
 from testkit.envs import ACTIONS, OBSERVATIONS, Rig, endless, eventually, handle, obs
 from testkit.leaks import find_leaks
 
@@ -70,6 +70,60 @@ def test_close_unwinds_run_quietly_and_leaves_no_thread(caplog):
     # Python 3.12's idle threads end a moment later, which the leak fixture checks.
     assert {thread for thread in threading.enumerate() if not isinstance(thread, ReserveThread)} <= before
     assert caplog.text == ""
+
+
+class SlowToUnwind(Rig):
+    """Its run() returns only once close() waits for that."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.running, self.awaited = threading.Event(), threading.Event()
+        wait = supervisor.wait_for_event
+        monkeypatch.setattr(supervisor, "wait_for_event", lambda *args: self.awaited.set() or wait(*args))
+
+    def run(self):
+        self.running.set()
+        self.awaited.wait(PATIENCE)
+
+
+def test_close_waits_for_a_run_that_another_thread_is_starting(monkeypatch):
+    env, start, closings = SlowToUnwind(monkeypatch), threading.Thread.start, []
+    lock, wanted = handle(env).supervisor._lock, threading.Event()
+
+    class WatchedLock:
+        def __enter__(self):
+            wanted.set()
+            lock.acquire()
+
+        def __exit__(self, *error):
+            lock.release()
+
+    def start_after_close_has_begun(thread):
+        if thread is env:
+            handle(env).supervisor._lock = WatchedLock()
+            closings.append(Call(env.close))
+            assert wanted.wait(PATIENCE)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_after_close_has_begun)
+    env.start()
+    closings[0].result()
+    assert not env.is_alive()
+
+
+def test_close_waits_for_a_run_whose_start_was_cut_short_by_ctrl_c(monkeypatch):
+    env, start = SlowToUnwind(monkeypatch), threading.Thread.start
+
+    def start_and_be_interrupted(thread):
+        start(thread)
+        if thread is env:
+            assert env.running.wait(PATIENCE)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_be_interrupted)
+    pytest.raises(KeyboardInterrupt, env.start)
+    env.close()
+    assert not env.is_alive()
 
 
 def test_close_waits_a_bounded_time_for_a_run_that_is_stuck(monkeypatch, caplog):

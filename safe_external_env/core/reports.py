@@ -53,7 +53,8 @@ class EpisodeStats:
     Attributes:
         ended, aborted, reaped, evicted: Episodes that have closed, by their ``Outcome``.
         rejected: Starts that were refused with ``TooManyEpisodesError``.
-        waiting: Starts that are waiting for a slot, or for the end of a pause.
+        waiting: Starts that are waiting for a slot, or for the end of a pause. A server does not count those that a
+            paused rig holds back itself.
         unread_steps: Steps that the sampler has not read yet.
         late_actions: Calls that returned their fallback.
         lost_steps: Steps that a broken connection did not carry. The server's count is exact once the client is back.

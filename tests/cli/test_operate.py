@@ -199,9 +199,10 @@ def test_three_rigs_that_train_are_shown_during_an_update_after_a_kill_and_after
         server.pause()  # Until all three are there.
         processes = {name: stack.enter_context(child(RIG, server.address, name)) for name in ("a", "b", "c")}
         stack.callback(trainer.join)
+        stack.callback(server.resume)  # Or a failure during the pause would leave the trainer waiting for ever.
         stack.callback(go_on.set)
         stack.callback(done.set)
-        eventually(lambda: server.episode_stats().waiting == 3)
+        eventually(lambda: len(rigs()) == 3)  # Not the count of waiting starts, since a rig may hold its own back.
         assert run("resume", server.address).status == 0
 
         assert updating.wait(100)

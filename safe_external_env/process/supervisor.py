@@ -86,8 +86,12 @@ class Supervisor:
             # The env itself is the thread, as RLlib's is, so that join() and is_alive() keep their meaning.
             # A thread calls self.run, so that is replaced until the thread has begun.
             self.env.run = partial(self._supervise, self.env.run, vars(self.env).get("run"))
-            threading.Thread.start(self.env)
-            self._started = True
+            self._started = True  # First, or close() would not wait for run() after a Ctrl-C in the next call.
+            try:
+                threading.Thread.start(self.env)
+            except Exception:
+                self._started = False
+                raise
         if self._realtime and self._exclusive is None:
             self._warn_of_a_second_driver()
         return True
@@ -119,7 +123,6 @@ class Supervisor:
     # run()
 
     def _supervise(self, run: Callable[[], object], instance_run: object) -> None:
-        self._started = True  # Ctrl-C may keep start() from setting it, and close() would not wait for run().
         if instance_run is None:
             del self.env.run
         else:

@@ -77,12 +77,11 @@ class SlowToUnwind(Rig):
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.running, self.awaited = threading.Event(), threading.Event()
+        self.awaited = threading.Event()
         wait = supervisor.wait_for_event
         monkeypatch.setattr(supervisor, "wait_for_event", lambda *args: self.awaited.set() or wait(*args))
 
     def run(self):
-        self.running.set()
         self.awaited.wait(PATIENCE)
 
 
@@ -113,17 +112,34 @@ def test_close_waits_for_a_run_that_another_thread_is_starting(monkeypatch):
 
 def test_close_waits_for_a_run_whose_start_was_cut_short_by_ctrl_c(monkeypatch):
     env, start = SlowToUnwind(monkeypatch), threading.Thread.start
+    supervise = supervisor.Supervisor._supervise
+
+    def supervise_late(*args):
+        env.awaited.wait(PATIENCE)
+        supervise(*args)
 
     def start_and_be_interrupted(thread):
         start(thread)
         if thread is env:
-            assert env.running.wait(PATIENCE)
             raise KeyboardInterrupt
 
+    monkeypatch.setattr(supervisor.Supervisor, "_supervise", supervise_late)
     monkeypatch.setattr(threading.Thread, "start", start_and_be_interrupted)
     pytest.raises(KeyboardInterrupt, env.start)
     env.close()
     assert not env.is_alive()
+
+
+def test_close_does_not_wait_for_a_run_that_got_no_thread(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    env = SlowToUnwind(monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        pytest.raises(RuntimeError, env.start)
+    env.close()
+    assert not env.awaited.is_set()
 
 
 def test_close_waits_a_bounded_time_for_a_run_that_is_stuck(monkeypatch, caplog):

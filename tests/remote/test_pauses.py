@@ -77,6 +77,34 @@ def test_a_pause_outlasts_two_restarts_of_the_trainer_until_a_resume(name, whom,
 
 
 @pytest.mark.parametrize("token", [None, "secret"], ids=["plain", "TLS"])
+def test_a_pause_just_before_the_server_closes_reaches_a_rig_that_is_still_sending(token, monkeypatch):
+    def send_before_reading():
+        stalled.set()
+        eventually(lambda: servers_end.ended)
+        # Long enough for a server that does not wait for the rig to close its socket. The second write then fails.
+        server.join(0.2)
+        for _ in range(2):
+            rigs_end.send({"type": "beat"})
+            rigs_end.flush()
+
+    monkeypatch.setattr("safe_external_env.remote.connection._LINGER", PATIENCE)
+    stalled = threading.Event()
+    with (
+        answering(Server(token=token)) as server,
+        PolicyClient(server.address, "remote", token=token, link_timeout=PATIENCE) as client,
+    ):
+        client.start_episode()
+        rigs_end = client._PolicyClient__link._relay.connection
+        [servers_end] = server._PolicyServer__server_socket._clients
+        rigs_end.loop.call_soon_threadsafe(send_before_reading)
+        assert stalled.wait(PATIENCE)
+        server.pause()
+        server.close()
+        eventually(lambda: rigs_end.ended)
+        assert client.episode_stats().paused
+
+
+@pytest.mark.parametrize("token", [None, "secret"], ids=["plain", "TLS"])
 def test_the_next_server_keeps_the_pause_though_the_rig_is_restarted_too(port, token):
     with (
         PolicyClient(f"127.0.0.1:{port}", "remote", token=token, name="left") as client,

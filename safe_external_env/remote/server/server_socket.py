@@ -188,12 +188,13 @@ class ServerSocket:
         connections, tasks = [*self._clients, *self._operators], list(self._awaiting_hello)
         for task in tasks:
             task.cancel()
+        # Each socket stays open until its client closes it, for up to a second. After an abort, a client that is still
+        # sending would lose the last messages, such as a pause.
         for connection in connections:
-            if dismiss:  # Its socket stays open for up to a second, so that the client is sure to read this.
+            if dismiss:
                 connection.dismiss()
             else:
                 connection.close("the server closed")
-                connection.transport.abort()
         await asyncio.gather(*tasks, *(connection.gone for connection in connections), return_exceptions=True)
 
 

@@ -180,7 +180,9 @@ def test_silence_ends_a_connection_but_a_slow_message_does_not():
         eventually(lambda: listener.losses == [reason])
 
 
-def test_tls(certificates):
+def test_tls(certificates, monkeypatch):
+    # The raw client reads on one thread and writes on another. It loses its request if a ticket comes meanwhile.
+    monkeypatch.setattr(certificates.server, "num_tickets", 0)
     with opened(ssl=certificates.server) as listener:
         with pytest.raises(ssl.SSLCertVerificationError), connected(listener.address):
             pass

@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Any
 
+from ..core.clock import Clock
 from ..core.turns import AgentId
 
 
@@ -21,9 +22,11 @@ class LiveEpisode:
         written: A file has its facts. The writer sets it.
     """
 
-    def __init__(self, facts: dict[str, Any], now: float) -> None:
+    def __init__(self, facts: dict[str, Any], now: float, clock: Clock) -> None:
         # The wall clock is read once for each episode, so setting it does not disturb the times within one.
-        self._began, self._began_on_clock = time.time_ns(), now
+        # The thread may have been held up since ``now``. Without the correction, this episode would overlap the next.
+        self._began = time.time_ns() - round((clock.now() - now) * 1e9)
+        self._began_on_clock = now
         self.facts = {**facts, "began": self._began}
         self.steps = 0
         self.late_actions = 0

@@ -160,7 +160,7 @@ class StepListener(Listener):
         }
         if state.rig is not None:
             facts["rig"] = state.rig
-        episode = self._episodes[state] = LiveEpisode(facts, now)
+        episode = self._episodes[state] = LiveEpisode(facts, now, self._handle.lifecycle.clock)
         self._writer.put_boundary(Boundary(episode, now))
         return episode
 

@@ -6,9 +6,19 @@ import struct
 import numpy as np
 
 from safe_external_env import load_recording
+from safe_external_env.core.clock import Clock
 from testkit.envs import obs
 
 from ..conformance.places import PLAY
+
+
+class SetClock(Clock):
+    """``FakeClock`` would wait for the recorder's thread, which keeps real time."""
+
+    seconds = 0.0
+
+    def now(self):
+        return self.seconds
 
 
 @contextlib.contextmanager

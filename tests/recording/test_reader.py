@@ -1,5 +1,6 @@
 """Folders as they really are: several writers, many files, and strays."""
 
+import contextlib
 import shutil
 import time
 from datetime import timedelta, timezone
@@ -10,11 +11,12 @@ from gymnasium import spaces
 from mcap.writer import Writer
 
 from safe_external_env import load_recording
-from safe_external_env.recording import blocks, events
-from testkit.envs import obs
+from safe_external_env.core.listeners import Listener
+from safe_external_env.recording import blocks, events, recorder
+from testkit.envs import Rig, handle, obs
 from testkit.recording import assert_driven
 
-from .support import drive, recording, run_episode
+from .support import SetClock, drive, recording, run_episode
 
 
 def lengths(path):
@@ -76,6 +78,22 @@ def test_at_finds_the_whole_episode_and_reads_only_its_files(tmp_path, small_fil
     pytest.raises(LookupError, recorded.at, episodes[0].began - timedelta(seconds=1)).match("recording goes from")
     pytest.raises(LookupError, recorded.at, episodes[0].began, rig="left").match("of the rig 'left'")
     pytest.raises(TypeError, recorded.at, "03:12").match("Expected a datetime")
+
+
+def test_a_thread_that_is_held_up_as_an_episode_opens_does_not_shift_its_times(tmp_path, monkeypatch):
+    class HeldUp(Listener):
+        def opened(self, state, now):
+            clock.seconds += 5
+
+    clock = SetClock()
+    monkeypatch.setattr(events, "time", SimpleNamespace(time_ns=lambda: round(clock.seconds * 10**9)))
+    clock.seconds = opened_at = 1_800_000_000
+    with contextlib.closing(Rig(clock=clock)) as env:
+        handle(env).lifecycle.listen(HeldUp())
+        recorder.attach(handle(env), tmp_path)
+        run_episode(env, 1)
+    (episode,) = load_recording(tmp_path)
+    assert (episode.began.timestamp(), episode.duration) == (opened_at, 5)
 
 
 def test_a_missing_file_leaves_a_gap_that_is_told(tmp_path, small_files):

@@ -13,23 +13,13 @@ import pytest
 from gymnasium import spaces
 
 from safe_external_env import cli, load_recording
-from safe_external_env.core.clock import Clock
 from safe_external_env.core.turns import SOLO
 from safe_external_env.recording import blocks, events
 from testkit.envs import MultiRig, Rig, eventually, handle, obs
 
-from .support import drive
+from .support import SetClock, drive
 
 BERLIN = "CET-1CEST,M3.5.0,M10.5.0/3"  # In 2026, the clocks change on March 29 and October 25.
-
-
-class SetClock(Clock):
-    """``FakeClock`` would wait for the recorder's thread, which keeps real time."""
-
-    seconds = 0.0
-
-    def now(self):
-        return self.seconds
 
 
 @pytest.fixture

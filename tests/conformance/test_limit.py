@@ -49,6 +49,7 @@ def test_under_raise_a_start_at_the_limit_is_refused_and_costs_the_holders_nothi
 def test_under_wait_starts_take_their_turns_in_order_of_arrival(place):
     with place.open(max_concurrent=1, on_limit="wait") as site:
         driver, other = site.driver, rival(site)
+        other.end_episode(other.start_episode(), None)  # Or its short timeout could pass while it connects.
         driver.start_episode("holder")
         pytest.raises(TooManyEpisodesError, other.start_episode, timeout=0.05)
         eventually(lambda: site.env.episode_stats().waiting == 0)

@@ -41,10 +41,10 @@ def test_open_episodes_finish_and_starts_wait_whatever_on_limit_is(place, end, o
             step(episode, 2)
             episode.end(obs(2))
         pytest.raises(TooManyEpisodesError, site.driver.start_episode, timeout=0.05).match("paused")
+        assert outcomes(site.env, 1) == {"open": "ended"}  # First, since a client's end may still be on its way.
         assert start.blocked
         paused.resume()
         assert start.result() == "next" and not paused.episode_stats().paused
-        assert outcomes(site.env, 1) == {"open": "ended"}
 
 
 @each_end

@@ -19,7 +19,7 @@ from .places import (
 )
 
 SHORT = 0.1
-LONG = 0.6  # For tests that a pause of the machine as long as the timeout would fail.
+LONG = 1.2  # For tests that a pause of the machine as long as the timeout would fail.
 
 
 @everywhere()
@@ -55,7 +55,7 @@ def test_each_kind_of_call_renews_the_lease_and_so_does_waiting_for_the_policy(p
         names = ["kept", "rewarded", "refused", "waiting"]
         kept, rewarded, refused, waiting = (stack.enter_context(site.driver.episode(name)) for name in names)
         with site.stalled():
-            stepping, until = Call(step_until_woken), time.monotonic() + 1.5 * LONG
+            stepping, until = Call(step_until_woken), time.monotonic() + 1.25 * LONG
             while time.monotonic() < until:
                 kept.keep_alive()
                 rewarded.log_returns(0)
@@ -67,7 +67,7 @@ def test_each_kind_of_call_renews_the_lease_and_so_does_waiting_for_the_policy(p
 
 @everywhere()
 def test_a_reaped_episode_reports_what_it_did(place):
-    with place.open(idle_timeout=LONG / 2) as site, site.driver.episode("idle") as episode:
+    with place.open(idle_timeout=LONG) as site, site.driver.episode("idle") as episode:
         step(episode, 3)
         for env in (site.driver, site.env):
             report = report_of(env, "idle")

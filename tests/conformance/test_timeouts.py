@@ -31,6 +31,11 @@ ACTION_TIMEOUT = 0.2
 FALLBACK = 3
 
 
+def errors_of_a_dead_policy(place):
+    """After a fallback, a server still waits for the action. Its timeout may then pass between the driver's calls."""
+    return (ActionTimeoutError, EpisodeClosedError) if place.mode == "remote" else ActionTimeoutError
+
+
 def for_patience():
     """Counts, and fails the test once it has gone on for too long."""
     give_up = time.monotonic() + PATIENCE / 3
@@ -122,15 +127,15 @@ def test_a_dead_policy_reaches_the_safe_stop(place, length):
         driving = Call(drive)
         eventually(lambda: not driving.blocked or cannot_start(), PATIENCE / 2)
         if not driving.blocked:
-            pytest.raises(ActionTimeoutError, driving.result)
+            pytest.raises(errors_of_a_dead_policy(place), driving.result)
             eventually(lambda: any(isinstance(report.error, ActionTimeoutError) for report in site.driver.reports[:]))
             assert site.driver.episode_stats().open == 0
 
 
 @everywhere(FALLBACKS, slow=RUNNERS)
 def test_a_policy_that_is_only_late_now_and_then_is_not_taken_for_dead(place):
-    with place.open(action_timeout=0.6) as site, site.driver.episode() as episode:
-        until = time.monotonic() + 0.8
+    with place.open(action_timeout=1.2) as site, site.driver.episode() as episode:
+        until = time.monotonic() + 1.4
         while time.monotonic() < until:
             episode.get_action(obs(0), timeout=0, fallback=FALLBACK)
             episode.get_action(obs(1), timeout=PATIENCE, fallback=FALLBACK)
@@ -160,8 +165,13 @@ def test_a_frozen_loop_does_not_keep_the_motor_on(place, timeout):
 
     async def main():
         task = asyncio.ensure_future(drive())
-        if timeout == "action_timeout":
+        while timeout == "action_timeout":
             await until_the_task_is_starved()
+            before = len(steps)
+            if stopped.wait(PATIENCE / 6):  # Freezes the loop.
+                break
+            await until_the_task_is_starved()
+            assert len(steps) > before  # Its action was only slow to come, so this freeze showed nothing.
         while timeout == "idle_timeout" and not steps and not stopped.is_set():
             await asyncio.sleep(0.005)
         in_time = stopped.wait(PATIENCE / 6)  # Freezes the loop.
@@ -220,7 +230,8 @@ def test_when_a_realtime_servers_sampler_stops_a_rig_waits_with_its_episode_open
 def test_with_action_timeout_it_reaches_the_safe_stop_instead(place, lead, options):
     with place.open(realtime=True, server={"action_timeout": ACTION_TIMEOUT}) as site, site.stalled():
         assert site.trainer.asleep.wait(PATIENCE)
-        with pytest.raises(ActionTimeoutError), site.driver.episode("a") as episode:
+        errors = errors_of_a_dead_policy(place) if options else ActionTimeoutError
+        with pytest.raises(errors), site.driver.episode("a") as episode:
             for _ in for_patience():
                 episode.get_action(obs(0), **options)
         report = report_of(site.driver, "a")

@@ -39,6 +39,8 @@ def playing(env):
 def test_a_command_that_hangs_neither_delays_the_stop_nor_has_the_last_word(example, monkeypatch, command):
     def hang(device, *arguments):
         original(device, *arguments)
+        if not lifecycle(env).open:  # A busy machine had it reaped already, so its stop may have come first.
+            return
         devices.append(device)
         released.wait(PATIENCE)
         original(device, *arguments)

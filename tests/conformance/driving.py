@@ -9,6 +9,8 @@ from .places import PATIENCE
 
 #: How long a test watches for something that must not happen. A busy machine can only make such a test pass.
 GLANCE = 0.1
+#: A timeout that must not pass between two calls, though a busy machine holds the driver up.
+LONG = 1.2
 
 
 def step(episode, count=1):

@@ -8,7 +8,7 @@ from safe_external_env import EpisodeClosedError, TooManyEpisodesError
 from testkit.clock import Call
 from testkit.envs import eventually, obs
 
-from .driving import HeldHook, outcomes, play_episode, report_of, step, still_blocked
+from .driving import LONG, HeldHook, outcomes, play_episode, report_of, step, still_blocked
 from .places import (
     CONNECTS,
     LINKS,
@@ -77,13 +77,12 @@ def test_abort_runs_the_hook_and_tells_the_driver_why(place, end):
 
 @everywhere(among=TRAINING)
 def test_training_goes_on_after_a_pause_longer_than_every_timeout(place):
-    timeout = 0.5
-    with place.open(idle_timeout=timeout, action_timeout=timeout) as site:
+    with place.open(idle_timeout=LONG, action_timeout=LONG) as site:
         with site.driver.episode("before") as episode:
             step(episode, 3)
             site.env.pause(abort=True)
         after = Call(play_episode, site.driver, "after", steps=4)
-        time.sleep(1.2 * timeout)
+        time.sleep(1.1 * LONG)
         site.env.resume()
         after.result()
         assert outcomes(site.env, 2) == {"before": "aborted", "after": "ended"}

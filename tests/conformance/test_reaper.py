@@ -9,7 +9,7 @@ from safe_external_env import EpisodeClosedError, InvalidStepError
 from testkit.clock import Call
 from testkit.envs import obs
 
-from .driving import outcomes, report_of, step
+from .driving import LONG, outcomes, report_of, step
 from .places import (
     CONNECTS,
     FACE,
@@ -19,7 +19,6 @@ from .places import (
 )
 
 SHORT = 0.1
-LONG = 1.2  # For tests that a pause of the machine as long as the timeout would fail.
 
 
 @everywhere()

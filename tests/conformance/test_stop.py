@@ -10,7 +10,7 @@ from safe_external_env import EnvClosedError, EpisodeClosedError, TooManyEpisode
 from testkit.clock import Call
 from testkit.envs import eventually, obs
 
-from .driving import outcomes, report_of, still_blocked
+from .driving import LONG, outcomes, report_of, still_blocked
 from .places import PATIENCE, RUNNERS, everywhere
 
 each_driver = pytest.mark.parametrize("driver", ["thread", "task"])
@@ -72,7 +72,7 @@ def test_it_comes_before_the_hook_and_again_if_the_driver_was_still_in_the_block
 @pytest.mark.parametrize("route", ["reaper", "pause", "close"])
 def test_it_does_not_wait_for_a_hung_write_and_follows_it(place, driver, route):
     motor = Motor()
-    with place.open(hook=motor.hook, idle_timeout=0.5 if route == "reaper" else None) as site:
+    with place.open(hook=motor.hook, idle_timeout=LONG if route == "reaper" else None) as site:
         hung = Call(drive, site, driver, "hung", motor.hung_write, stop=motor.off)
         assert motor.hanging.wait(PATIENCE)
         closing = Call({"reaper": int, "pause": lambda: site.env.pause(abort=True), "close": site.driver.close}[route])

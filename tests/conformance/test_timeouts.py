@@ -14,7 +14,7 @@ from safe_external_env.remote.client import relay
 from testkit.clock import Call
 from testkit.envs import eventually, obs
 
-from .driving import outcomes, play_episode, report_of, step, still_blocked
+from .driving import LONG, outcomes, play_episode, report_of, step, still_blocked
 from .places import (
     CLIENT_REMOTE,
     CONNECT_LOCAL,
@@ -134,8 +134,8 @@ def test_a_dead_policy_reaches_the_safe_stop(place, length):
 
 @everywhere(FALLBACKS, slow=RUNNERS)
 def test_a_policy_that_is_only_late_now_and_then_is_not_taken_for_dead(place):
-    with place.open(action_timeout=1.2) as site, site.driver.episode() as episode:
-        until = time.monotonic() + 1.4
+    with place.open(action_timeout=LONG) as site, site.driver.episode() as episode:
+        until = time.monotonic() + 1.2 * LONG
         while time.monotonic() < until:
             episode.get_action(obs(0), timeout=0, fallback=FALLBACK)
             episode.get_action(obs(1), timeout=PATIENCE, fallback=FALLBACK)

@@ -7,7 +7,7 @@ import pytest
 
 from safe_external_env import EpisodeClosedError, InvalidStepError
 from testkit.clock import Call
-from testkit.envs import obs
+from testkit.envs import eventually, obs
 
 from .driving import LONG, outcomes, report_of, step
 from .places import (
@@ -68,6 +68,11 @@ def test_each_kind_of_call_renews_the_lease_and_so_does_waiting_for_the_policy(p
 def test_a_reaped_episode_reports_what_it_did(place):
     with place.open(idle_timeout=LONG) as site, site.driver.episode("idle") as episode:
         step(episode, 3)
-        for env in (site.driver, site.env):
-            report = report_of(env, "idle")
-            assert (report.outcome, report.steps, report.total_reward) == ("reaped", 3, 3)
+        own, sampled = report_of(site.driver, "idle"), report_of(site.env, "idle")
+        assert (own.outcome, own.steps, own.total_reward) == ("reaped", 3, 3)
+        assert (sampled.outcome, sampled.steps) == ("reaped", 3)
+        if place.link == "client" and sampled.total_reward == 2:
+            # Both ends have the lease, and the server's ran out first. The last reward came too late for it.
+            eventually(lambda: site.env.episode_stats().lost_steps == 1)
+        else:
+            assert sampled.total_reward == 3

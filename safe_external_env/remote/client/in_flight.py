@@ -37,6 +37,7 @@ class RelayedEpisode:
         safe: Its hook has returned, or it never opened here.
         steps_sent: Its requests that ask for an action, or log one.
         last_observed: The agents in the latest of those.
+        renewed_for: The time of the driver's last call, as of the latest ``keep_alive``.
         unanswered: Oldest first, which is the order of the replies.
     """
 
@@ -46,6 +47,7 @@ class RelayedEpisode:
         "holds_slot",
         "last_observed",
         "name",
+        "renewed_for",
         "safe",
         "state",
         "steps_sent",
@@ -61,6 +63,7 @@ class RelayedEpisode:
         self.safe = False
         self.steps_sent = 0
         self.last_observed: Collection[Any] = ()
+        self.renewed_for: float | None = None
         self.unanswered: deque[SentRequest] = deque()
 
     @property

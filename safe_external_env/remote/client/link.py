@@ -312,7 +312,7 @@ class Link:
 async def _keep_alive(relay: Relay, interval: float) -> None:
     while True:
         await asyncio.sleep(interval)
-        relay.keep_alive(1.1 * interval)  # A little more, or a call between two looks could be missed by both.
+        relay.keep_alive()
 
 
 def _jittered(pause: float) -> float:

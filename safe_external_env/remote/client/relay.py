@@ -170,14 +170,14 @@ class Relay:
             if self._backlog or self.stopped.done():  # The window has room again, or this may be the last reply.
                 self._wake(on_loop=True)
 
-    def keep_alive(self, within: float) -> None:
-        """Renew the server's lease of each episode whose driver is waiting, or has called in the last seconds."""
-        now = self.handle.clock.now()
+    def keep_alive(self) -> None:
+        """Renew the server's lease of each episode whose driver is waiting, or has called since its last renewal."""
         for episode in list(self._in_flight.by_state.values()):
             if episode.closed or episode.unanswered:
                 continue
             waits = episode.state.opened_at is None or episode.state.progress.pending  # For a slot, or an action.
-            if waits or now - episode.state.last_call <= within:
+            if waits or episode.state.last_call != episode.renewed_for:
+                episode.renewed_for = episode.state.last_call
                 self._send(episode, {"type": "keep_alive", "episode": episode.name})
 
     def _waiting_starts(self) -> list[Admission]:

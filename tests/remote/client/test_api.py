@@ -213,6 +213,20 @@ def test_keep_alive_renews_the_servers_lease_and_only_that_does(caplog):
     assert "'forgotten' was reaped by the server after idle_timeout=1" in caplog.text
 
 
+def test_a_call_renews_the_servers_lease_however_late_the_link_gets_to_it():
+    env = Rig(lambda env: (env.start_episode("homing"), env.closing.wait()))
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(env), Scripted() as server:
+        pool.submit(connect, env, server.address, inference_mode="remote", link_timeout=PATIENCE)
+        server.welcome(idle_timeout=0.04)
+        server.reply("start")
+        first = server.expect("keep_alive")  # The link sends no other until this is answered.
+        eventually(env.open_episodes)
+        handle_of(env).lifecycle.keep_alive("homing")
+        eventually(lambda: env.open_episodes()[0].idle > 0.04)
+        server.send("ok", episode=first["episode"])
+        server.expect("keep_alive")
+
+
 def test_a_fallback_and_an_applied_action_reach_the_server():
     with pair() as (server, client), client.episode(explore=False) as episode:
         server.sampling.clear()

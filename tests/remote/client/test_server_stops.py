@@ -46,7 +46,7 @@ def test_a_step_that_a_lost_connection_never_answered_leaves_the_port():
 
     def script(env):
         with contextlib.suppress(ActionTimeoutError):
-            env.get_action(env.start_episode(), obs(1), timeout=0.2)
+            env.get_action(env.start_episode(), obs(1), timeout=1.2)  # The step must be sent before it passes.
         env.closing.wait()
 
     env, kept = Rig(script), weakref.WeakSet()
@@ -59,6 +59,7 @@ def test_a_step_that_a_lost_connection_never_answered_leaves_the_port():
         server.expect("abort")
         server.disconnect()
         server.welcome()
+        eventually(lambda: env.reports)
         env.reports.clear()  # The error's traceback refers to the episode.
         eventually(lambda: gc.collect() is None or not kept)
 

@@ -180,10 +180,12 @@ def test_silence_ends_a_connection_but_a_slow_message_does_not():
         eventually(lambda: listener.losses == [reason])
 
 
-def test_tls(certificates, monkeypatch):
+def test_tls(certificates):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    certificates.authority.issue_cert("127.0.0.1").configure_cert(context)
     # The raw client reads on one thread and writes on another. It loses its request if a ticket comes meanwhile.
-    monkeypatch.setattr(certificates.server, "num_tickets", 0)
-    with opened(ssl=certificates.server) as listener:
+    context.num_tickets = 0
+    with opened(ssl=context) as listener:
         with pytest.raises(ssl.SSLCertVerificationError), connected(listener.address):
             pass
         with greeted(listener.address, {"ssl": certificates.client}) as raw:

@@ -82,7 +82,7 @@ def test_training_goes_on_after_a_pause_longer_than_every_timeout(place):
             step(episode, 3)
             site.env.pause(abort=True)
         after = Call(play_episode, site.driver, "after", steps=4)
-        time.sleep(1.1 * LONG)
+        time.sleep(1.2 * LONG)
         site.env.resume()
         after.result()
         assert outcomes(site.env, 2) == {"before": "aborted", "after": "ended"}

@@ -54,7 +54,7 @@ def test_each_kind_of_call_renews_the_lease_and_so_does_waiting_for_the_policy(p
         names = ["kept", "rewarded", "refused", "waiting"]
         kept, rewarded, refused, waiting = (stack.enter_context(site.driver.episode(name)) for name in names)
         with site.stalled():
-            stepping, until = Call(step_until_woken), time.monotonic() + 1.25 * LONG
+            stepping, until = Call(step_until_woken), time.monotonic() + 1.5 * LONG
             while time.monotonic() < until:
                 kept.keep_alive()
                 rewarded.log_returns(0)

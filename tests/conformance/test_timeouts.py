@@ -135,7 +135,7 @@ def test_a_dead_policy_reaches_the_safe_stop(place, length):
 @everywhere(FALLBACKS, slow=RUNNERS)
 def test_a_policy_that_is_only_late_now_and_then_is_not_taken_for_dead(place):
     with place.open(action_timeout=LONG) as site, site.driver.episode() as episode:
-        until = time.monotonic() + 1.2 * LONG
+        until = time.monotonic() + 1.4 * LONG
         while time.monotonic() < until:
             episode.get_action(obs(0), timeout=0, fallback=FALLBACK)
             episode.get_action(obs(1), timeout=PATIENCE, fallback=FALLBACK)
